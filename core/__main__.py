@@ -1,0 +1,3 @@
+from llama_wizard.wizard.cli import main
+
+main()

@@ -1,0 +1,35 @@
+"""Failures that the user can act on. Any other exception is a bug of ours."""
+
+
+class UserError(Exception):
+    """Something failed: what, and the next step."""
+
+    exit_code = 1
+
+    def __init__(self, problem: str, fix: str = "") -> None:
+        super().__init__(problem, fix)
+        self.problem = problem
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.problem} {self.fix}".strip()
+
+
+class BadInputError(UserError):
+    """An answer, flag, file or request is wrong."""
+
+    exit_code = 2
+
+
+class MachineError(UserError):
+    """This machine lacks the memory, tool or device."""
+
+    exit_code = 3
+
+
+class ContextLengthError(BadInputError):
+    """A prompt, with the answer that it asks for, is longer than `max_seq_len`."""
+
+
+def describe_os_error(error: OSError) -> str:
+    return (error.strerror or str(error)).rstrip(".")

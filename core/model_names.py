@@ -1,0 +1,84 @@
+"""The catalogue, and the one reading of a model's name: folder, alias or Hub id."""
+
+import functools
+import re
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+from llama_wizard.errors import BadInputError
+from llama_wizard.files import expand, is_file, is_folder
+from llama_wizard.suggest import nearest
+
+_HUB_PART = r"(?!.*(?:--|\.\.))\w(?:[\w.-]{0,94}\w)?"
+_HUB_ID = re.compile(rf"(?:https://huggingface\.co/|hf\.co/)?({_HUB_PART}/{_HUB_PART})/?", re.ASCII)
+_PATH_START = re.compile(r"[/\\~.]|[A-Za-z]:[/\\]")
+
+
+@dataclass(frozen=True)
+class CatalogueEntry:
+    id: str
+    context: int
+    gated: bool = False
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.id.partition("/")[2]
+
+
+@functools.cache
+def catalogue() -> tuple[CatalogueEntry, ...]:
+    import yaml
+
+    text = resources.files("llama_wizard.templates").joinpath("models.yaml").read_text()
+    rows = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    return tuple(CatalogueEntry(**{**row, "aliases": tuple(row.get("aliases", ()))}) for row in rows)
+
+
+def catalogue_entry(model: str) -> CatalogueEntry | None:
+    return next((entry for entry in catalogue() if entry.id.lower() == model.lower()), None)
+
+
+def _spelling(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name.lower()).removeprefix("meta")
+
+
+def _short_names() -> dict[str, str]:
+    return {name: entry.id for entry in catalogue() for name in (entry.name, *entry.aliases)}
+
+
+def is_local(model: str) -> bool:
+    """Whether a resolved name is a folder."""
+    return Path(model).is_absolute()
+
+
+def did_you_mean(name: str) -> str:
+    match = nearest(name.rpartition("/")[2], _short_names())
+    return f"Did you mean {_short_names()[match]}? " if match else ""
+
+
+def resolve_model(name: str, relative_to: Path | None = None) -> str:
+    """A Hub id or an absolute folder. Whether the model is really there is checked on use."""
+    name = name.strip()
+    advice = "Give a Hub id such as owner/model, a model's folder, or a name from `llama models`."
+    if not name or not name.isprintable():
+        raise BadInputError(f"{name!r} is not a model's name.", advice)
+    path = str((relative_to or Path.cwd()) / expand(name))
+    if is_file(path):
+        raise BadInputError(
+            f"{name} is a file, and a model is a folder.",
+            "Give the folder that holds config.json and model.safetensors.",
+        )
+    # A folder that only shares a model's name, such as an output folder, must not hide that model.
+    if _PATH_START.match(name) or is_file(f"{path}/config.json"):
+        return str(Path(path).resolve())
+    for short_name, hub_id in _short_names().items():
+        if _spelling(short_name) == _spelling(name):
+            return hub_id
+    if match := _HUB_ID.fullmatch(name):
+        entry = catalogue_entry(match[1])
+        return entry.id if entry else match[1]
+    if is_folder(path):
+        return str(Path(path).resolve())
+    raise BadInputError(f"No model is called {name!r}.", did_you_mean(name) + advice)

@@ -1,0 +1,42 @@
+"""How a matrix is stored, as plain data that the planner, the loader and the kernels share."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FloatFormat = Literal["bf16", "fp16", "fp32"]
+Format = Literal["e4m3", "e5m2", "int8", "int4", "bf16", "fp16", "fp32"]
+CacheFormat = Literal["e4m3", "bf16", "fp16", "fp32"]
+Granularity = Literal["row", "tensor", "block", "group"]
+
+BITS: dict[Format, int] = {"e4m3": 8, "e5m2": 8, "int8": 8, "int4": 4, "bf16": 16, "fp16": 16, "fp32": 32}
+BLOCK_SIZE = 128
+GROUP_SIZES = (32, 64, 128, 256)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    format: Format
+    granularity: Granularity = "row"
+    group_size: int = 0  # columns that share a scale, when the granularity is "group"
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.format in ("e4m3", "e5m2")
+
+    @property
+    def is_quantized(self) -> bool:
+        return BITS[self.format] <= 8
+
+    def columns_per_scale(self, columns: int) -> int:
+        return {"block": BLOCK_SIZE, "group": self.group_size}.get(self.granularity, columns)
+
+    def __str__(self) -> str:
+        if self.is_fp8:
+            return f"fp8 ({self.format} by {self.granularity})"
+        return f"{self.format} (groups of {self.group_size})" if self.is_quantized else self.format
+
+
+DEFAULT_INT8 = Scheme("int8", "group", 64)
+DEFAULT_INT4 = Scheme("int4", "group", 32)
+# An FP8 output head costs up to ten times the KL of all the other layers together.
+QUANTIZED_HEAD = DEFAULT_INT8

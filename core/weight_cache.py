@@ -1,0 +1,102 @@
+"""Files of quantized weights, laid out for one family of kernels and mapped at the next start.
+
+A file is the arrays, each aligned, then a JSON index, then a trailer: the index's length, its
+CRC-32 and a magic word. Files are disposable: one that is stale or damaged is built again.
+"""
+
+import hashlib
+import json
+import struct
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from llama_wizard.files import home
+
+VERSION = 1
+ALIGNMENT = 4096
+
+_MAGIC = b"LWWEIGHT"
+_TRAILER = struct.Struct("<QI8s")
+
+
+@dataclass(frozen=True)
+class Index:
+    model: str
+    scheme: str
+    layout: str
+    fingerprint: str  # of the source files and the config
+    data_bytes: int
+    checksum: int
+    arrays: dict[str, tuple[int, int]]  # offset and size
+    version: int = VERSION
+
+
+@dataclass(frozen=True)
+class CachedFile:
+    path: Path
+    model: str
+    scheme: str | None  # None for a file that is damaged or half written
+    size: int
+
+
+def _folder() -> Path:
+    return home() / "weights"
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
+
+
+def model_folder(model: str) -> Path:
+    return _folder() / _digest(model)
+
+
+def path_for(model: str, source: Path, scheme: str, layout: str) -> Path:
+    return model_folder(model) / f"{_digest(str(source), scheme, layout)}.weights"
+
+
+def fingerprint(files: list[Path], config: object) -> str:
+    stats = [file.stat() for file in files]
+    return _digest(config, [(stat.st_size, stat.st_mtime_ns, stat.st_ino) for stat in stats])
+
+
+def write_index(file: BinaryIO, index: Index) -> None:
+    text = json.dumps(asdict(index)).encode()
+    file.write(text + _TRAILER.pack(len(text), zlib.crc32(text), _MAGIC))
+
+
+def read_index(file: BinaryIO) -> Index | None:
+    """None if the index is damaged or of another version."""
+    try:
+        end = file.seek(-_TRAILER.size, 2)
+        length, crc, magic = _TRAILER.unpack(file.read())
+        if magic != _MAGIC or length > end:
+            return None
+        file.seek(end - length)
+        text = file.read(length)
+        index = Index(**json.loads(text)) if zlib.crc32(text) == crc else None
+    except (OSError, ValueError, TypeError):
+        return None
+    return index if index and index.version == VERSION and index.data_bytes == end - length else None
+
+
+def name_folder(model: str) -> None:
+    """Records whose folder this is, so that even damaged files can be listed and freed."""
+    model_folder(model).mkdir(parents=True, exist_ok=True)
+    (model_folder(model) / "model").write_text(model, encoding="utf-8")
+
+
+def cached_files() -> list[CachedFile]:
+    found = []
+    for path in sorted(_folder().glob("*/*")):
+        if path.suffix in (".weights", ".partial"):
+            try:
+                with path.open("rb") as file:
+                    index = read_index(file)
+                model = index.model if index else (path.parent / "model").read_text("utf-8", "replace")
+                found.append(CachedFile(path, model, index.scheme if index else None, path.stat().st_size))
+            except OSError:  # another process has just replaced or removed it
+                continue
+    return found

@@ -1,0 +1,34 @@
+"""What one forward pass computes, in plain integers."""
+
+from dataclasses import dataclass
+
+from llama_wizard.memory import BLOCK_TOKENS
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive tokens of one sequence."""
+
+    tokens: list[int]
+    start: int  # the first token's position
+    blocks: list[int]  # the sequence's cache blocks, up to the last of these tokens
+    outputs: int  # how many of the last tokens need logits
+
+
+class Batch:
+    """Spans laid end to end, a row for each token."""
+
+    def __init__(self, spans: list[Span]) -> None:
+        self.spans = spans
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self.slots: list[int] = []  # block * BLOCK_TOKENS + offset
+        self.starts = [0]
+        self.output_rows: list[int] = []
+        for span in spans:
+            positions = range(span.start, span.start + len(span.tokens))
+            self.tokens += span.tokens
+            self.positions += positions
+            self.slots += [span.blocks[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for at in positions]
+            self.starts.append(len(self.tokens))
+            self.output_rows += range(len(self.tokens) - span.outputs, len(self.tokens))

@@ -1,0 +1,174 @@
+/* The rotary embedding and causal attention over a paged cache, in float32, for any vector width. */
+#include <math.h>
+
+/* Writes the rotated head times `factor`. */
+INLINE void rotate(const lw_op *op, const float *restrict head, int position, float factor, float *restrict rotated) {
+    int half = op->rotary_dim / 2;
+    const float *cos = op->cos + (int64_t)position * half, *sin = op->sin + (int64_t)position * half;
+    for (int i = 0; i < half; i++) {
+        rotated[i] = (head[i] * cos[i] - head[i + half] * sin[i]) * factor;
+        rotated[i + half] = (head[i + half] * cos[i] + head[i] * sin[i]) * factor;
+    }
+    for (int i = 2 * half; i < op->head_dim; i++) rotated[i] = head[i] * factor;
+}
+
+/* Rounds to nearest even, and saturates. */
+INLINE uvec to_e4m3(vec values) {
+    vec size = magnitude(clamp(values, 448));
+    uvec bits = (uvec)size, normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3);
+    uvec subnormal = (uvec)(size + 16384.0f) & 15; /* floats near 2^14 are spaced as subnormals are */
+    return (uvec)choose(size < 0.015625f, (vec)subnormal, (vec)normal) | ((uvec)values >> 24 & 0x80);
+}
+
+/* Writes `count` values, `stride` elements apart. `source` is readable to a multiple of LANES. */
+INLINE void encode(int format, const float *source, int count, uint8_t *target, int stride) {
+    int size = format_bits(format) / 8;
+    for (int i = 0; i < count; i += LANES) {
+        vec values = LOAD(vec, source + i);
+        uvec codes = (uvec)values;
+        if (format == FORMAT_FP16) codes = __builtin_convertvector(to_fp16(clamp(values, 65504)), uvec);
+        if (format == FORMAT_BF16) codes = (codes + 0x7FFF + (codes >> 16 & 1)) >> 16;
+        if (format == FORMAT_E4M3) codes = to_e4m3(values);
+        for (int lane = 0; lane < MIN(LANES, count - i); lane++) {
+            uint8_t *at = target + (i + lane) * stride * size;
+            if (size == 1) *at = codes[lane];
+            else if (size == 2) STORE(at, (uint16_t)codes[lane]);
+            else STORE(at, (uint32_t)codes[lane]);
+        }
+    }
+}
+
+INLINE uint8_t *cache_block(const lw_op *op, void *cache, int width, int64_t block, int kv_head) {
+    return (uint8_t *)cache + (block * op->kv_heads + kv_head) * width * BLOCK_TOKENS * format_bits(op->format) / 8;
+}
+
+INLINE void store_format(int format, const lw_op *op, const float *qkv, int kv_head, int position, int slot,
+                         float *scratch) {
+    int dim = op->head_dim, padded = ROUND_UP(dim, 32), size = format_bits(format) / 8;
+    int block = slot / BLOCK_TOKENS, offset = slot % BLOCK_TOKENS;
+    memset(scratch + dim, 0, (padded - dim) * sizeof(float));
+    rotate(op, qkv + (op->heads + kv_head) * dim, position, 1, scratch);
+    encode(format, scratch, dim, cache_block(op, op->keys, dim, block, kv_head) + offset * size, BLOCK_TOKENS);
+    memcpy(scratch, qkv + (op->heads + op->kv_heads + kv_head) * dim, dim * sizeof(float));
+    encode(format, scratch, padded, cache_block(op, op->values, padded, block, kv_head) + offset * padded * size, 1);
+}
+
+/* 2 * LANES consecutive cache entries. e4m3 comes out divided by E4M3_FACTOR. */
+INLINE vec_pair load_cached(int format, const uint8_t *source) {
+    if (format == FORMAT_FP32) return LOAD(vec_pair, source);
+    if (format == FORMAT_FP16) return from_fp16(LOAD(shorts, source));
+    if (format == FORMAT_E4M3) return from_e4m3((shorts)((ushorts)__builtin_convertvector(LOAD(bytes, source), shorts) << 8));
+    shorts bits = LOAD(shorts, source);
+    return (vec_pair){{(vec)((uvec)widen(bits, 0) << 16), (vec)((uvec)widen(bits, 1) << 16)}};
+}
+
+/* One block's part of either product: results[row][0 .. width) += factors[row][0 .. depth) * block. */
+typedef struct {
+    int rows, depth, width;
+    int accumulate; /* otherwise the results start from zero */
+    const float *factors;
+    float *results;
+    int factor_stride, result_stride;
+    const uint8_t *block, *next_block;
+} block_product;
+
+INLINE void multiply_block_rows(int format, int rows, const block_product *product) {
+    int size = format_bits(format) / 8, width = product->width;
+    for (int column = 0; column < width; column += 2 * LANES) {
+        vec sums[MAX_TILE_ROWS][2];
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int part = 0; part < 2; part++) {
+                const float *result = product->results + r * product->result_stride + column + part * LANES;
+                sums[r][part] = product->accumulate ? LOAD(vec, result) : splat(0);
+            }
+        const uint8_t *ahead = product->next_block + column * product->depth * size;
+        for (int i = 0; i < product->depth; i++) {
+            __builtin_prefetch(ahead + i * 2 * LANES * size);
+            vec_pair cached = load_cached(format, product->block + (i * width + column) * size);
+            UNROLL for (int r = 0; r < rows; r++) {
+                vec factor = splat(product->factors[r * product->factor_stride + i]);
+                sums[r][0] = multiply_add(cached.part[0], factor, sums[r][0]);
+                sums[r][1] = multiply_add(cached.part[1], factor, sums[r][1]);
+            }
+        }
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int part = 0; part < 2; part++)
+                STORE(product->results + r * product->result_stride + column + part * LANES, sums[r][part]);
+    }
+}
+
+#define EACH_CACHE_FORMAT(X) X(FORMAT_FP16) X(FORMAT_BF16) X(FORMAT_E4M3) X(FORMAT_FP32)
+
+INLINE void multiply_block_format(int format, const block_product *product) {
+    switch (product->rows) {
+#define CASE(n) case n: multiply_block_rows(format, n, product); break;
+        EACH_TILE_SIZE(CASE)
+#undef CASE
+    }
+}
+
+static void multiply_block(int format, const block_product *product) {
+    switch (format) {
+#define CASE(constant) case constant: multiply_block_format(constant, product); break;
+        EACH_CACHE_FORMAT(CASE)
+#undef CASE
+    }
+}
+
+static void store(const lw_op *op, const float *qkv, int kv_head, int position, int slot, float *scratch) {
+    switch (op->format) {
+#define CASE(constant) case constant: store_format(constant, op, qkv, kv_head, position, slot, scratch); break;
+        EACH_CACHE_FORMAT(CASE)
+#undef CASE
+    }
+}
+
+/* Turns a row's first `visible` scores into unnormalised weights, zeroes the rest, and returns the sum. */
+static float exponentiate(float *scores, int visible, int total) {
+    int end = ROUND_UP(visible, LANES);
+    for (int i = visible; i < end; i++) scores[i] = -INFINITY;
+    vec peaks = LOAD(vec, scores), sums = {0};
+    for (int i = LANES; i < end; i += LANES) peaks = larger(peaks, LOAD(vec, scores + i));
+    float peak = peaks[0];
+    for (int lane = 1; lane < LANES; lane++) peak = MAX(peak, peaks[lane]);
+    for (int i = 0; i < end; i += LANES) {
+        vec gaps = LOAD(vec, scores + i) - peak;
+        /* Flushing negligible weights keeps slow subnormal numbers out of the second product. */
+        vec weights = choose(gaps < -60, splat(0), exponential(gaps));
+        sums += weights;
+        STORE(scores + i, weights);
+    }
+    memset(scores + end, 0, (total - end) * sizeof(float));
+    return sum_lanes(sums);
+}
+
+static void attend(const attention_tile *tile) {
+    const lw_op *op = tile->op;
+    int dim = op->head_dim, padded = ROUND_UP(dim, 32), rows = tile->rows;
+    int length = tile->positions[rows - 1] + 1, blocks = CEIL_DIV(length, BLOCK_TOKENS), stride = blocks * BLOCK_TOKENS;
+    float *queries = tile->scratch, *mixed = queries + rows * padded, *scores = mixed + rows * padded;
+    float factor = op->format == FORMAT_E4M3 ? E4M3_FACTOR : 1, sums[MAX_TILE_ROWS];
+#define KEYS(index) cache_block(op, op->keys, dim, tile->table[index], tile->kv_head)
+#define VALUES(index) cache_block(op, op->values, padded, tile->table[index], tile->kv_head)
+
+    for (int r = 0; r < rows; r++) rotate(op, tile->queries[r], tile->positions[r], factor / sqrtf(dim), queries + r * padded);
+    for (int b = 0; b < blocks; b++)
+        multiply_block(op->format, &(block_product){
+            .rows = rows, .depth = dim, .width = BLOCK_TOKENS,
+            .factors = queries, .factor_stride = padded,
+            .results = scores + b * BLOCK_TOKENS, .result_stride = stride,
+            .block = KEYS(b), .next_block = b + 1 < blocks ? KEYS(b + 1) : VALUES(0)});
+
+    for (int r = 0; r < rows; r++) sums[r] = exponentiate(scores + r * stride, tile->positions[r] + 1, stride);
+    for (int b = 0; b < blocks; b++)
+        multiply_block(op->format, &(block_product){
+            .rows = rows, .depth = MIN(BLOCK_TOKENS, length - b * BLOCK_TOKENS), .width = padded, .accumulate = b > 0,
+            .factors = scores + b * BLOCK_TOKENS, .factor_stride = stride,
+            .results = mixed, .result_stride = padded,
+            .block = VALUES(b), .next_block = VALUES(MIN(b + 1, blocks - 1))});
+
+    for (int r = 0; r < rows; r++)
+        for (int i = 0; i < dim; i++) tile->outputs[r][i] = mixed[r * padded + i] * (factor / sums[r]);
+#undef KEYS
+#undef VALUES
+}

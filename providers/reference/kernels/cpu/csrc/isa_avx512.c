@@ -1,0 +1,34 @@
+#include "isa.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#include <math.h>
+#include <string.h>
+
+#include "target.h"
+BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw")
+
+#define LANES 16
+#define TILE_ROWS 12
+#define EACH_TILE_SIZE UP_TO_12
+#define EACH_DIRECT_SIZE UP_TO_6
+#include "vector.h"
+
+INLINE __m256i half_of(shorts values, int part) {
+    return part ? _mm512_extracti64x4_epi64((__m512i)values, 1) : _mm512_castsi512_si256((__m512i)values);
+}
+INLINE vec multiply_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec_pair from_fp16(shorts bits) {
+    return (vec_pair){{_mm512_cvtph_ps(half_of(bits, 0)), _mm512_cvtph_ps(half_of(bits, 1))}};
+}
+INLINE halves to_fp16(vec values) { return (halves)_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT); }
+INLINE ivec widen(shorts values, int part) { return (ivec)_mm512_cvtepi16_epi32(half_of(values, part)); }
+
+#include "attention.h"
+#include "matmul_f32.h"
+#include "rowwise.h"
+END_TARGET
+
+const isa_kernels isa_avx512 = {"avx512", TILE_ROWS, &matmul_f32, &matmul_f32, norm, activate, store, attend};
+const isa_kernels isa_avx512_bf16 = {"avx512-bf16", TILE_ROWS, &matmul_bf16, &matmul_f32, norm, activate, store, attend};
+#endif

@@ -1,0 +1,174 @@
+/* Matrix products on vdpbf16ps. Every 8-bit and 4-bit code is exactly a bf16, found by table
+   look-up; only the inputs are rounded. The layouts are those of matmul_f32.h, except that the rows
+   of an 8-bit panel are stored in the order that the byte interleave below undoes. */
+#include "isa.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#include <math.h>
+#include <string.h>
+
+#include "target.h"
+
+enum { TILE_TOKENS = 12 };
+
+/* The bf16 of each 7-bit magnitude, by format: low bytes, then high bytes. */
+static _Alignas(64) uint8_t byte_tables[3][2][128];
+static _Alignas(64) uint16_t nibble_table[32];
+
+static uint16_t bf16_bits(float exact) {
+    uint32_t bits;
+    memcpy(&bits, &exact, sizeof bits);
+    return bits >> 16;
+}
+
+static float fp8_value(int code, int mantissa_bits, int bias) {
+    int exponent = code >> mantissa_bits, mantissa = code & ((1 << mantissa_bits) - 1);
+    return ldexpf(exponent ? mantissa + (1 << mantissa_bits) : mantissa, MAX(exponent, 1) - bias - mantissa_bits);
+}
+
+__attribute__((constructor)) static void fill_tables(void) {
+    for (int code = 0; code < 128; code++) {
+        /* The magnitude of int8's -128 wraps to entry 0. Zero itself is masked out. */
+        float values[3] = {fp8_value(code, 3, 7), fp8_value(code, 2, 15), code ? code : 128};
+        for (int format = 0; format < 3; format++) {
+            byte_tables[format][0][code] = bf16_bits(values[format]) & 0xFF;
+            byte_tables[format][1][code] = bf16_bits(values[format]) >> 8;
+        }
+    }
+    for (int index = 0; index < 32; index++) nibble_table[index] = bf16_bits(((index & 15) ^ 8) - 8);
+}
+
+BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vbmi,avx512bf16")
+
+typedef struct { __m512i part[2]; } row_pairs; /* rows 0-15 and 16-31, two columns of each */
+typedef struct { __m512i part[4]; } table;
+
+INLINE table load_table(int format) {
+    table loaded = {{_mm512_load_si512(nibble_table)}};
+    if (format <= FORMAT_INT8) UNROLL for (int i = 0; i < 4; i++)
+        loaded.part[i] = _mm512_load_si512((const uint8_t *)byte_tables[format] + 64 * i);
+    return loaded;
+}
+
+/* Column pair `pair` (0 or 1) of the four columns at `source`. */
+INLINE row_pairs decode(int format, const table *values, const uint8_t *source, int pair) {
+    if (format == FORMAT_BF16)
+        return (row_pairs){{_mm512_loadu_si512(source + 128 * pair), _mm512_loadu_si512(source + 128 * pair + 64)}};
+    if (format == FORMAT_INT4) {
+        __m512i words = _mm512_loadu_si512(source);
+        return (row_pairs){{_mm512_permutexvar_epi16(pair ? _mm512_srli_epi16(words, 8) : words, values->part[0]),
+                            _mm512_permutexvar_epi16(_mm512_srli_epi16(words, pair ? 12 : 4), values->part[0])}};
+    }
+    __m512i codes = _mm512_loadu_si512(source + 64 * pair);
+    __m512i index = format == FORMAT_INT8 ? _mm512_abs_epi8(codes) : codes;
+    __m512i low = _mm512_permutex2var_epi8(values->part[0], index, values->part[1]);
+    __m512i high = format == FORMAT_INT8
+        ? _mm512_maskz_permutex2var_epi8(_mm512_test_epi8_mask(codes, codes), values->part[2], index, values->part[3])
+        : _mm512_permutex2var_epi8(values->part[2], index, values->part[3]);
+    high = _mm512_ternarylogic_epi32(high, codes, _mm512_set1_epi8((char)0x80), 0xF8); /* high | codes & sign */
+    return (row_pairs){{_mm512_unpacklo_epi8(low, high), _mm512_unpackhi_epi8(low, high)}};
+}
+
+INLINE __m512 load_scales(int format, const uint8_t *scales, int at) {
+    if (scale_bytes(format) == 0) return _mm512_set1_ps(1);
+    if (scale_bytes(format) == 4) return _mm512_loadu_ps(scales + at * 4);
+    __builtin_prefetch(scales + at * 2 + 512);
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(scales + at * 2)));
+}
+
+/* Streams the chunk's own weights, or else reads them decoded, from `source`. */
+INLINE void multiply_tile(const matmul_chunk *chunk, int streaming, int source_format, const uint8_t *source,
+                          const uint8_t *ahead, int first_token, int tokens) {
+    int step = 4 * PANEL_ROWS * format_bits(source_format) / 8, format = streaming ? source_format : chunk->format;
+    const table values = load_table(source_format);
+    const uint16_t *inputs = (const uint16_t *)chunk->inputs + first_token * CHUNK;
+    const uint16_t *next_inputs = inputs + tokens * CHUNK;
+    for (int start = 0, span_index = 0; start < chunk->columns; start += chunk->span, span_index++) {
+        __m512 sums[TILE_TOKENS][2];
+        UNROLL for (int t = 0; t < tokens; t++) sums[t][0] = sums[t][1] = _mm512_setzero_ps();
+        for (int k = start, end = MIN(start + chunk->span, chunk->columns); k < end; k += 4, source += step) {
+            if (streaming) {
+                UNROLL for (int line = 0; line < step; line += 64) __builtin_prefetch(source + PREFETCH_BYTES + line);
+            } else {
+                __builtin_prefetch(ahead + k * 16, 0, 2);
+                __builtin_prefetch(next_inputs + k * TILE_TOKENS);
+                __builtin_prefetch(next_inputs + k * TILE_TOKENS + 32);
+            }
+            UNROLL for (int pair = 0; pair < 2; pair++) {
+                row_pairs weights = decode(source_format, &values, source, pair);
+                UNROLL for (int t = 0; t < tokens; t++) {
+                    int32_t both;
+                    memcpy(&both, inputs + t * CHUNK + k + 2 * pair, sizeof both);
+                    __m512bh input = (__m512bh)_mm512_set1_epi32(both);
+                    sums[t][0] = _mm512_dpbf16_ps(sums[t][0], (__m512bh)weights.part[0], input);
+                    sums[t][1] = _mm512_dpbf16_ps(sums[t][1], (__m512bh)weights.part[1], input);
+                }
+            }
+        }
+        UNROLL for (int part = 0; part < 2; part++) {
+            __m512 scales = load_scales(format, chunk->scales, span_index * PANEL_ROWS + part * 16);
+            UNROLL for (int t = 0; t < tokens; t++) {
+                float *total = chunk->totals + (first_token + t) * PANEL_ROWS + part * 16;
+                _mm512_storeu_ps(total, _mm512_fmadd_ps(sums[t][part], scales, _mm512_loadu_ps(total)));
+            }
+        }
+    }
+}
+
+static void multiply_decoded(const matmul_chunk *chunk, const uint8_t *decoded) {
+    /* Each tile fetches 4 KB of the next chunk's weights while it computes. */
+    int chunk_bytes = chunk->columns * PANEL_ROWS * format_bits(chunk->format) / 8, fetched = 0;
+    for (int done = 0, tiles = CEIL_DIV(chunk->tokens, TILE_TOKENS); tiles; tiles--, fetched += CHUNK * 16) {
+        int tokens = CEIL_DIV(chunk->tokens - done, tiles);
+        const uint8_t *ahead = chunk->weights + chunk_bytes + fetched % chunk_bytes;
+        switch (tokens) {
+#define CASE(n) case n: multiply_tile(chunk, 0, FORMAT_BF16, decoded, ahead, done, n); break;
+            UP_TO_12(CASE)
+#undef CASE
+        }
+        done += tokens;
+    }
+}
+
+INLINE void multiply_format(const matmul_chunk *chunk, int format) {
+    /* A few tokens decode in registers. More share one decoding. */
+    switch (chunk->tokens) {
+#define CASE(n) case n: multiply_tile(chunk, 1, format, chunk->weights, NULL, 0, n); return;
+        UP_TO_12(CASE)
+#undef CASE
+    }
+    if (format != FORMAT_BF16) {
+        const table values = load_table(format);
+        const uint8_t *source = chunk->weights;
+        __m512i *target = chunk->decoded;
+        for (int k = 0; k < chunk->columns; k += 4, source += 4 * PANEL_ROWS * format_bits(format) / 8)
+            UNROLL for (int pair = 0; pair < 2; pair++) {
+                row_pairs weights = decode(format, &values, source, pair);
+                *target++ = weights.part[0];
+                *target++ = weights.part[1];
+            }
+    }
+    multiply_decoded(chunk, format == FORMAT_BF16 ? chunk->weights : chunk->decoded);
+}
+
+static void multiply(const matmul_chunk *chunk) {
+    switch (chunk->format) {
+    case FORMAT_E4M3: multiply_format(chunk, FORMAT_E4M3); break;
+    case FORMAT_E5M2: multiply_format(chunk, FORMAT_E5M2); break;
+    case FORMAT_INT8: multiply_format(chunk, FORMAT_INT8); break;
+    case FORMAT_INT4: multiply_format(chunk, FORMAT_INT4); break;
+    case FORMAT_BF16: multiply_format(chunk, FORMAT_BF16); break;
+    }
+}
+
+static void pack_inputs(const float *source, void *packed, int count) {
+    for (int i = 0; i < count; i += 32)
+        _mm512_storeu_si512((uint16_t *)packed + i,
+                            (__m512i)_mm512_cvtne2ps_pbh(_mm512_loadu_ps(source + i + 16), _mm512_loadu_ps(source + i)));
+}
+
+END_TARGET
+
+const matmul_kernel matmul_bf16 = {sizeof(uint16_t), pack_inputs, multiply};
+#endif

@@ -1,0 +1,130 @@
+/* Matrix products on float32 multiply-adds, for any vector width.
+
+   A panel holds 32 output rows. Along its columns it is stored as:
+     8-bit, bf16  [column pair][row][2]
+     fp16         [column][row]
+     int4         [4 columns][16 words]: word j has rows j and j + 16, in nibbles
+                  (j, 0) (j+16, 0) (j, 2) (j+16, 2) (j, 1) (j+16, 1) (j, 3) (j+16, 3) */
+
+enum { STRIP = 2 * LANES, STRIPS = PANEL_ROWS / STRIP };
+
+/* The weights of one strip of rows in column `column` (0 to 3) of the four at `source`. */
+INLINE vec_pair decode(int format, const uint8_t *source, int strip, int column) {
+    int odd = column % 2, pair = column / 2 * PANEL_ROWS + strip * STRIP;
+    vec_pair result;
+    if (format == FORMAT_FP32) return LOAD(vec_pair, source + (column * PANEL_ROWS + strip * STRIP) * 4);
+    if (format == FORMAT_FP16) return from_fp16(LOAD(shorts, source + (column * PANEL_ROWS + strip * STRIP) * 2));
+    if (format == FORMAT_E4M3 || format == FORMAT_E5M2) {
+        ushorts both = LOAD(ushorts, source + pair * 2);
+        if (format == FORMAT_E4M3) return from_e4m3((shorts)(odd ? both : both << 8));
+        return from_fp16((shorts)(odd ? both & 0xFF00 : both << 8));
+    }
+    UNROLL for (int part = 0; part < 2; part++) {
+        if (format == FORMAT_BF16) {
+            uvec both = LOAD(uvec, source + (pair + part * LANES) * 4);
+            result.part[part] = (vec)(odd ? both & 0xFFFF0000 : both << 16);
+        } else if (format == FORMAT_INT8) {
+            ivec both = widen(LOAD(shorts, source + pair * 2), part);
+            result.part[part] = to_float(odd ? both >> 8 : (ivec)((uvec)both << 24) >> 24);
+        } else {
+            int row = strip * STRIP + part * LANES, nibble = odd * 4 + column / 2 * 2 + row / 16;
+            result.part[part] = to_float((ivec)(LOAD(uvec, source + row % 16 * 4) << (28 - 4 * nibble)) >> 28);
+        }
+    }
+    return result;
+}
+
+INLINE vec_pair load_scales(int format, const uint8_t *scales, int span_index, int strip) {
+    int at = span_index * PANEL_ROWS + strip * STRIP;
+    if (scale_bytes(format) == 0) return (vec_pair){{splat(1), splat(1)}};
+    if (scale_bytes(format) == 2) return from_fp16(LOAD(shorts, scales + at * 2));
+    vec_pair stored = LOAD(vec_pair, scales + at * 4);
+    float factor = format == FORMAT_E4M3 ? E4M3_FACTOR : 1;
+    return (vec_pair){{stored.part[0] * factor, stored.part[1] * factor}};
+}
+
+/* `tokens` tokens by `strips` strips. `source_format` is FP32 when the chunk was decoded ahead. */
+INLINE void multiply_tile(const matmul_chunk *chunk, int source_format, int first_token, int tokens,
+                          int first_strip, int strips) {
+    int streaming = source_format != FORMAT_FP32, step = 4 * PANEL_ROWS * format_bits(source_format) / 8;
+    const uint8_t *source = streaming ? chunk->weights : chunk->decoded;
+    const float *inputs = (const float *)chunk->inputs + first_token * CHUNK;
+    for (int start = 0, span_index = 0; start < chunk->columns; start += chunk->span, span_index++) {
+        vec sums[MAX_TILE_ROWS][STRIPS][2];
+        UNROLL for (int t = 0; t < tokens; t++)
+            UNROLL for (int s = 0; s < strips; s++) sums[t][s][0] = sums[t][s][1] = splat(0);
+        for (int k = start, end = MIN(start + chunk->span, chunk->columns); k < end; k += 4, source += step) {
+            if (streaming) UNROLL for (int line = 0; line < step; line += 64)
+                __builtin_prefetch(source + PREFETCH_BYTES + line);
+            UNROLL for (int column = 0; column < 4; column++)
+                UNROLL for (int s = 0; s < strips; s++) {
+                    vec_pair weights = decode(source_format, source, first_strip + s, column);
+                    UNROLL for (int t = 0; t < tokens; t++) {
+                        vec input = splat(inputs[t * CHUNK + k + column]);
+                        sums[t][s][0] = multiply_add(weights.part[0], input, sums[t][s][0]);
+                        sums[t][s][1] = multiply_add(weights.part[1], input, sums[t][s][1]);
+                    }
+                }
+        }
+        UNROLL for (int s = 0; s < strips; s++) {
+            vec_pair scales = load_scales(streaming ? source_format : chunk->format, chunk->scales, span_index,
+                                          first_strip + s);
+            UNROLL for (int t = 0; t < tokens; t++)
+                UNROLL for (int part = 0; part < 2; part++) {
+                    float *total = chunk->totals + (first_token + t) * PANEL_ROWS + (first_strip + s) * STRIP + part * LANES;
+                    STORE(total, multiply_add(sums[t][s][part], scales.part[part], LOAD(vec, total)));
+                }
+        }
+    }
+}
+
+static void multiply_decoded(const matmul_chunk *chunk) {
+    for (int done = 0, tiles = CEIL_DIV(chunk->tokens, TILE_ROWS); tiles; tiles--) {
+        int tokens = CEIL_DIV(chunk->tokens - done, tiles);
+        for (int strip = 0; strip < STRIPS; strip++) switch (tokens) {
+#define CASE(n) case n: multiply_tile(chunk, FORMAT_FP32, done, n, strip, 1); break;
+            EACH_TILE_SIZE(CASE)
+#undef CASE
+        }
+        done += tokens;
+    }
+}
+
+INLINE void multiply_format(const matmul_chunk *chunk, int format) {
+    /* A few tokens decode in registers. More share one decoding. */
+    switch (chunk->tokens) {
+#define CASE(n) case n: multiply_tile(chunk, format, 0, n, 0, STRIPS); return;
+        EACH_DIRECT_SIZE(CASE)
+#undef CASE
+    }
+    int step = 4 * PANEL_ROWS * format_bits(format) / 8;
+    const uint8_t *source = chunk->weights;
+    for (int k = 0; k < chunk->columns; k += 4, source += step) {
+        UNROLL for (int line = 0; line < step; line += 64) __builtin_prefetch(source + CHUNK / 4 * step + line, 0, 2);
+        UNROLL for (int column = 0; column < 4; column++)
+            UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+                vec_pair weights = decode(format, source, strip, column);
+                float *target = (float *)chunk->decoded + (k + column) * PANEL_ROWS + strip * STRIP;
+                STORE(target, weights.part[0]);
+                STORE(target + LANES, weights.part[1]);
+            }
+    }
+    multiply_decoded(chunk);
+}
+
+static void multiply_f32(const matmul_chunk *chunk) {
+    switch (chunk->format) {
+    case FORMAT_E4M3: multiply_format(chunk, FORMAT_E4M3); break;
+    case FORMAT_E5M2: multiply_format(chunk, FORMAT_E5M2); break;
+    case FORMAT_INT8: multiply_format(chunk, FORMAT_INT8); break;
+    case FORMAT_INT4: multiply_format(chunk, FORMAT_INT4); break;
+    case FORMAT_BF16: multiply_format(chunk, FORMAT_BF16); break;
+    case FORMAT_FP16: multiply_format(chunk, FORMAT_FP16); break;
+    }
+}
+
+static void pack_f32(const float *source, void *packed, int count) {
+    memcpy(packed, source, count * sizeof(float));
+}
+
+static const matmul_kernel matmul_f32 = {sizeof(float), pack_f32, multiply_f32};

@@ -1,0 +1,48 @@
+"""Repacks a matrix into the panels that csrc/matmul_f32.h describes."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from llama_wizard.providers.reference.kernels.cpu.library import COLUMN_MULTIPLE, PANEL_ROWS
+from llama_wizard.providers.reference.quantize import Matrix
+from llama_wizard.schemes import BITS
+
+# Part of the weight cache's key: raise it whenever packing or quantization changes its output.
+VERSION = 1
+
+
+def layout_name(isa: str) -> str:
+    return f"panels-{VERSION}" + ("-interleaved" if _interleaves(isa) else "")
+
+
+def _interleaves(isa: str) -> bool:
+    return isa == "avx512-bf16"
+
+
+def _panels(values: Tensor, column_multiple: int) -> Tensor:
+    padding = (0, -values.shape[1] % column_multiple, 0, -values.shape[0] % PANEL_ROWS)
+    padded = pad(values, padding) if any(padding) else values.contiguous()
+    return padded.view(-1, PANEL_ROWS, padded.shape[1])
+
+
+def pack(matrix: Matrix, isa: str) -> dict[str, Tensor]:
+    """Flat bytes."""
+    format = matrix.scheme.format
+    panels = _panels(matrix.codes, COLUMN_MULTIPLE)
+    if format == "fp16":
+        packed = panels.transpose(1, 2)
+    elif format == "int4":
+        nibbles = (panels[:, :16] & 15) | (panels[:, 16:] << 4)
+        packed = nibbles.view(len(panels), 16, -1, 2, 2).permute(0, 2, 1, 4, 3)
+    else:
+        pairs = panels.view(torch.int16 if BITS[format] == 8 else torch.int32)
+        if BITS[format] == 8 and _interleaves(isa):
+            # Each 16-byte lane holds four rows of the panel's first half, then four of its second.
+            packed = pairs.view(len(panels), 2, 4, 4, -1).permute(0, 4, 2, 1, 3)
+        else:
+            packed = pairs.transpose(1, 2)
+    arrays = {"codes": packed}
+    if matrix.scales is not None:
+        arrays["scales"] = _panels(matrix.scales, 1).transpose(1, 2)
+    return {name: array.contiguous().view(-1).view(torch.uint8) for name, array in arrays.items()}

@@ -1,0 +1,131 @@
+"""Records the decoder's operations once, as a program that C runs in a single call."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llama_wizard.memory import round_up
+from llama_wizard.providers.reference.batch import Batch
+from llama_wizard.providers.reference.decoder import Linear, Norm
+from llama_wizard.providers.reference.kernels.cpu import library
+from llama_wizard.providers.reference.kernels.interface import Model
+from llama_wizard.providers.reference.kv_cache import untouched
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """Rows that exist only when the program runs."""
+
+    width: int
+    selected: bool = False
+
+
+Step = dict[str, Value | Tensor | float | None]  # the fields of one library.Op
+
+
+def matmul_fields(layer: Linear) -> Step:
+    return {
+        "weight": layer.arrays["codes"],
+        "scales": layer.arrays.get("scales"),
+        "bias": layer.bias,
+        "format": library.FORMATS.index(layer.scheme.format),
+        "group": layer.scheme.columns_per_scale(round_up(layer.columns, library.COLUMN_MULTIPLE)),
+    }
+
+
+def make_step(kind: str, source: Value, result: Value, fields: Step) -> Step:
+    widths: Step = {"in_width": source.width, "out_width": result.width, "selected": result.selected}
+    return {"kind": library.KINDS.index(kind), "input": source, "output": result, **widths, **fields}
+
+
+class Recorder:
+    """The decoder's `Ops`, writing steps down in place of running them."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.steps: list[Step] = []
+
+    def _record(self, kind: str, source: Value, width: int, fields: Step) -> Value:
+        result = Value(width, source.selected or kind == "select")
+        self.steps.append(make_step(kind, source, result, fields))
+        return result
+
+    def norm(self, x: Value, norm: Norm) -> Value:
+        spec = self.model.spec
+        settings: Step = {"epsilon": spec.norm_epsilon, "centred": spec.norm == "layer"}
+        return self._record("norm", x, x.width, {"weight": norm.weight, "bias": norm.bias, **settings})
+
+    def linear(self, x: Value, layer: Linear, residual: Value | None = None) -> Value:
+        return self._record("matmul", x, layer.rows, {**matmul_fields(layer), "residual": residual})
+
+    def activate(self, x: Value) -> Value:
+        spec = self.model.spec
+        activation = library.ACTIVATIONS.index(spec.activation)
+        return self._record("activate", x, spec.intermediate_size, {"activation": activation})
+
+    def attend(self, qkv: Value, layer: int) -> Value:
+        model, spec = self.model, self.model.spec
+        fields: Step = {
+            "format": library.FORMATS.index(model.cache.format),
+            "keys": model.cache.keys[layer],
+            "values": model.cache.values[layer],
+            "cos": model.cos,
+            "sin": model.sin,
+            "heads": spec.heads,
+            "kv_heads": spec.kv_heads,
+            "head_dim": spec.head_dim,
+            "rotary_dim": spec.rope.dimensions,
+        }
+        return self._record("attend", qkv, spec.heads * spec.head_dim, fields)
+
+    def select(self, x: Value) -> Value:
+        return self._record("select", x, x.width, {})
+
+
+def _assign_buffers(steps: list[Step], max_tokens: int) -> dict[Value, Tensor]:
+    """Gives every value a buffer, reusing those whose last reader has run."""
+    values = [dict.fromkeys(field for field in step.values() if isinstance(field, Value)) for step in steps]
+    last_use = {value: index for index, used in enumerate(values) for value in used}
+    buffers: dict[Value, Tensor] = {}
+    spare: dict[int, list[Tensor]] = defaultdict(list)
+    for index, used in enumerate(values):
+        for value in used:
+            if value not in buffers:
+                free = spare[value.width]
+                buffers[value] = free.pop() if free else untouched((max_tokens, value.width), torch.float32)
+        for value in used:
+            if last_use[value] == index:
+                spare[value.width].append(buffers[value])
+    return buffers
+
+
+class Program:
+    """Reads the first step's input and leaves the last step's output."""
+
+    def __init__(self, steps: list[Step], max_tokens: int) -> None:
+        buffers = _assign_buffers(steps, max_tokens)
+        self.tensors: list[Tensor] = []  # everything that C points into
+        self.ops = (library.Op * len(steps))()
+        for op, step in zip(self.ops, steps, strict=True):
+            for name, field in step.items():
+                tensor = buffers[field] if isinstance(field, Value) else field
+                if isinstance(tensor, Tensor):
+                    assert tensor.is_contiguous()
+                    self.tensors.append(tensor)
+                setattr(op, name, tensor.data_ptr() if isinstance(tensor, Tensor) else tensor)
+        first, last = steps[0]["input"], steps[-1]["output"]
+        assert isinstance(first, Value) and isinstance(last, Value)
+        self.input, self.output = buffers[first], buffers[last]
+
+    def run(self, isa: str, threads: int, batch: Batch) -> None:
+        if len(batch.tokens) > len(self.input):
+            raise ValueError(f"{len(batch.tokens)} tokens exceed the program's {len(self.input)} rows.")
+        width = max(len(span.blocks) for span in batch.spans)
+        tables = [block for span in batch.spans for block in span.blocks + [0] * (width - len(span.blocks))]
+        lists = (batch.positions, batch.slots, batch.starts, tables, batch.output_rows)
+        arrays = [np.array(values, dtype=np.int32) for values in lists]
+        sizes = (len(batch.tokens), len(batch.output_rows), len(batch.spans), width)
+        library.run(isa, threads, self.ops, library.BatchView(*sizes, *(array.ctypes.data for array in arrays)))

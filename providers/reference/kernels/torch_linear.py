@@ -1,0 +1,73 @@
+"""Matrix products in plain torch, for every scheme."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, pad
+
+from llama_wizard.providers.reference.decoder import Linear
+from llama_wizard.providers.reference.quantize import DTYPES, Matrix, encode_fp8, quantize
+from llama_wizard.schemes import Scheme
+
+_FP8_CORE_MULTIPLE = 16
+# Weights are widened a slice at a time: cache-sized on a CPU, few launches on a GPU.
+_CPU_SLICE_ELEMENTS = 2**18
+_GPU_SLICE_ELEMENTS = 2**25
+
+
+def suits_fp8_cores(scheme: Scheme) -> bool:
+    return scheme.is_fp8 and scheme.granularity != "block"
+
+
+def pack(matrix: Matrix, for_fp8_cores: bool) -> dict[str, Tensor]:
+    codes = matrix.codes
+    rows, columns = codes.shape
+    if for_fp8_cores:
+        codes = pad(codes, (0, -columns % _FP8_CORE_MULTIPLE, 0, -rows % _FP8_CORE_MULTIPLE))
+    elif matrix.scheme.format == "int4":
+        codes = pad(codes, (0, columns % 2))
+        codes = (codes[:, 0::2] & 15) | (codes[:, 1::2] << 4)
+    return {"codes": codes} if matrix.scales is None else {"codes": codes, "scales": matrix.scales}
+
+
+def weight_only(x: Tensor, layer: Linear, dtype: torch.dtype) -> Tensor:
+    stored = Matrix(layer.scheme, layer.arrays["codes"], layer.arrays.get("scales"))
+    x = x.to(dtype)
+    if stored.codes.dtype == dtype:
+        return linear(x, stored.codes).float()
+    step = (_CPU_SLICE_ELEMENTS if x.is_cpu else _GPU_SLICE_ELEMENTS) // layer.columns + 1
+    results = []
+    for start in range(0, layer.rows, step):
+        part = stored.take_rows(slice(start, start + step))
+        if layer.scheme.format == "int4":
+            codes = torch.stack([part.codes << 4 >> 4, part.codes >> 4], dim=2).flatten(1)
+            part = Matrix(part.scheme, codes[:, : layer.columns], part.scales)
+        results.append(linear(x, part.dequantize().to(dtype)))
+    return torch.cat(results, dim=1).float()
+
+
+def scaled_mm(x: Tensor, layer: Linear) -> Tensor:
+    """FP8 tensor cores, with activations in e4m3 and a scale for each token.
+
+    Scales are applied afterwards. torch's own row-wise scaling is missing on some cards and can't
+    return float32; unit scales work on all of them.
+    """
+    codes = layer.arrays["codes"].view(DTYPES[layer.scheme.format])
+    token_scales = (x.abs().amax(1, keepdim=True) / torch.finfo(torch.float8_e4m3fn).max).clamp(min=1e-30)
+    inputs = encode_fp8(pad(x / token_scales, (0, codes.shape[1] - layer.columns)), "e4m3")
+    one = x.new_ones(())
+    product = torch._scaled_mm(inputs.view(torch.float8_e4m3fn), codes.t(), one, one, out_dtype=torch.float32)
+    return product[:, : layer.rows] * token_scales * layer.arrays["scales"].t()
+
+
+def fp8_cores_fault(device: torch.device, scheme: Scheme) -> str | None:
+    """Tries a small product on the device, and says what went wrong, if anything did."""
+    generator = torch.Generator().manual_seed(0)
+    matrix = quantize(torch.randn(40, 72, generator=generator), scheme)
+    x = torch.randn(3, 72, generator=generator)
+    try:
+        arrays = {name: array.to(device) for name, array in pack(matrix, for_fp8_cores=True).items()}
+        result = scaled_mm(x.to(device), Linear(scheme, 40, 72, arrays, None)).cpu()
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    expected = x @ matrix.dequantize().t()
+    return None if (result - expected).norm() < 0.1 * expected.norm() else "its results are wrong"

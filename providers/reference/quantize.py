@@ -1,0 +1,106 @@
+"""The one internal form of a matrix, and quantization into it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from llama_wizard.memory import round_up
+from llama_wizard.schemes import BLOCK_SIZE, Format, Scheme
+
+DTYPES: dict[Format, torch.dtype] = {
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+}
+
+_SMALLEST_FP8_SCALE = 1e-30
+_SMALLEST_FP16 = 2.0**-24
+_SLICE_ELEMENTS = 2**18  # float32 copies of this size stay in the processor's cache
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """value = code * scale. Codes are uint8 for FP8, int8 for both integer formats, or plain floats."""
+
+    scheme: Scheme
+    codes: Tensor  # [rows, columns]
+    scales: Tensor | None  # [rows, groups of columns]: float32 for FP8, float16 for integers
+
+    def take_rows(self, rows: Tensor | slice) -> "Matrix":
+        return Matrix(self.scheme, self.codes[rows], None if self.scales is None else self.scales[rows])
+
+    def dequantize(self) -> Tensor:
+        if self.scales is None:
+            return self.codes.float()
+        columns = self.codes.shape[1]
+        values = decode_fp8(self.codes, self.scheme.format) if self.scheme.is_fp8 else self.codes.float()
+        grouped = _grouped(values, self.scheme.columns_per_scale(columns)) * self.scales.float()[:, :, None]
+        return grouped.flatten(1)[:, :columns]
+
+
+def join_rows(parts: list[Matrix]) -> Matrix:
+    """Each part keeps its own scales."""
+    if len(parts) == 1:
+        return parts[0]
+    scales = [part.scales for part in parts if part.scales is not None]
+    return Matrix(parts[0].scheme, torch.cat([part.codes for part in parts]), torch.cat(scales) if scales else None)
+
+
+def decode_fp8(codes: Tensor, format: Format) -> Tensor:
+    """By way of fp16's bits, which works on devices that have no FP8 type."""
+    bits = codes.view(torch.int8).to(torch.int16) * 256
+    if format == "e5m2":
+        return bits.view(torch.float16).float()
+    return ((bits >> 1) & ~0x4000).view(torch.float16).float() * 256
+
+
+def encode_fp8(values: Tensor, format: Format) -> Tensor:
+    limit = torch.finfo(DTYPES[format]).max
+    return values.clamp(-limit, limit).to(DTYPES[format]).view(torch.uint8)
+
+
+def _grouped(values: Tensor, group: int) -> Tensor:
+    rows, columns = values.shape
+    padding = -columns % group
+    return (pad(values, (0, padding)) if padding else values).view(rows, -1, group)
+
+
+def _fp8(groups: Tensor, scheme: Scheme, tensor_peak: float) -> tuple[Tensor, Tensor]:
+    peaks = groups.abs().amax(2)
+    if scheme.granularity == "tensor":
+        peaks.fill_(tensor_peak)
+    elif scheme.granularity == "block":
+        peaks = torch.cat([block.amax(0).expand_as(block) for block in peaks.split(BLOCK_SIZE)])
+    scales = (peaks / torch.finfo(DTYPES[scheme.format]).max).clamp(min=_SMALLEST_FP8_SCALE)
+    return encode_fp8(groups / scales[:, :, None], scheme.format), scales
+
+
+def _integers(groups: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    lowest = -128 if scheme.format == "int8" else -8
+    # Scales are signed, so that each group's extreme lands on the one code that has no opposite.
+    low, high = groups.amin(2), groups.amax(2)
+    ideal = torch.where(-low > high, low, high) / lowest
+    scales = ideal.abs().clamp(_SMALLEST_FP16, torch.finfo(torch.float16).max).copysign(ideal).half()
+    codes = (groups / scales.float()[:, :, None]).round_().clamp_(lowest, -lowest - 1)
+    return codes.to(torch.int8), scales
+
+
+def quantize(weight: Tensor, scheme: Scheme) -> Matrix:
+    """Works through slices of rows, so that no float32 copy of the whole tensor is made."""
+    if not scheme.is_quantized:
+        return Matrix(scheme, weight.to(DTYPES[scheme.format]), None)
+    rows, columns = weight.shape
+    tensor_peak = max(-float(weight.min()), float(weight.max())) if scheme.granularity == "tensor" else 0.0
+    step = round_up(_SLICE_ELEMENTS // columns + 1, BLOCK_SIZE if scheme.granularity == "block" else 1)
+    codes = torch.empty(rows, columns, dtype=torch.uint8 if scheme.is_fp8 else torch.int8)
+    scales = []
+    for start in range(0, rows, step):
+        groups = _grouped(weight[start : start + step].float(), scheme.columns_per_scale(columns))
+        part, part_scales = _fp8(groups, scheme, tensor_peak) if scheme.is_fp8 else _integers(groups, scheme)
+        codes[start : start + step] = part.flatten(1)[:, :columns]
+        scales.append(part_scales)
+    return Matrix(scheme, codes, torch.cat(scales))

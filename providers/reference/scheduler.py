@@ -1,0 +1,102 @@
+"""Decides which tokens each step computes. It holds no tensors."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from llama_wizard.memory import cache_blocks
+from llama_wizard.providers.reference.batch import Span
+from llama_wizard.providers.reference.blocks import BlockPool, Lease
+
+MAX_DRAFT_TOKENS = 11  # with the token before them, one tile of the widest kernel
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_seq_len: int
+    max_batch_size: int
+    prefill_tokens: int = 256
+    prefill_tokens_beside_decoding: int = 48  # bounds how long a new prompt pauses other streams
+
+    @property
+    def blocks(self) -> int:
+        return cache_blocks(self.max_seq_len, self.max_batch_size)
+
+    @property
+    def max_step_tokens(self) -> int:
+        return self.prefill_tokens + self.max_batch_size * (1 + MAX_DRAFT_TOKENS)
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]  # the prompt, then what was generated
+    max_length: int
+    scores_prompt: bool = False  # needs logits at every position, so it can reuse nothing
+    prompt_length: int = field(init=False)
+    reused: int = 0
+    lease: Lease = field(default_factory=Lease)
+    draft: list[int] = field(default_factory=list)  # guesses to check in the next step
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.lease.computed
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.lease.computed >= self.prompt_length
+
+
+class Scheduler:
+    """First come, first served. Every running sequence advances in every step."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.pool = BlockPool(limits.blocks)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+
+    def add(self, sequence: Sequence) -> None:
+        if not 0 < len(sequence.tokens) <= sequence.max_length <= self.limits.max_seq_len:
+            raise ValueError("A sequence must have a prompt, and fit in max_seq_len.")
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            self.running.remove(sequence)
+            self.pool.release(sequence.lease)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def admit(self) -> None:
+        while self.waiting and len(self.running) < self.limits.max_batch_size:
+            sequence = self.waiting.popleft()
+            # The last token is always computed, for its logits.
+            sequence.lease = self.pool.lease([] if sequence.scores_prompt else sequence.tokens[:-1])
+            sequence.reused = sequence.lease.computed
+            self.running.append(sequence)
+
+    def schedule(self) -> dict[Sequence, Span]:
+        spans = {sequence: self._span(sequence, 1) for sequence in self.running if sequence.is_decoding}
+        budget = self.limits.prefill_tokens_beside_decoding if spans else self.limits.prefill_tokens
+        # Prompts share the budget evenly, and what a short one leaves goes to the longer ones.
+        prompts = sorted((s for s in self.running if not s.is_decoding), key=lambda s: s.pending)
+        for index, sequence in enumerate(prompts):
+            count = min(sequence.pending, max(1, budget // (len(prompts) - index)))
+            spans[sequence] = self._span(sequence, count)
+            budget -= count
+        return spans
+
+    def _span(self, sequence: Sequence, count: int) -> Span:
+        start = sequence.lease.computed
+        tokens = sequence.tokens[start : start + count] + sequence.draft
+        self.pool.reserve(sequence.lease, start + len(tokens))
+        wants_every_row = sequence.is_decoding or sequence.scores_prompt
+        outputs = len(tokens) if wants_every_row else int(count == sequence.pending)
+        return Span(tokens, start, sequence.lease.blocks, outputs)
+
+    def advance(self, sequence: Sequence, computed: int) -> None:
+        """After a step: the cache is right for the first `computed` tokens."""
+        self.pool.commit(sequence.lease, sequence.tokens, computed)
+        sequence.draft = []

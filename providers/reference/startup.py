@@ -1,0 +1,96 @@
+"""From a model's folder to a loaded model: choose kernels, check the fit, load, allocate."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from llama_wizard import checkpoint, hardware, memory, weight_cache
+from llama_wizard.architecture import read_spec
+from llama_wizard.errors import MachineError
+from llama_wizard.hub import Progress, ignore_progress
+from llama_wizard.providers.reference.cached_weights import CachedWeights
+from llama_wizard.providers.reference.kernels.choose import Choice, choose_device, choose_kernels
+from llama_wizard.providers.reference.kernels.interface import Forward, Model
+from llama_wizard.providers.reference.kv_cache import KVCache
+from llama_wizard.providers.reference.loader import Loader
+from llama_wizard.providers.reference.rope import rotary_tables
+from llama_wizard.providers.reference.scheduler import Limits
+from llama_wizard.schemes import CacheFormat, Scheme
+from llama_wizard.units import format_bytes
+
+_SHRINK = "Lower max_seq_len or max_batch_size, or set kv_cache_dtype to fp8."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    limits: Limits
+    scheme: Scheme | None  # None keeps the stored precision
+    device: str = "auto"
+    kv_cache_format: CacheFormat | None = None
+    threads: int | None = None
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: Model
+    forward: Forward
+    choice: Choice
+    threads: int
+    weights_bytes: int
+    kv_cache_bytes: int
+
+
+def _check_fit(name: str, device: torch.device, weights: int, cache: int, warn: Callable[[str], None]) -> None:
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else hardware.available_memory()
+    if weights > free:
+        raise MachineError(
+            f"The weights of {name} need {format_bytes(weights)}, and {device} has {format_bytes(free)} free.",
+            "Choose a smaller model or quantization, or free some memory.",
+        )
+    if weights + cache > free:
+        problem = (
+            f"{name} needs {format_bytes(weights)} for weights and {format_bytes(cache)} for a full KV cache, "
+            f"and {device} has {format_bytes(free)} free."
+        )
+        if device.type != "cpu":
+            raise MachineError(problem, _SHRINK)
+        warn(f"{problem} It will run out if the cache fills. {_SHRINK}")
+
+
+def load_model(
+    name: str,
+    folder: Path,
+    settings: Settings,
+    warn: Callable[[str], None],
+    progress: Progress = ignore_progress,
+) -> LoadedModel:
+    spec, tensors, limits = read_spec(folder, name), checkpoint.read_headers(folder), settings.limits
+    stored = checkpoint.stored_format(tensors)
+    threads = settings.threads or hardware.usable_threads()
+    torch.set_num_threads(threads)
+    device = choose_device(settings.device, warn)
+    choice = choose_kernels(device, settings.scheme or Scheme(stored), stored, threads, warn)
+    loader = Loader(folder, spec, tensors, choice)
+
+    cache_format = settings.kv_cache_format or ("fp32" if choice.scheme.format == "fp32" else choice.half)
+    weights_bytes = memory.weights_bytes(spec, choice.scheme, choice.head)
+    cache_bytes = memory.kv_cache_bytes(spec, limits.blocks, cache_format)
+    _check_fit(name, device, weights_bytes, cache_bytes, warn)
+
+    try:
+        cache = KVCache(spec, limits.blocks, cache_format, device)
+    except (OSError, OverflowError, torch.OutOfMemoryError) as error:
+        raise MachineError(f"Can't reserve {format_bytes(cache_bytes)} for the KV cache.", _SHRINK) from error
+    if choice.backend.layout and choice.scheme.is_quantized:
+        fingerprint = weight_cache.fingerprint(checkpoint.weight_files(folder), (spec, choice.head))
+        cached = CachedWeights(name, folder, str(choice.scheme), choice.backend.layout, fingerprint, threads)
+        packed = cached.load(lambda: loader.pack_matrices(progress), warn)
+    else:
+        packed = dict(loader.pack_matrices(progress))
+
+    cos, sin = rotary_tables(spec.rope, limits.max_seq_len)
+    model = Model(spec, loader.assemble(packed), cache, cos.to(device), sin.to(device))
+    forward = choice.backend.compile(model, limits.max_step_tokens)
+    return LoadedModel(model, forward, choice, threads, weights_bytes, cache_bytes)

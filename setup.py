@@ -1,0 +1,32 @@
+"""The two things that pyproject.toml can't say: the packages in mapped folders, and the C kernels."""
+
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+
+KERNELS = Path("providers/reference/kernels/cpu/csrc")
+
+packages = ["llama_wizard"]
+for folder in ("distributions", "providers", "server", "templates", "wizard"):
+    packages += [f"llama_wizard.{folder}"]
+    packages += [f"llama_wizard.{folder}.{name}" for name in find_packages(folder)]
+
+setup(
+    packages=packages,
+    include_package_data=False,
+    ext_modules=[
+        # Loaded with ctypes, so it needs neither Python's headers nor libtorch.
+        Extension(
+            "llama_wizard.providers.reference.kernels.cpu._native",
+            sources=sorted(path.as_posix() for path in KERNELS.glob("*.c")),
+            depends=sorted(path.as_posix() for path in KERNELS.glob("*.h")),
+            extra_compile_args=["-O3", "-g0", "-std=gnu11", "-fvisibility=hidden", "-pthread"],
+            extra_link_args=["-pthread"],
+            libraries=["m"],
+            py_limited_api=True,
+            # Without a compiler the install goes on, and start-up explains what is missing.
+            optional=True,
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
