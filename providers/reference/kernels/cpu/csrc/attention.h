@@ -55,7 +55,7 @@ INLINE void store_format(int format, const lw_op *op, const float *qkv, int kv_h
 
 /* 2 * LANES consecutive cache entries. e4m3 comes out divided by E4M3_FACTOR. */
 INLINE vec_pair load_cached(int format, const uint8_t *source) {
-    if (format == FORMAT_FP32) return LOAD(vec_pair, source);
+    if (format == FORMAT_FP32) return load_pair(source);
     if (format == FORMAT_FP16) return from_fp16(LOAD(shorts, source));
     if (format == FORMAT_E4M3) return from_e4m3((shorts)((ushorts)__builtin_convertvector(LOAD(bytes, source), shorts) << 8));
     shorts bits = LOAD(shorts, source);

@@ -12,7 +12,7 @@ enum { STRIP = 2 * LANES, STRIPS = PANEL_ROWS / STRIP };
 INLINE vec_pair decode(int format, const uint8_t *source, int strip, int column) {
     int odd = column % 2, pair = column / 2 * PANEL_ROWS + strip * STRIP;
     vec_pair result;
-    if (format == FORMAT_FP32) return LOAD(vec_pair, source + (column * PANEL_ROWS + strip * STRIP) * 4);
+    if (format == FORMAT_FP32) return load_pair(source + (column * PANEL_ROWS + strip * STRIP) * 4);
     if (format == FORMAT_FP16) return from_fp16(LOAD(shorts, source + (column * PANEL_ROWS + strip * STRIP) * 2));
     if (format == FORMAT_E4M3 || format == FORMAT_E5M2) {
         ushorts both = LOAD(ushorts, source + pair * 2);
@@ -38,7 +38,7 @@ INLINE vec_pair load_scales(int format, const uint8_t *scales, int span_index, i
     int at = span_index * PANEL_ROWS + strip * STRIP;
     if (scale_bytes(format) == 0) return (vec_pair){{splat(1), splat(1)}};
     if (scale_bytes(format) == 2) return from_fp16(LOAD(shorts, scales + at * 2));
-    vec_pair stored = LOAD(vec_pair, scales + at * 4);
+    vec_pair stored = load_pair(scales + at * 4);
     float factor = format == FORMAT_E4M3 ? E4M3_FACTOR : 1;
     return (vec_pair){{stored.part[0] * factor, stored.part[1] * factor}};
 }

@@ -19,6 +19,7 @@ INLINE ivec widen(shorts values, int part);
 #define LOAD(type, address) ({ type loaded_; memcpy(&loaded_, (address), sizeof loaded_); loaded_; })
 #define STORE(address, value) ({ __typeof__(value) stored_ = (value); memcpy((address), &stored_, sizeof stored_); })
 
+INLINE vec_pair load_pair(const uint8_t *at) { return (vec_pair){{LOAD(vec, at), LOAD(vec, at + sizeof(vec))}}; }
 INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE vec to_float(ivec values) { return __builtin_convertvector(values, vec); }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
