@@ -48,7 +48,8 @@ def require_safetensors(model: str, filenames: list[str]) -> None:
     others = [name for name in filenames if name.endswith((".gguf", ".bin", ".pth"))]
     found = f" It has {others[0]}, a format that this version can't read." if others else ""
     raise BadInputError(
-        f"{model} has no {WHOLE_FILE}.{found}", "Use a copy of the model in the Hugging Face safetensors format."
+        f"{model} has no {WHOLE_FILE}.{found}",
+        "Use a copy of the model in the Hugging Face safetensors format.",
     )
 
 

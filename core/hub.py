@@ -1,5 +1,6 @@
 """Finds a model's files on disk, and downloads the missing ones into the Hugging Face cache."""
 
+import errno
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -73,9 +74,10 @@ def _hub_failure(error: Exception, model: str, revision: str | None) -> UserErro
             f"{model} is not on disk, and HF_HUB_OFFLINE forbids downloading it.",
             "Unset HF_HUB_OFFLINE, or give a folder that holds the model.",
         )
-    if isinstance(error, OSError) and error.errno and error.filename or getattr(error, "errno", None) == 28:
+    if (isinstance(error, OSError) and error.errno and error.filename) or getattr(error, "errno", None) == errno.ENOSPC:
         return MachineError(
-            f"Can't store {model}: {error}.", "Free some space, or set HF_HOME to a folder that you can write to."
+            f"Can't store {model}: {error}.",
+            "Free some space, or set HF_HOME to a folder that you can write to.",
         )
     # Only the error's type: its text can hold a signed URL or a proxy's password.
     cause = f"HTTP {status}" if status else type(error).__name__
@@ -140,7 +142,7 @@ def _download(model: str, revision: str | None, filename: str, progress: Progres
 
         def update(self, count: int = 1) -> None:
             self.n += count
-            progress(filename, self.n, self.total)
+            progress(f"Downloading {filename}", self.n, self.total)
 
         def __enter__(self) -> Self:
             return self

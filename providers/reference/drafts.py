@@ -76,7 +76,9 @@ class DraftModel:
         for sequence, lease in zip(sequences, leases, strict=True):
             while (backlog := len(sequence.tokens) - lease.computed) > 2:
                 end = lease.computed + min(backlog - 1, self._limits.prefill_tokens)
-                self._loaded.forward(Batch([self._span(lease, sequence.tokens[lease.computed : end], lease.computed, 0)]))
+                self._loaded.forward(
+                    Batch([self._span(lease, sequence.tokens[lease.computed : end], lease.computed, 0)])
+                )
                 self._pool.commit(lease, sequence.tokens, end)
 
         started = time.perf_counter()

@@ -68,9 +68,7 @@ def _map(tensor: StoredTensor) -> Tensor:
         return _read(tensor)
     skipped = tensor.offset % mmap.ALLOCATIONGRANULARITY
     with tensor.file.open("rb") as file:
-        pages = mmap.mmap(
-            file.fileno(), skipped + tensor.size, access=mmap.ACCESS_COPY, offset=tensor.offset - skipped
-        )
+        pages = mmap.mmap(file.fileno(), skipped + tensor.size, access=mmap.ACCESS_COPY, offset=tensor.offset - skipped)
     return torch.frombuffer(pages, dtype=_dtype(tensor), offset=skipped).view(tensor.shape)
 
 
@@ -122,7 +120,11 @@ class Loader:
         spec, names = self._spec, self._spec.names
 
         def plan(
-            modules: tuple[str, ...], rows: list[int], columns: int, has_bias: bool, order: Tensor | None = None
+            modules: tuple[str, ...],
+            rows: list[int],
+            columns: int,
+            has_bias: bool,
+            order: Tensor | None = None,
         ) -> _MatrixPlan:
             sizes = list(zip(modules, rows if len(modules) > 1 else [sum(rows)], strict=True))
             parts = [self._claim(f"{prefix}.{module}.weight", count, columns) for module, count in sizes]

@@ -27,7 +27,7 @@ class Choice:
 
 
 def _why_no_cuda(gpus: list[hardware.Gpu]) -> tuple[str, str]:
-    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+    if not torch.backends.cuda.is_built():
         return (
             f"torch {torch.__version__} is a CPU-only build",
             "Install a CUDA build of torch from https://pytorch.org/get-started/.",
@@ -51,7 +51,8 @@ def choose_device(wanted: str, warn: Warn) -> torch.device:
         index, count = int(wanted.partition(":")[2] or 0), torch.cuda.device_count()
         if index >= count:
             raise MachineError(
-                f"device is {wanted}, but only {count} GPU(s) are visible.", f"Choose cuda:0 to cuda:{count - 1}."
+                f"device is {wanted}, but only {count} GPU(s) are visible.",
+                f"Choose cuda:0 to cuda:{count - 1}.",
             )
         return torch.device("cuda", index)
     gpus = hardware.nvidia_gpus()

@@ -101,7 +101,10 @@ class TorchOps:
         spec, cache = self.model.spec, self.model.cache
         heads = qkv.reshape(len(qkv), -1, spec.head_dim)
         queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
-        cached_keys, cached_values = cache.keys[layer].transpose(2, 3), cache.values[layer, ..., : spec.head_dim]
+        cached_keys, cached_values = (
+            cache.keys[layer].transpose(2, 3),
+            cache.values[layer, ..., : spec.head_dim],
+        )
         cached_keys[self.blocks, :, self.offsets] = self._encode(self._rotate(keys))
         cached_values[self.blocks, :, self.offsets] = self._encode(values)
         queries = self._rotate(queries)

@@ -1,0 +1,29 @@
+"""Reads a command's TARGET: a distribution's name or file, or any name of a model."""
+
+from llama_wizard.distributions import store
+from llama_wizard.distributions.answers import Answers, from_answers, with_answers
+from llama_wizard.distributions.config import Distribution
+from llama_wizard.distributions.yaml_file import read_distribution
+from llama_wizard.errors import BadInputError
+from llama_wizard.files import expand, is_file
+from llama_wizard.model_names import resolve_model
+
+_WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pth")
+
+
+def resolve_target(target: str, flags: Answers) -> Distribution:
+    """Flags beat what the target says."""
+    if store.exists(target):
+        return with_answers(store.load(target), flags)
+    if target.lower().endswith((".yaml", ".yml")) or (is_file(target) and not target.endswith(_WEIGHT_SUFFIXES)):
+        return with_answers(read_distribution(expand(target)), flags)
+    try:
+        model = resolve_model(target)
+    except BadInputError as error:
+        if is_file(target):
+            raise
+        raise BadInputError(
+            f"No distribution, file or model is called {target!r}.",
+            f"{store.did_you_mean(target)}{error.fix} `llama list` shows your distributions.",
+        ) from None
+    return from_answers({"model": model, **flags})

@@ -1,0 +1,68 @@
+"""What every inference provider offers, whatever runs behind it."""
+
+import queue
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Protocol
+
+from pydantic import Field
+
+from llama_wizard.generation import Chunk, Request
+from llama_wizard.providers.coercion import Config, ModelName
+
+# Receives an answer's chunks, or the exception that ended it, on the provider's thread. Must not block.
+Sink = Callable[[Chunk | Exception], None]
+
+
+class Reporter(Protocol):
+    def warn(self, message: str) -> None: ...
+
+    def progress(self, task: str, done: int, total: int | None) -> None: ...
+
+
+class ProviderConfig(Config):
+    type: str
+    model: ModelName = Field(description="A Hub id, a model's folder, or a name from `llama models`.")
+
+    def check(self) -> None:
+        """Raises what can be known to be wrong without downloading anything large."""
+
+    def download(self, reporter: Reporter) -> None:
+        """Fetches whatever the provider needs to start offline."""
+
+
+@dataclass(frozen=True)
+class ProviderInfo:
+    model: str
+    summary: str  # one line: device, kernel, quantization and memory
+    max_seq_len: int
+    has_chat_template: bool
+
+
+class Provider(Protocol):
+    @property
+    def info(self) -> ProviderInfo: ...
+
+    def submit(self, request: Request, sink: Sink) -> Callable[[], None]:
+        """Starts an answer and returns the function that cancels it. A bad request raises here."""
+
+    def fault(self) -> str | None:
+        """Why it can't generate, or None if it can."""
+
+    def close(self) -> None: ...
+
+
+def generate(provider: Provider, request: Request) -> Generator[Chunk, None, None]:
+    """The answer's chunks. Closing the generator cancels the rest."""
+    events: queue.SimpleQueue[Chunk | Exception] = queue.SimpleQueue()
+    cancel = provider.submit(request, events.put)
+    try:
+        while True:
+            event = events.get()
+            if isinstance(event, Exception):
+                raise event
+            yield event
+            if event.finish_reason:
+                return
+    finally:
+        cancel()

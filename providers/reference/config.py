@@ -1,0 +1,97 @@
+"""The reference provider's settings. Reading them imports no torch."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from llama_wizard import hub
+from llama_wizard.architecture import read_spec
+from llama_wizard.errors import BadInputError
+from llama_wizard.model_names import catalogue_entry
+from llama_wizard.providers.coercion import OPTIONAL, WHOLE, ModelName, Text, keyword, one_of
+from llama_wizard.providers.protocol import ProviderConfig, Reporter
+from llama_wizard.providers.quantization import AutoQuantization, Quantization
+from llama_wizard.schemes import CacheFormat
+from llama_wizard.suggest import advise
+
+DEFAULT_CONTEXT = 4096
+
+
+def _device(value: object) -> str:
+    device = {"gpu": "cuda", "metal": "mps"}.get(keyword(value), keyword(value))
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,3})?", device):
+        raise ValueError(f"{value!r} is not a device. {advise(device, ['auto', 'cpu', 'cuda', 'cuda:N', 'mps'])}")
+    return device
+
+
+class ReferenceConfig(ProviderConfig):
+    """The bundled engine."""
+
+    type: Literal["reference"] = "reference"
+    quantization: Quantization = Field(
+        default_factory=AutoQuantization,
+        description="How weights are stored. fp8 and int8 halve memory, and int8 is the more exact.",
+    )
+    torch_seed: Annotated[Annotated[int, Field(ge=0, lt=2**64), WHOLE] | None, OPTIONAL] = Field(
+        None, description="A number that makes sampling repeatable, or none."
+    )
+    max_seq_len: Annotated[Annotated[int, Field(ge=2, le=2**24), WHOLE] | None, OPTIONAL] = Field(
+        None, description="The most tokens of prompt and answer together, such as 4096 or 8k."
+    )
+    max_batch_size: Annotated[int, Field(ge=1, le=4096), WHOLE] = Field(
+        1, description="How many requests are answered at once. One is enough to chat."
+    )
+    device: Annotated[str, BeforeValidator(_device)] = Field("auto", description="auto, cpu, cuda, cuda:N or mps.")
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp16", "bf16", "fp8"],
+        one_of("auto", "fp16", "bf16", "fp8", float16="fp16", bfloat16="bf16", e4m3="fp8", fp8_e4m3="fp8"),
+    ] = Field("auto", description="auto, fp16, bf16 or fp8. fp8 halves the cache and is less exact.")
+    revision: Annotated[Text | None, OPTIONAL] = Field(None, description="A Hub branch, tag or commit.")
+    speculation: Annotated[
+        Literal["auto", "none"], one_of("auto", "none", on="auto", true="auto", off="none", false="none")
+    ] = Field("auto", description="auto guesses tokens ahead when that is faster; none never does.")
+    draft_model: Annotated[ModelName | None, OPTIONAL] = Field(
+        None, description="A small model with the same vocabulary, to guess tokens ahead."
+    )
+    threads: Annotated[Annotated[int, Field(ge=1, le=256), WHOLE] | None, OPTIONAL] = Field(
+        None, description="CPU threads, or none for one on each usable core."
+    )
+
+    @model_validator(mode="after")
+    def _draft_needs_speculation(self) -> Self:
+        if self.draft_model and self.speculation == "none":
+            raise ValueError("draft_model does nothing while speculation is none. Remove one of the two.")
+        return self
+
+    def kv_cache_format(self) -> CacheFormat | None:
+        if self.kv_cache_dtype == "auto":
+            return None
+        return "e4m3" if self.kv_cache_dtype == "fp8" else self.kv_cache_dtype
+
+    def length_within(self, context: int) -> int:
+        if self.max_seq_len and self.max_seq_len > context:
+            raise BadInputError(
+                f"max_seq_len is {self.max_seq_len}, but the context of {self.model} is {context} tokens.",
+                f"Set max_seq_len to {context} or less.",
+            )
+        return self.max_seq_len or min(DEFAULT_CONTEXT, context)
+
+    def context_length(self, folder: Path) -> int:
+        return self.length_within(read_spec(folder, self.model).context)
+
+    def check(self) -> None:
+        if entry := catalogue_entry(self.model):
+            self.length_within(entry.context)
+        self.context_length(hub.fetch_config(self.model, self.revision))
+        if self.draft_model:
+            with suppress(hub.ModelUnreachableError):
+                read_spec(hub.fetch_config(self.draft_model), self.draft_model)
+
+    def download(self, reporter: Reporter) -> None:
+        self.check()
+        hub.fetch(self.model, self.revision, reporter.progress)
+        if self.draft_model:
+            hub.fetch(self.draft_model, progress=reporter.progress)

@@ -1,0 +1,60 @@
+"""How far a configuration's predictions are from those of the unquantized model."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from llama_wizard import hub
+from llama_wizard.providers.protocol import Reporter
+from llama_wizard.providers.reference.batch import Batch, Span
+from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.reference.provider import engine_settings
+from llama_wizard.providers.reference.scheduler import Limits
+from llama_wizard.providers.reference.startup import LoadedModel, load_model
+from llama_wizard.providers.reference.text import ModelText
+
+MOST_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Quality:
+    tokens: int
+    kl: float
+    perplexity: float
+    reference_perplexity: float
+
+
+def tokenize(config: ReferenceConfig, text: str) -> list[int]:
+    return ModelText(hub.fetch(config.model, config.revision)).encode(text)
+
+
+def _logprobs(loaded: LoadedModel, limits: Limits, tokens: list[int]) -> Iterator[Tensor]:
+    for start in range(0, len(tokens), limits.prefill_tokens):
+        part = tokens[start : start + limits.prefill_tokens]
+        logits = loaded.forward(Batch([Span(part, start, list(range(limits.blocks)), len(part))]))
+        yield torch.from_numpy(logits).log_softmax(1)
+
+
+def measure(config: ReferenceConfig, tokens: list[int], reporter: Reporter) -> Quality:
+    """The reference keeps the stored weights and a float32 KV cache. One model is held at a time."""
+    folder = hub.fetch(config.model, config.revision)
+    settings = engine_settings(config, folder)
+    limits = Limits(min(settings.limits.max_seq_len, MOST_TOKENS, len(tokens)), 1)
+    inputs, targets = tokens[: limits.max_seq_len - 1], torch.tensor(tokens[1 : limits.max_seq_len])
+    settings = replace(settings, limits=limits)
+
+    results = []
+    for variant in (replace(settings, scheme=None, kv_cache_format="fp32"), settings):
+        loaded = load_model(config.model, folder, variant, reporter.warn, reporter.progress)
+        results.append(torch.cat(list(_logprobs(loaded, limits, inputs))))
+        del loaded
+    reference, ours = results
+
+    def perplexity(logprobs: Tensor) -> float:
+        return math.exp(-float(logprobs.gather(1, targets[:, None]).mean()))
+
+    kl = float((reference.exp() * (reference - ours)).sum(1).mean())
+    return Quality(len(inputs), kl, perplexity(ours), perplexity(reference))

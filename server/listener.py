@@ -1,0 +1,52 @@
+"""Takes the port before the model loads, and serves on it afterwards."""
+
+import errno
+import os
+import socket
+
+from starlette.types import ASGIApp
+
+from llama_wizard.errors import MachineError, describe_os_error
+
+DRAIN_SECONDS = 30
+
+
+def open_port(host: str, port: int) -> socket.socket:
+    """Connections wait in its queue until the server starts."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        # With the protocol named, asyncio turns off Nagle's algorithm, which would delay streamed tokens.
+        listener = socket.socket(family, kind, protocol)
+        try:
+            if os.name == "posix":
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+            listener.listen()
+        except OSError:
+            listener.close()
+            raise
+    except (OSError, UnicodeError) as error:
+        cause = describe_os_error(error) if isinstance(error, OSError) else "that is no host name"
+        busy = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
+        fix = "Stop what is using it, or choose another with `--port`." if busy else "Check `--host` and `--port`."
+        raise MachineError(f"Can't listen on port {port} of {host}: {cause}.", fix) from error
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def serve(app: ASGIApp, listener: socket.socket) -> None:
+    import uvicorn
+
+    config = uvicorn.Config(
+        app,
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
+    uvicorn.Server(config).run([listener])

@@ -1,0 +1,40 @@
+import os
+
+import pytest
+
+from llama_wizard import hub
+from support.models import PYTHIA, SMOL, save_tiny_model
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _session_home(tmp_path_factory):
+    """Fixtures that outlive a test must not write to the real home either."""
+    os.environ["LLAMA_WIZARD_HOME"] = str(tmp_path_factory.mktemp("session-home"))
+    os.environ.pop("LLAMA_WIZARD_CPU_KERNEL", None)
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_WIZARD_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def smol_folder():
+    return hub.fetch(SMOL)
+
+
+@pytest.fixture(scope="session")
+def pythia_folder():
+    return hub.fetch(PYTHIA)
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """Shared by every test: copy it before changing it."""
+    return save_tiny_model(tmp_path_factory.mktemp("models") / "tiny-llama", "llama")
+
+
+@pytest.fixture(scope="session")
+def tiny_neox(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("models") / "tiny-neox", "gpt_neox")

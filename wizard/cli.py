@@ -1,0 +1,86 @@
+"""The `llama` program: its commands, and the one place where failures become exit codes.
+
+Commands import what they need when they run, so that `--help` and the first question are quick.
+"""
+
+import io
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from llama_wizard import __version__
+from llama_wizard.errors import MachineError, UserError
+from llama_wizard.wizard.commands import distributions, models, run, setup
+
+INTERRUPTED = 130
+DEBUG_VARIABLE = "LLAMA_WIZARD_DEBUG"
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+models_app = typer.Typer(rich_markup_mode=None)
+models_app.callback(invoke_without_command=True)(models.list_models)
+models_app.command("rm")(models.remove_model)
+
+app.command("setup")(setup.setup)
+app.command("configure")(setup.configure)
+app.command("install")(setup.install)
+app.command("run")(run.run)
+app.command("serve")(run.serve)
+app.command("bench")(run.bench)
+app.command("list")(distributions.list_distributions)
+app.command("show")(distributions.show)
+app.command("rm")(distributions.remove)
+app.command("validate")(distributions.validate)
+app.command("schema")(distributions.schema)
+app.command("pull")(models.pull)
+app.add_typer(models_app, name="models")
+
+
+@app.callback(invoke_without_command=True)
+def root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """From nothing to a fast local language model. With no command, starts the wizard."""
+    if version:
+        print(f"llama-wizard {__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        setup.start_wizard(None, {}, accept=False, resume=None, download=True)
+
+
+def _as_user_error(error: Exception) -> UserError:
+    if isinstance(error, UserError):
+        return error
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return MachineError("Memory ran out.", "Choose a smaller model, quantization, max_seq_len or max_batch_size.")
+    if isinstance(error, OSError) and error.filename:
+        return UserError(f"Can't use {error.filename}: {error.strerror}.", "Check the path and its permissions.")
+    return UserError(
+        f"llama-wizard hit a bug of its own: {type(error).__name__}: {error}",
+        f"Please report it, with the traceback that {DEBUG_VARIABLE}=1 prints.",
+    )
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a model may write what the locale can't
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app()
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except Exception as error:
+        if os.environ.get(DEBUG_VARIABLE):
+            raise
+        from llama_wizard.wizard import output
+
+        failure = _as_user_error(error)
+        output.show_error(failure)
+        sys.exit(failure.exit_code)

@@ -1,0 +1,99 @@
+"""Commands for the models on disk."""
+
+import shutil
+from typing import Annotated
+
+import typer
+
+from llama_wizard.errors import BadInputError, UserError, describe_os_error
+from llama_wizard.wizard.flags import AsJson, Flags, Target, with_field_flags
+
+
+def _known_models() -> list[str]:
+    from llama_wizard import weight_cache
+    from llama_wizard.distributions import store
+    from llama_wizard.model_names import catalogue
+    from llama_wizard.wizard import output
+
+    models = [entry.id for entry in catalogue()] + [file.model for file in weight_cache.cached_files()]
+    for name in store.names():
+        try:
+            models.append(store.load(name).provider.model)
+        except UserError as error:
+            output.warn(f"{name} can't be read. {error}")
+    return list(dict.fromkeys(models))
+
+
+def list_models(context: typer.Context, as_json: AsJson = False) -> None:
+    """List the catalogue, and what is on disk."""
+    if context.invoked_subcommand:
+        return
+    from llama_wizard import hub, weight_cache
+    from llama_wizard.model_names import catalogue_entry
+    from llama_wizard.units import format_bytes
+    from llama_wizard.wizard import output
+
+    files, reports, rows = weight_cache.cached_files(), [], []
+    sizes = {model: hub.downloaded_bytes(model) for model in _known_models()}
+    for model in sorted(sizes, key=lambda model: not (sizes[model] or any(file.model == model for file in files))):
+        entry, cached = catalogue_entry(model), [file for file in files if file.model == model]
+        aliases, gated = (entry.aliases, entry.gated) if entry else ((), False)
+        reports.append(
+            {
+                "model": model,
+                "aliases": aliases,
+                "gated": gated,
+                "downloaded_bytes": sizes[model],
+                "cached": [{"scheme": file.scheme, "bytes": file.size, "path": str(file.path)} for file in cached],
+            }
+        )
+        downloaded = format_bytes(sizes[model]) if sizes[model] else "gated" if gated else ""
+        quantized = ", ".join(f"{file.scheme or 'incomplete'} {format_bytes(file.size)}" for file in cached)
+        rows.append((model, aliases[0] if aliases else "", downloaded, quantized))
+    if as_json:
+        output.print_json(reports)
+    else:
+        output.print_table(rows, ("MODEL", "ALIAS", "DOWNLOADED", "QUANTIZED"))
+
+
+def remove_model(
+    model: Annotated[str, typer.Argument(help="A Hub id, a folder or an alias.")],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete the download too, unasked.")] = False,
+    keep_download: Annotated[bool, typer.Option("--keep-download", help="Free only the quantized copies.")] = False,
+) -> None:
+    """Free a model's quantized copies and, once confirmed, its download. Your own folders are never touched."""
+    from llama_wizard import hub, weight_cache
+    from llama_wizard.model_names import resolve_model
+    from llama_wizard.units import format_bytes
+    from llama_wizard.wizard import output
+    from llama_wizard.wizard.prompters import make_prompter
+
+    model = resolve_model(model)
+    cached = sum(file.size for file in weight_cache.cached_files() if file.model == model)
+    downloaded = hub.downloaded_bytes(model)
+    if not cached and not downloaded:
+        raise BadInputError(f"Nothing of {model} is stored.", "`llama models` shows what is.")
+    try:
+        if cached:
+            shutil.rmtree(weight_cache.model_folder(model))
+            output.say(f"Freed {format_bytes(cached)} of quantized weights.")
+        if not downloaded or keep_download:
+            return
+        question = f"Also delete its download ({format_bytes(downloaded)}), which other programs may share?"
+        if yes or make_prompter().confirm(question, default=False):
+            hub.delete_download(model)
+            output.say(f"Freed {format_bytes(downloaded - hub.downloaded_bytes(model))} of downloads.")
+    except OSError as error:
+        raise UserError(f"Can't remove {model}: {describe_os_error(error)}.", "Check the permissions.") from error
+
+
+@with_field_flags
+def pull(flags: Flags, target: Target) -> None:
+    """Download a model without loading it."""
+    from llama_wizard.distributions.targets import resolve_target
+    from llama_wizard.wizard import output
+
+    config = resolve_target(target, flags).provider
+    with output.TerminalReporter() as reporter:
+        config.download(reporter)
+    output.say(f"{config.model} is on disk.")

@@ -1,0 +1,63 @@
+"""Commands that make a distribution."""
+
+from typing import Annotated
+
+import typer
+
+from llama_wizard.wizard.flags import Flags, Name, with_field_flags
+
+AcceptReview = Annotated[bool, typer.Option("--yes", "-y", help="Accept the review screen.")]
+Resume = Annotated[
+    bool | None,
+    typer.Option("--resume/--no-resume", help="Continue an unfinished set-up, or don't, unasked."),
+]
+Download = Annotated[bool, typer.Option("--download/--no-download", help="Download and try the model after saving.")]
+
+
+@with_field_flags
+def setup(
+    flags: Flags,
+    name: Annotated[str | None, typer.Argument(help="What to call it. By default, after the model.")] = None,
+    yes: AcceptReview = False,
+    resume: Resume = None,
+    download: Download = True,
+) -> None:
+    """Set up a model by answering five questions."""
+    start_wizard(name, flags, yes, resume, download)
+
+
+@with_field_flags
+def configure(
+    flags: Flags, name: Name, yes: AcceptReview = False, resume: Resume = None, download: Download = True
+) -> None:
+    """Answer the questions again, with the saved answers as defaults."""
+    from llama_wizard.distributions import store
+
+    store.require(name)
+    start_wizard(name, flags, yes, resume, download)
+
+
+def start_wizard(name: str | None, flags: Flags, accept: bool, resume: bool | None, download: bool) -> None:
+    from llama_wizard.wizard.prompters import make_prompter
+    from llama_wizard.wizard.setup_flow import run_wizard
+
+    run_wizard(make_prompter(), name, flags, accept=accept, resume=resume, download=download)
+
+
+@with_field_flags
+def install(
+    flags: Flags,
+    file: Annotated[str, typer.Argument(help="A distribution file, or - for standard input.")],
+    download: Download = True,
+) -> None:
+    """Set up a model from a YAML file, with no questions."""
+    from llama_wizard.distributions.answers import with_answers
+    from llama_wizard.distributions.yaml_file import read_distribution
+    from llama_wizard.wizard import installing
+
+    distribution = with_answers(read_distribution(file), flags)
+    installing.check(distribution)
+    installing.save(distribution)
+    if download:
+        with installing.running(distribution) as provider:
+            installing.prove(provider, distribution.name)
