@@ -1,0 +1,1 @@
+"""Runs llama-wizard beside its peers: `python -m benchmarks.compare`."""
