@@ -59,6 +59,11 @@ def _hub_failure(error: Exception, model: str, revision: str | None) -> UserErro
         )
     if isinstance(error, errors.RevisionNotFoundError):
         return ModelNotFoundError(f"{model} has no revision {revision!r}.", "Give a branch, a tag or a commit.")
+    if isinstance(error, errors.EntryNotFoundError) and status == 404:
+        return UserError(
+            f"The Hub lacks a file that {model} needs.",
+            "Try again later, or choose another revision or copy of the model.",
+        )
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status == 404:
         return ModelNotFoundError(
             f"The Hub has no model {model}.",
@@ -128,6 +133,8 @@ def _list_files(model: str, revision: str | None) -> dict[str, int | None]:
     checkpoint.require_safetensors(model, list(sizes))
     if "config.json" not in sizes:
         raise BadInputError(f"{model} has no config.json.", "Choose a language model in the transformers format.")
+    if sizes.keys().isdisjoint((TOKENIZER_FILE, *OLDER_TOKENIZER_FILES)):
+        raise BadInputError(f"{model} has no {TOKENIZER_FILE}.", "Choose a copy of the model that has its tokenizer.")
     return sizes
 
 
@@ -199,6 +206,14 @@ def _repository_folder(model: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{model.replace('/', '--')}"
 
 
+def cached_configs() -> dict[str, Path]:
+    """Each model in the Hugging Face cache, whoever put it there, with a folder that holds its config.json."""
+    from huggingface_hub import constants
+
+    configs = sorted(Path(constants.HF_HUB_CACHE).glob("models--*--*/snapshots/*/config.json"))
+    return {path.parents[2].name.removeprefix("models--").replace("--", "/"): path.parent for path in configs}
+
+
 def downloaded_bytes(model: str) -> int:
     """What a Hub model takes in the Hugging Face cache, over all of its revisions."""
     if is_local(model):
@@ -218,3 +233,5 @@ def delete_download(model: str) -> None:
         for revision in repository.revisions
     ]
     cache.delete_revisions(*commits).execute()
+    if _repository_folder(model).exists():  # a download that was cut short belongs to no revision
+        shutil.rmtree(_repository_folder(model))

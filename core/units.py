@@ -25,6 +25,10 @@ def parse_integer(value: object) -> int:
     raise ValueError(f"{value!r} is not a whole number.")
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def format_bytes(count: float) -> str:
     if count >= 2**30:
         return f"{count / 2**30:.1f} GiB"

@@ -34,7 +34,7 @@ def name_for(model: str) -> str:
 def _name(text: str) -> str:
     if not is_name(text):
         raise ValueError(
-            f"{text!r} is not a valid name. Use up to 64 letters, digits, dots, dashes and underscores, "
+            f"{text!r} is not a valid name. Use up to 64 ASCII letters, digits, dots, dashes and underscores, "
             "and start and end with a letter or digit."
         )
     return text

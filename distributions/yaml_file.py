@@ -1,6 +1,7 @@
 """Reads and writes distribution files. Faults name the file and the line."""
 
 import codecs
+import re
 import sys
 from pathlib import Path
 
@@ -24,6 +25,11 @@ def _decode(raw: bytes, source: str) -> str:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise BadInputError(f"{source}:{line}: This is not UTF-8 text.", "Save the file as UTF-8.") from error
+
+
+def _tidy(text: str) -> str:
+    """Undoes what copying from a web page or a chat adds, and keeps the lines' numbers."""
+    return re.sub(r"(?m)^```\w*[ \r]*$", "", text.replace("\N{NO-BREAK SPACE}", " "))
 
 
 class _Reader:
@@ -90,7 +96,7 @@ def parse(raw: bytes, source: str, folder: Path) -> Distribution:
     if len(raw) > LARGEST_FILE:
         raise BadInputError(f"{source} is over 1 MB.", "Give a distribution's YAML file, or a model's folder.")
     reader = _Reader(source)
-    data = reader.read(_compose(_decode(raw, source), source))
+    data = reader.read(_compose(_tidy(_decode(raw, source)), source))
     try:
         return coerce(Distribution, data, folder=folder)
     except ConfigError as error:

@@ -1,5 +1,6 @@
 """The one path from what people type, in a prompt, a flag or a file, to typed values."""
 
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
@@ -24,8 +25,8 @@ ConfigT = TypeVar("ConfigT", bound="Config")
 
 
 def keyword(value: object) -> str:
-    """Case, outer spaces and dashes never matter in a key or a fixed word."""
-    return str(value).strip().lower().replace("-", "_")
+    """Case, width, outer spaces and dashes never matter in a key or a fixed word."""
+    return unicodedata.normalize("NFKC", str(value)).strip().lower().replace("-", "_")
 
 
 def pick(value: object, choices: list[str], aliases: Mapping[str, str] | None = None) -> str:

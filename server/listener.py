@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import socket
 
 from starlette.types import ASGIApp
@@ -49,4 +50,10 @@ def serve(app: ASGIApp, listener: socket.socket) -> None:
         ws="none",
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
-    uvicorn.Server(config).run([listener])
+    server = uvicorn.Server(config)
+    # Once it has drained, uvicorn raises the signal again. Being asked to stop is no failure, so we absorb that.
+    previous = signal.signal(signal.SIGTERM, server.handle_exit)
+    try:
+        server.run([listener])
+    finally:
+        signal.signal(signal.SIGTERM, previous)

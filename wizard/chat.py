@@ -4,13 +4,17 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass
 
 from llama_wizard.errors import BadInputError, ContextLengthError
 from llama_wizard.generation import Chunk, Message, Request, Sampling
 from llama_wizard.providers.protocol import Provider, generate
+from llama_wizard.units import counted
 from llama_wizard.wizard import output
 
 _HELP = "/clear starts afresh, /bye or Ctrl-D leaves, and Ctrl-C stops an answer."
+# The rest of max_seq_len is kept for the next question and its answer.
+_HISTORY_SHARE = 0.75
 
 
 def opening(provider: Provider, system: str | None) -> list[Message]:
@@ -36,40 +40,60 @@ def stream_answer(provider: Provider, messages: list[Message], sampling: Samplin
     return chunk
 
 
-def _line_reader() -> Callable[[], str]:
-    if not output.is_interactive():
-        return lambda: input(">>> ")
-    from prompt_toolkit import PromptSession
+def _read_plain_line() -> str:
+    output.messages.print(">>> ", end="")
+    return input()
 
-    session: PromptSession[str] = PromptSession(">>> ")
+
+def _line_reader() -> Callable[[], str]:
+    """Prompts on stderr, so that a redirected stdout gets only the answers."""
+    if not output.is_interactive():
+        return _read_plain_line
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.output import create_output
+
+    session: PromptSession[str] = PromptSession(">>> ", output=create_output(sys.stderr))
     return session.prompt
 
 
-def _take_turn(provider: Provider, start: list[Message], turns: list[Message], sampling: Sampling) -> list[Message]:
-    """Answers the last of `turns`, and returns the history to go on with."""
+@dataclass(frozen=True)
+class _Turn:
+    question: Message
+    answer: Message
+    tokens: int  # 0 if it was interrupted: the next turn then counts them
+
+
+def _take_turn(
+    provider: Provider, start: list[Message], turns: list[_Turn], question: Message, sampling: Sampling
+) -> list[_Turn]:
+    """Answers the question, and returns the history to go on with."""
     pieces: list[str] = []
-    started, kept = time.monotonic(), list(turns)
+    started, kept, tokens = time.monotonic(), list(turns), 0
+    while sum(turn.tokens for turn in kept) > _HISTORY_SHARE * provider.info.max_seq_len:
+        del kept[0]
     try:
         while True:
+            history = [message for turn in kept for message in (turn.question, turn.answer)]
             try:
-                last = stream_answer(provider, start + kept, sampling, pieces)
+                usage = stream_answer(provider, [*start, *history, question], sampling, pieces).usage
                 break
             except ContextLengthError:
-                if len(kept) == 1:
+                if not kept:
                     raise
-                kept = kept[2:]
-        if last.usage:
-            output.say(f"{last.usage.completion_tokens} tokens in {time.monotonic() - started:.1f} s", "dim")
+                del kept[0]
+        if usage:
+            tokens = usage.prompt_tokens + usage.completion_tokens - sum(turn.tokens for turn in kept)
+            output.say(f"{counted(usage.completion_tokens, 'token')} in {time.monotonic() - started:.1f} s", "dim")
     except KeyboardInterrupt:
         output.say("Stopped.", "dim")
-    if dropped := (len(turns) - len(kept)) // 2:
-        output.warn(f"The chat outgrew max_seq_len, so the model no longer sees its oldest {dropped} turn(s).")
-    return [*kept, Message("assistant", "".join(pieces))] if any(pieces) else kept[:-1]
+    if dropped := len(turns) - len(kept):
+        output.warn(f"The chat outgrew max_seq_len, so the model no longer sees {counted(dropped, 'early turn')}.")
+    return [*kept, _Turn(question, Message("assistant", "".join(pieces)), tokens)] if any(pieces) else kept
 
 
 def converse(provider: Provider, sampling: Sampling, system: str | None) -> None:
     start, read_line = opening(provider, system), _line_reader()
-    turns: list[Message] = []
+    turns: list[_Turn] = []
     output.say(_HELP, "dim")
     while True:
         try:
@@ -89,6 +113,6 @@ def converse(provider: Provider, sampling: Sampling, system: str | None) -> None
             output.say(_HELP, "dim")
         elif command:
             try:
-                turns = _take_turn(provider, start, [*turns, Message("user", line)], sampling)
+                turns = _take_turn(provider, start, turns, Message("user", line), sampling)
             except BadInputError as error:
                 output.show_error(error)

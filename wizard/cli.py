@@ -3,6 +3,7 @@
 Commands import what they need when they run, so that `--help` and the first question are quick.
 """
 
+import gc
 import io
 import os
 import sys
@@ -11,11 +12,13 @@ from typing import Annotated
 import typer
 
 from llama_wizard import __version__
-from llama_wizard.errors import MachineError, UserError
+from llama_wizard.errors import MachineError, UserError, describe_os_error
 from llama_wizard.wizard.commands import distributions, models, run, setup
 
 INTERRUPTED = 130
 DEBUG_VARIABLE = "LLAMA_WIZARD_DEBUG"
+# Imports make many objects and little garbage. At the usual 700, collecting is a sixth of the start-up time.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 app = typer.Typer(
     add_completion=False,
@@ -62,20 +65,48 @@ def _as_user_error(error: Exception) -> UserError:
         return MachineError("Memory ran out.", "Choose a smaller model, quantization, max_seq_len or max_batch_size.")
     if isinstance(error, OSError) and error.filename:
         return UserError(f"Can't use {error.filename}: {error.strerror}.", "Check the path and its permissions.")
+    if isinstance(error, OSError) and error.errno:
+        return UserError(
+            f"The system refused a read or a write: {describe_os_error(error)}.",
+            "Check the free space, the current folder, and where the output goes.",
+        )
     return UserError(
         f"llama-wizard hit a bug of its own: {type(error).__name__}: {error}",
         f"Please report it, with the traceback that {DEBUG_VARIABLE}=1 prints.",
     )
 
 
-def main() -> None:
+def _prepare_streams() -> None:
+    # A closed stream's descriptor would go to the next file that we open. In this order, each gets its own back.
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a model may write what the locale can't
             stream.reconfigure(errors="backslashreplace")
+
+
+def _flush_results() -> None:
+    """Fails now, while we can explain it, and not again as Python exits."""
     try:
-        app()
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    _prepare_streams()
+    try:
+        try:
+            app()
+        finally:
+            _flush_results()
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
+    except BrokenPipeError:  # the reader has all that it wants, as with `| head`
+        sys.exit(UserError.exit_code)
     except Exception as error:
         if os.environ.get(DEBUG_VARIABLE):
             raise

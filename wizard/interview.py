@@ -40,20 +40,21 @@ class Interview:
         assert isinstance(config, ReferenceConfig)
         return config
 
-    def _context(self, model: str, revision: str | None) -> int | None:
-        """Looks the model up once. One that can't be reached is accepted, with a warning."""
-        if (model, revision) not in self._contexts:
+    def _context(self, model: str, revision: str | None, just_named: bool = False) -> int | None:
+        """Looks the model up once. Only the answer that names it is refused for its faults, and any other is warned."""
+        key = (model, revision)
+        if key not in self._contexts:
             context = entry.context if (entry := catalogue_entry(model)) else None
             try:
                 context = read_spec(hub.fetch_config(model, revision), model).context
-            except hub.ModelNotFoundError:
-                if (model, revision) not in self._doubted:
-                    self._doubted.add((model, revision))
+            except UserError as error:
+                insisted = isinstance(error, hub.ModelNotFoundError) and key in self._doubted
+                if just_named and not insisted and not isinstance(error, hub.ModelUnreachableError):
+                    self._doubted.add(key)
                     raise
-            except hub.ModelUnreachableError as error:
                 output.warn(f"{error} You can still save this set-up.")
-            self._contexts[model, revision] = context
-        return self._contexts[model, revision]
+            self._contexts[key] = context
+        return self._contexts[key]
 
     def apply(self, changes: Answers, look_up: bool = True) -> None:
         """Keeps the changes, or raises and keeps none."""
@@ -64,9 +65,10 @@ class Interview:
             changes["revision"] = None
         config = self._config(changes)
         if "draft_model" in changes and config.draft_model:
-            self._context(config.draft_model, None)
+            self._context(config.draft_model, None, just_named=True)
         if look_up and changes.keys() & {"model", "revision", "max_seq_len"}:
-            context = self._context(config.model, config.revision)
+            just_named = bool(changes.keys() & {"model", "revision"})
+            context = self._context(config.model, config.revision, just_named)
             if context and (config.max_seq_len or 0) > context and "max_seq_len" not in changes:
                 output.warn(f"max_seq_len is now {context}, the whole context of {config.model}.")
                 changes["max_seq_len"] = context
@@ -79,7 +81,7 @@ class Interview:
         """A flag answers its question."""
         # Until its own question is answered, the model is only a default, and no judge of the length.
         self.apply(flags, look_up="model" in flags or "model" in self._state.asked)
-        self._state.asked += flags
+        self._state.asked += [key for key in flags if key not in self._state.asked]
         self._flags = set(flags)
 
     def _shown(self, key: str) -> str:
@@ -159,8 +161,7 @@ class Interview:
 
 def _choices_hint(question: Question) -> str:
     usable = [option.value for option in question.options if not option.unavailable]
-    missing = "".join(
-        f" Not {option.value}: {option.unavailable}." for option in question.options if option.unavailable
-    )
+    missing = [option.value for option in question.options if option.unavailable]
+    unavailable = f" Not available: {', '.join(missing)}." if missing else ""
     listed = ", ".join(usable)
-    return f"Choices: {listed}.{missing}" if len(listed) < 100 else "Press Tab for a list."
+    return f"Choices: {listed}.{unavailable}" if len(listed) < 100 else "Press Tab for a list."

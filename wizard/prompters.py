@@ -3,10 +3,13 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from llama_wizard.errors import BadInputError
 from llama_wizard.wizard import output
+
+if TYPE_CHECKING:
+    import questionary
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,13 @@ class LinePrompter:
         return words[answer]
 
 
+def _answer_to(prompt: "questionary.Question", question: str) -> object:
+    try:
+        return prompt.unsafe_ask()
+    except EOFError:
+        raise InputEndedError(f"The input ended (Ctrl-D) at the question {question!r}.") from None
+
+
 class KeyboardPrompter:
     interactive = True
 
@@ -87,7 +97,7 @@ class KeyboardPrompter:
             reserve_space_for_menu=min(len(notes), 8),
             output=self._screen,
         )
-        return str(prompt.unsafe_ask()).strip()
+        return str(_answer_to(prompt, question)).strip()
 
     def choose(self, question: str, options: Sequence[Option]) -> str:
         import questionary
@@ -101,12 +111,12 @@ class KeyboardPrompter:
             )
             for option in options
         ]
-        return str(questionary.select(question, choices, output=self._screen).unsafe_ask())
+        return str(_answer_to(questionary.select(question, choices, output=self._screen), question))
 
     def confirm(self, question: str, default: bool) -> bool:
         import questionary
 
-        return bool(questionary.confirm(question, default, auto_enter=False, output=self._screen).unsafe_ask())
+        return bool(_answer_to(questionary.confirm(question, default, auto_enter=False, output=self._screen), question))
 
 
 def make_prompter() -> Prompter:

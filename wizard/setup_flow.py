@@ -5,7 +5,7 @@ from llama_wizard.distributions import store
 from llama_wizard.distributions.answers import Answers, from_answers, to_answers
 from llama_wizard.errors import UserError
 from llama_wizard.generation import Sampling
-from llama_wizard.units import format_bytes
+from llama_wizard.units import counted, format_bytes
 from llama_wizard.wizard import output
 from llama_wizard.wizard.interview import Interview, first_answers
 from llama_wizard.wizard.prompters import Prompter
@@ -15,7 +15,7 @@ from llama_wizard.wizard.unfinished import Unfinished, find_unfinished
 def _show_hardware() -> None:
     output.say("llama-wizard", "bold")
     rows = [
-        ("  CPU", f"{hardware.processor_name()}, {hardware.usable_threads()} usable core(s)"),
+        ("  CPU", f"{hardware.processor_name()}, {counted(hardware.usable_threads(), 'usable core')}"),
         ("  Memory", f"{format_bytes(hardware.available_memory())} free"),
         *([("  GPU", str(gpu)) for gpu in hardware.nvidia_gpus()] or [("  GPU", "no NVIDIA GPU found")]),
     ]
@@ -64,7 +64,7 @@ def run_wizard(
             state.discard()
             if prompter.interactive and not accept and prompter.confirm("Chat now?", default=True):
                 chat.converse(provider, Sampling(), None)
-    except (KeyboardInterrupt, EOFError, UserError):
+    except (KeyboardInterrupt, UserError):
         if state.path.exists():
             again = " ".join(filter(None, ("llama setup", state.subject, "" if prompter.interactive else "--resume")))
             output.say(f"Your answers are kept. `{again}` continues from here.")

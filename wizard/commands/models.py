@@ -1,6 +1,7 @@
 """Commands for the models on disk."""
 
 import shutil
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -10,12 +11,17 @@ from llama_wizard.wizard.flags import AsJson, Flags, Target, with_field_flags
 
 
 def _known_models() -> list[str]:
-    from llama_wizard import weight_cache
+    from llama_wizard import hub, weight_cache
+    from llama_wizard.architecture import read_spec
     from llama_wizard.distributions import store
     from llama_wizard.model_names import catalogue
     from llama_wizard.wizard import output
 
     models = [entry.id for entry in catalogue()] + [file.model for file in weight_cache.cached_files()]
+    for model, folder in hub.cached_configs().items():
+        with suppress(UserError):  # other programs keep models there that we can't run
+            read_spec(folder, model)
+            models.append(model)
     for name in store.names():
         try:
             models.append(store.load(name).provider.model)
@@ -83,6 +89,8 @@ def remove_model(
         if yes or make_prompter().confirm(question, default=False):
             hub.delete_download(model)
             output.say(f"Freed {format_bytes(downloaded - hub.downloaded_bytes(model))} of downloads.")
+        else:
+            output.say("Kept the download.")
     except OSError as error:
         raise UserError(f"Can't remove {model}: {describe_os_error(error)}.", "Check the permissions.") from error
 

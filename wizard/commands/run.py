@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 3
 def _piped_text() -> str:
     from llama_wizard.wizard import output
 
-    if sys.stdin is None or sys.stdin.isatty():
+    if sys.stdin.isatty():
         return ""
     with suppress(OSError, ValueError):  # Windows can't wait on a pipe
         if not select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]:
@@ -25,7 +25,9 @@ def _piped_text() -> str:
     try:
         return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").rstrip("\r\n")
     except UnicodeDecodeError as error:
-        raise BadInputError("Standard input is not UTF-8 text.", "Convert it first, for one with iconv.") from error
+        raise BadInputError(
+            "Standard input is not UTF-8 text.", "Convert it first, as with `iconv -t UTF-8`."
+        ) from error
 
 
 @with_field_flags
@@ -45,7 +47,7 @@ def run(
 
     sampling = Sampling(temperature=temperature, max_tokens=max_tokens, seed=seed)
     distribution = resolve_target(target, flags)
-    is_chat = prompt is None and sys.stdin is not None and sys.stdin.isatty()
+    is_chat = prompt is None and sys.stdin.isatty()
     text = "\n\n".join(filter(None, (prompt, _piped_text())))
     if not is_chat and not text.strip():
         raise BadInputError("The prompt is empty.", "Give one as an argument or on standard input.")
