@@ -20,7 +20,8 @@ setup(
             "llama_wizard.providers.reference.kernels.cpu._native",
             sources=sorted(path.as_posix() for path in KERNELS.glob("*.c")),
             depends=sorted(path.as_posix() for path in KERNELS.glob("*.h")),
-            extra_compile_args=["-O3", "-g0", "-std=gnu11", "-fvisibility=hidden", "-pthread"],
+            # Python builds with -fwrapv, which puts index arithmetic into the inner loops.
+            extra_compile_args=["-O3", "-g0", "-fno-wrapv", "-std=gnu11", "-fvisibility=hidden", "-pthread"],
             extra_link_args=["-pthread"],
             libraries=["m"],
             py_limited_api=True,

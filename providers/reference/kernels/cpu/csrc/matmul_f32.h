@@ -46,17 +46,19 @@ INLINE vec_pair load_scales(int format, const uint8_t *scales, int span_index, i
 /* `tokens` tokens by `strips` strips. `source_format` is FP32 when the chunk was decoded ahead. */
 INLINE void multiply_tile(const matmul_chunk *chunk, int source_format, int first_token, int tokens,
                           int first_strip, int strips) {
-    int streaming = source_format != FORMAT_FP32, step = 4 * PANEL_ROWS * format_bits(source_format) / 8;
+    /* Unrolling the decoded loop would only make the compiler spill its sums. */
+    int streaming = source_format != FORMAT_FP32, unrolled = streaming ? 4 : 1;
+    int step = unrolled * PANEL_ROWS * format_bits(source_format) / 8;
     const uint8_t *source = streaming ? chunk->weights : chunk->decoded;
     const float *inputs = (const float *)chunk->inputs + first_token * CHUNK;
     for (int start = 0, span_index = 0; start < chunk->columns; start += chunk->span, span_index++) {
         vec sums[MAX_TILE_ROWS][STRIPS][2];
         UNROLL for (int t = 0; t < tokens; t++)
             UNROLL for (int s = 0; s < strips; s++) sums[t][s][0] = sums[t][s][1] = splat(0);
-        for (int k = start, end = MIN(start + chunk->span, chunk->columns); k < end; k += 4, source += step) {
+        for (int k = start, end = MIN(start + chunk->span, chunk->columns); k < end; k += unrolled, source += step) {
             if (streaming) UNROLL for (int line = 0; line < step; line += 64)
                 __builtin_prefetch(source + PREFETCH_BYTES + line);
-            UNROLL for (int column = 0; column < 4; column++)
+            UNROLL for (int column = 0; column < unrolled; column++)
                 UNROLL for (int s = 0; s < strips; s++) {
                     vec_pair weights = decode(source_format, source, first_strip + s, column);
                     UNROLL for (int t = 0; t < tokens; t++) {
