@@ -4,6 +4,7 @@ import errno
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -145,11 +146,17 @@ def _download(model: str, revision: str | None, filename: str, progress: Progres
         """The part of tqdm that the download uses."""
 
         def __init__(self, total: int | None = None, initial: int = 0, **_: object) -> None:
-            self.total, self.n = total, initial
+            self.total, self.n, self._received = total, initial, 0
 
         def update(self, count: int = 1) -> None:
             self.n += count
-            progress(f"Downloading {filename}", self.n, self.total)
+            done = max(self.n, min(self._received, self.total or 0))
+            progress(f"Downloading {filename}", done, self.total)
+
+        def update_transfer(self, count: int) -> None:
+            """Xet counts the bytes received apart from those written. Without this, it would start a second bar."""
+            self._received += count
+            self.update(0)
 
         def __enter__(self) -> Self:
             return self
@@ -226,12 +233,9 @@ def delete_download(model: str) -> None:
     from huggingface_hub import scan_cache_dir
 
     cache = scan_cache_dir()
-    commits = [
-        revision.commit_hash
-        for repository in cache.repos
-        if repository.repo_type == "model" and repository.repo_id == model
-        for revision in repository.revisions
-    ]
-    cache.delete_revisions(*commits).execute()
+    ours = frozenset(repo for repo in cache.repos if repo.repo_type == "model" and repo.repo_id == model)
+    commits = [revision.commit_hash for repo in ours for revision in repo.revisions]
+    # A duplicate of a repository has the same commits, and would be deleted with it.
+    replace(cache, repos=ours).delete_revisions(*commits).execute()
     if _repository_folder(model).exists():  # a download that was cut short belongs to no revision
         shutil.rmtree(_repository_folder(model))
