@@ -142,6 +142,8 @@ def json_schema() -> dict[str, Any]:
     schema = definitions.pop("Distribution")
     del definitions["ProviderConfig"]
     properties = schema["properties"]
+    properties["version"]["const"] = VERSION
+    properties["name"]["pattern"] = f"^{_NAME.pattern}$"
     properties["provider"] = {"anyOf": [{"$ref": f"#/$defs/{model.__name__}"} for model in providers]}
     properties["environment"] = {"anyOf": [{"enum": [*ENVIRONMENT_TYPES]}, properties["environment"]]}
     for model in providers:
