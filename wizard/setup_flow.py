@@ -8,7 +8,7 @@ from llama_wizard.generation import Sampling
 from llama_wizard.units import counted, format_bytes
 from llama_wizard.wizard import output
 from llama_wizard.wizard.interview import Interview, first_answers
-from llama_wizard.wizard.prompters import Prompter
+from llama_wizard.wizard.prompters import InputEndedError, Prompter
 from llama_wizard.wizard.unfinished import Unfinished, find_unfinished
 
 
@@ -38,6 +38,13 @@ def _starting_point(prompter: Prompter, name: str, resume: bool | None) -> Unfin
     return Unfinished(name, first_answers() | ({"name": name} if name else {}))
 
 
+def _wants_chat(prompter: Prompter) -> bool:
+    try:
+        return prompter.confirm("Chat now?", default=True)
+    except InputEndedError:  # the set-up is done, so leaving here is no failure
+        return False
+
+
 def run_wizard(
     prompter: Prompter, name: str | None, flags: Answers, *, accept: bool, resume: bool | None, download: bool
 ) -> None:
@@ -62,7 +69,7 @@ def run_wizard(
         with installing.running(distribution) as provider:
             installing.prove(provider, distribution.name)
             state.discard()
-            if prompter.interactive and not accept and prompter.confirm("Chat now?", default=True):
+            if prompter.interactive and not accept and _wants_chat(prompter):
                 chat.converse(provider, Sampling(), None)
     except (KeyboardInterrupt, UserError):
         if state.path.exists():

@@ -72,7 +72,7 @@ def test_ctrl_c_and_ctrl_d_keep_the_answers_for_the_next_run(tiny_llama, home):
     assert not any(b"hush" in path.read_bytes() for path in home.rglob("*") if path.is_file())
 
 
-def test_a_failed_download_resumes_without_a_question(fake_hub):
+def test_a_failed_download_resumes_at_the_review(fake_hub):
     fake_hub.failing = {"model.safetensors"}
     flags = ("--model", "acme/tiny", "--quantization", "int8", "--torch-seed", 1, "--max-seq-len", 64)
     with Terminal("setup", "demo", "--yes", *flags, env=fake_hub.env) as terminal:
@@ -81,9 +81,12 @@ def test_a_failed_download_resumes_without_a_question(fake_hub):
         assert "Your answers are kept" in terminal.text and "Can't reach the Hub" in terminal.text
 
     fake_hub.failing = set()
-    with Terminal("setup", "demo", "--yes", env=fake_hub.env) as terminal:
+    with Terminal("setup", "demo", env=fake_hub.env) as terminal:
         terminal.see("Resume the unfinished set-up of demo")
         terminal.press(ENTER)
+        terminal.choose("save")
+        terminal.see(r"Chat now\?")
+        terminal.press(CTRL_D)
         assert terminal.finish() == 0
         terminal.see(
             r"Downloading model\.safetensors +━+ ([\d.]+)/\1 KiB[\s\S]*quantization int8.*\nThe model generates"
