@@ -3,7 +3,6 @@
 import mmap
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -17,6 +16,7 @@ from llama_wizard.errors import describe_os_error
 from llama_wizard.files import replacing
 from llama_wizard.providers.reference.kernels.cpu import library
 from llama_wizard.providers.reference.loader import Packed
+from llama_wizard.providers.reference.pages import prefer_huge_pages
 
 Build = Callable[[], Iterable[tuple[str, dict[str, Tensor]]]]
 
@@ -24,8 +24,7 @@ Build = Callable[[], Iterable[tuple[str, dict[str, Tensor]]]]
 def _map(file: BinaryIO, size: int) -> Tensor:
     # Copy-on-write only because torch wants a writable buffer. Nothing writes to it.
     pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY)
-    with suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    prefer_huge_pages(pages)
     return torch.frombuffer(pages, dtype=torch.uint8)
 
 

@@ -1,27 +1,13 @@
 """Storage for the paged KV cache. Which block holds what is the business of blocks.py."""
 
-import math
-import mmap
-
 import torch
 from torch import Tensor
 
 from llama_wizard.architecture import ModelSpec
 from llama_wizard.memory import BLOCK_TOKENS, VALUE_ALIGNMENT, round_up
+from llama_wizard.providers.reference.pages import untouched
 from llama_wizard.providers.reference.quantize import DTYPES
 from llama_wizard.schemes import CacheFormat
-
-_LINUX_MAP_NORESERVE = 0x4000
-
-
-def untouched(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Zeroed, page-aligned host memory that costs nothing until it is written."""
-    size = math.prod(shape) * dtype.itemsize
-    if hasattr(mmap, "MADV_NOHUGEPAGE"):
-        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _LINUX_MAP_NORESERVE)
-    else:
-        pages = mmap.mmap(-1, size)
-    return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
 class KVCache:

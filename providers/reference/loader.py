@@ -4,6 +4,7 @@ import math
 import mmap
 import re
 from collections.abc import Iterator
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,8 +18,8 @@ from llama_wizard.errors import BadInputError
 from llama_wizard.hub import Progress
 from llama_wizard.providers.reference.decoder import Layer, Linear, Norm, Weights
 from llama_wizard.providers.reference.kernels.choose import Choice
-from llama_wizard.providers.reference.kv_cache import untouched
-from llama_wizard.providers.reference.quantize import DTYPES, join_rows, quantize
+from llama_wizard.providers.reference.pages import untouched
+from llama_wizard.providers.reference.quantize import DTYPES, join_rows, peak_of, quantize
 from llama_wizard.schemes import Scheme
 
 # Older checkpoints store these, though they follow from the config.
@@ -44,7 +45,7 @@ def _dtype(tensor: StoredTensor) -> torch.dtype:
 
 
 def _require_finite(values: Tensor, tensor: StoredTensor, scheme: Scheme | None = None) -> None:
-    peak = max(-float(values.min()), float(values.max()))
+    peak = peak_of(values)
     if not math.isfinite(peak):
         raise BadInputError(f"In {tensor.file}, {tensor.name} holds NaN or infinity.", FETCH_AGAIN)
     if scheme and scheme.format == "fp16" and peak > torch.finfo(torch.float16).max:
@@ -53,7 +54,7 @@ def _require_finite(values: Tensor, tensor: StoredTensor, scheme: Scheme | None 
 
 def _read(tensor: StoredTensor, scheme: Scheme | None = None) -> Tensor:
     # Read, not mapped, and into pages of its own: neither the file nor the heap keeps it resident.
-    raw = untouched((tensor.size,), torch.uint8)
+    raw = untouched((tensor.size,), torch.uint8, huge=True)
     with tensor.file.open("rb") as file:
         file.seek(tensor.offset)
         if file.readinto(raw.numpy().data) != tensor.size:
@@ -143,7 +144,7 @@ class Loader:
             plan((names.down,), [spec.hidden_size], spec.intermediate_size, spec.mlp_bias),
         ]
 
-    def pack_matrices(self, progress: Progress) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    def pack_matrices(self, threads: Executor, progress: Progress) -> Iterator[tuple[str, dict[str, Tensor]]]:
         if self._embedding not in self._head.parts:
             _read(self._embedding)  # only to check it
         # The largest first, while nothing else is held.
@@ -152,7 +153,7 @@ class Loader:
         task = "Quantizing" if self._choice.scheme.is_quantized else "Loading"
         for plan in plans:
             progress(task, done, total)
-            matrix = join_rows([quantize(_read(part, plan.scheme), plan.scheme) for part in plan.parts])
+            matrix = join_rows([quantize(_read(part, plan.scheme), plan.scheme, threads) for part in plan.parts])
             if plan.row_order is not None:
                 matrix = matrix.take_rows(plan.row_order)
             yield plan.name, self._choice.backend.pack(matrix)

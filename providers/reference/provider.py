@@ -13,6 +13,7 @@ from llama_wizard.providers.reference.answer import Answer
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.drafts import DraftModel
 from llama_wizard.providers.reference.engine import Engine
+from llama_wizard.providers.reference.kernels.choose import choose_device
 from llama_wizard.providers.reference.scheduler import Limits
 from llama_wizard.providers.reference.speculation import Speculator
 from llama_wizard.providers.reference.startup import LoadedModel, Settings, load_model
@@ -46,6 +47,7 @@ def _summary(loaded: LoadedModel, draft: LoadedModel | None) -> str:
 
 class ReferenceProvider:
     def __init__(self, config: ReferenceConfig, reporter: Reporter) -> None:
+        choose_device(config.device, warn=lambda message: None)  # an unusable one fails before the download
         config.download(reporter)
         folder = hub.fetch(config.model, config.revision)
         settings = engine_settings(config, folder)

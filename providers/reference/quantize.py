@@ -1,5 +1,6 @@
 """The one internal form of a matrix, and quantization into it."""
 
+from concurrent.futures import Executor
 from dataclasses import dataclass
 
 import torch
@@ -65,6 +66,11 @@ def encode_fp8(values: Tensor, format: Format) -> Tensor:
     return values.clamp(-limit, limit).to(DTYPES[format]).view(torch.uint8)
 
 
+def peak_of(values: Tensor) -> float:
+    """The largest magnitude, or NaN if there is one."""
+    return max(-float(values.amin()), float(values.amax()))
+
+
 def _grouped(values: Tensor, group: int) -> Tensor:
     rows, columns = values.shape
     padding = -columns % group
@@ -108,18 +114,21 @@ def _integers(groups: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     return codes.to(torch.int8), scales
 
 
-def quantize(weight: Tensor, scheme: Scheme) -> Matrix:
+def quantize(weight: Tensor, scheme: Scheme, threads: Executor | None = None) -> Matrix:
     """Works through slices of rows, so that no float32 copy of the whole tensor is made."""
     if not scheme.is_quantized:
         return Matrix(scheme, weight.to(DTYPES[scheme.format]), None)
     rows, columns = weight.shape
-    tensor_peak = max(-float(weight.min()), float(weight.max())) if scheme.granularity == "tensor" else 0.0
+    tensor_peak = peak_of(weight) if scheme.granularity == "tensor" else 0.0
     step = round_up(_SLICE_ELEMENTS // columns + 1, BLOCK_SIZE if scheme.granularity == "block" else 1)
     codes = torch.empty(rows, columns, dtype=torch.uint8 if scheme.is_fp8 else torch.int8)
-    scales = []
-    for start in range(0, rows, step):
+
+    def quantize_slice(start: int) -> Tensor:
         groups = _grouped(weight[start : start + step].float(), scheme.columns_per_scale(columns))
-        part, part_scales = _fp8(groups, scheme, tensor_peak) if scheme.is_fp8 else _integers(groups, scheme)
+        part, scales = _fp8(groups, scheme, tensor_peak) if scheme.is_fp8 else _integers(groups, scheme)
         codes[start : start + step] = part.flatten(1)[:, :columns]
-        scales.append(part_scales)
-    return Matrix(scheme, codes, torch.cat(scales))
+        return scales
+
+    starts = range(0, rows, step)
+    scales = threads.map(quantize_slice, starts) if threads else map(quantize_slice, starts)
+    return Matrix(scheme, codes, torch.cat(list(scales)))

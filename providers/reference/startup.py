@@ -1,6 +1,9 @@
 """From a model's folder to a loaded model: choose kernels, check the fit, load, allocate."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,6 +62,17 @@ def _check_fit(name: str, device: torch.device, weights: int, cache: int, warn: 
         warn(f"{problem} It will run out if the cache fills. {_SHRINK}")
 
 
+@contextmanager
+def _loading_threads(count: int) -> Iterator[Executor]:
+    """Threads of our own. torch's meet after every operation, which on a busy machine takes 20 times as long."""
+    torch.set_num_threads(1)
+    try:
+        with ThreadPoolExecutor(count) as pool:
+            yield pool
+    finally:
+        torch.set_num_threads(count)
+
+
 def load_model(
     name: str,
     folder: Path,
@@ -69,7 +83,6 @@ def load_model(
     spec, tensors, limits = read_spec(folder, name), checkpoint.read_headers(folder), settings.limits
     stored = checkpoint.stored_format(tensors)
     threads = settings.threads or hardware.usable_threads()
-    torch.set_num_threads(threads)
     device = choose_device(settings.device, warn)
     choice = choose_kernels(device, settings.scheme or Scheme(stored), stored, threads, warn)
     loader = Loader(folder, spec, tensors, choice)
@@ -83,12 +96,14 @@ def load_model(
         cache = KVCache(spec, limits.blocks, cache_format, device)
     except (OSError, OverflowError, torch.OutOfMemoryError) as error:
         raise MachineError(f"Can't reserve {format_bytes(cache_bytes)} for the KV cache.", _SHRINK) from error
-    if choice.backend.layout and choice.scheme.is_quantized:
-        fingerprint = weight_cache.fingerprint(checkpoint.weight_files(folder), (spec, choice.head))
-        cached = CachedWeights(name, folder, str(choice.scheme), choice.backend.layout, fingerprint, threads)
-        packed = cached.load(lambda: loader.pack_matrices(progress), warn)
-    else:
-        packed = dict(loader.pack_matrices(progress))
+    with _loading_threads(threads) as pool:
+        build = functools.partial(loader.pack_matrices, pool, progress)
+        if choice.backend.layout and choice.scheme.is_quantized:
+            fingerprint = weight_cache.fingerprint(checkpoint.weight_files(folder), (spec, choice.head))
+            cached = CachedWeights(name, folder, str(choice.scheme), choice.backend.layout, fingerprint, threads)
+            packed = cached.load(build, warn)
+        else:
+            packed = dict(build())
 
     cos, sin = rotary_tables(spec.rope, limits.max_seq_len)
     model = Model(spec, loader.assemble(packed), cache, cos.to(device), sin.to(device))

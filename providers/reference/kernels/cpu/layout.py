@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from llama_wizard.providers.reference.kernels.cpu.library import COLUMN_MULTIPLE, PANEL_ROWS
+from llama_wizard.providers.reference.pages import untouched
 from llama_wizard.providers.reference.quantize import Matrix
 from llama_wizard.schemes import BITS
 
@@ -26,6 +27,10 @@ def _panels(values: Tensor, column_multiple: int) -> Tensor:
     return padded.view(-1, PANEL_ROWS, padded.shape[1])
 
 
+def _flat_copy(array: Tensor) -> Tensor:
+    return untouched(array.shape, array.dtype, huge=True).copy_(array).view(-1).view(torch.uint8)
+
+
 def pack(matrix: Matrix, isa: str) -> dict[str, Tensor]:
     """Flat bytes."""
     format = matrix.scheme.format
@@ -39,10 +44,9 @@ def pack(matrix: Matrix, isa: str) -> dict[str, Tensor]:
         pairs = panels.view(torch.int16 if BITS[format] == 8 else torch.int32)
         if BITS[format] == 8 and _interleaves(isa):
             # Each 16-byte lane holds four rows of the panel's first half, then four of its second.
-            packed = pairs.view(len(panels), 2, 4, 4, -1).permute(0, 4, 2, 1, 3)
-        else:
-            packed = pairs.transpose(1, 2)
+            pairs = pairs.view(len(panels), 2, 4, 4, -1).transpose(1, 2).reshape(pairs.shape)
+        packed = pairs.transpose(1, 2)
     arrays = {"codes": packed}
     if matrix.scales is not None:
         arrays["scales"] = _panels(matrix.scales, 1).transpose(1, 2)
-    return {name: array.contiguous().view(-1).view(torch.uint8) for name, array in arrays.items()}
+    return {name: _flat_copy(array) for name, array in arrays.items()}

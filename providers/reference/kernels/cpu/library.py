@@ -12,7 +12,7 @@ from llama_wizard.errors import MachineError
 ISA_VARIABLE = "LLAMA_WIZARD_CPU_KERNEL"
 HOW_TO_BUILD = (
     "Install a C compiler (`apt install build-essential`, or `xcode-select --install` on a Mac), then "
-    "reinstall llama-wizard from its source with `pip install --force-reinstall --no-deps --no-cache-dir .`"
+    "run `pip install --force-reinstall --no-deps --no-cache-dir SOURCE`, with llama-wizard's checkout or git URL."
 )
 
 PANEL_ROWS = 32

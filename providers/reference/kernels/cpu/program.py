@@ -12,7 +12,7 @@ from llama_wizard.providers.reference.batch import Batch
 from llama_wizard.providers.reference.decoder import Linear, Norm
 from llama_wizard.providers.reference.kernels.cpu import library
 from llama_wizard.providers.reference.kernels.interface import Model
-from llama_wizard.providers.reference.kv_cache import untouched
+from llama_wizard.providers.reference.pages import untouched
 
 
 @dataclass(frozen=True, eq=False)

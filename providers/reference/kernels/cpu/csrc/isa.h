@@ -15,11 +15,16 @@
 #define UP_TO_8(X) UP_TO_6(X) X(7) X(8)
 #define UP_TO_12(X) UP_TO_8(X) X(9) X(10) X(11) X(12)
 
+/* Splits `total` tokens evenly into tiles of at most `most`: `tokens` of them, after `done`. */
+#define FOR_EACH_TILE(total, most) \
+    for (int done = 0, tiles = CEIL_DIV(total, most), tokens; \
+         tiles && (tokens = tiles == 1 ? (total) - done : CEIL_DIV((total) - done, tiles)); done += tokens, tiles--)
+
 enum {
     CHUNK = 256, /* input columns handled at a time, so that their decoded weights stay in L1 */
     COLUMN_MULTIPLE = 32,
     MAX_TILE_ROWS = 12,
-    PREFETCH_BYTES = 2048,
+    PREFETCH_BYTES = 4096,
 };
 
 INLINE int format_bits(int format) {

@@ -119,24 +119,26 @@ INLINE void multiply_tile(const matmul_chunk *chunk, int streaming, int source_f
 static void multiply_decoded(const matmul_chunk *chunk, const uint8_t *decoded) {
     /* Each tile fetches 4 KB of the next chunk's weights while it computes. */
     int chunk_bytes = chunk->columns * PANEL_ROWS * format_bits(chunk->format) / 8, fetched = 0;
-    for (int done = 0, tiles = CEIL_DIV(chunk->tokens, TILE_TOKENS); tiles; tiles--, fetched += CHUNK * 16) {
-        int tokens = CEIL_DIV(chunk->tokens - done, tiles);
+    FOR_EACH_TILE(chunk->tokens, TILE_TOKENS) {
         const uint8_t *ahead = chunk->weights + chunk_bytes + fetched % chunk_bytes;
         switch (tokens) {
 #define CASE(n) case n: multiply_tile(chunk, 0, FORMAT_BF16, decoded, ahead, done, n); break;
             UP_TO_12(CASE)
 #undef CASE
         }
-        done += tokens;
+        fetched += CHUNK * 16;
     }
 }
 
 INLINE void multiply_format(const matmul_chunk *chunk, int format) {
-    /* A few tokens decode in registers. More share one decoding. */
-    switch (chunk->tokens) {
-#define CASE(n) case n: multiply_tile(chunk, 1, format, chunk->weights, NULL, 0, n); return;
-        UP_TO_12(CASE)
+    /* One or two tiles decode in registers. More share one decoding. */
+    if (chunk->tokens <= 2 * TILE_TOKENS) {
+        FOR_EACH_TILE(chunk->tokens, TILE_TOKENS) switch (tokens) {
+#define CASE(n) case n: multiply_tile(chunk, 1, format, chunk->weights, NULL, done, n); break;
+            UP_TO_12(CASE)
 #undef CASE
+        }
+        return;
     }
     if (format != FORMAT_BF16) {
         const table values = load_table(format);

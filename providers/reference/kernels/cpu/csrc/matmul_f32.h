@@ -80,24 +80,27 @@ INLINE void multiply_tile(const matmul_chunk *chunk, int source_format, int firs
     }
 }
 
-static void multiply_decoded(const matmul_chunk *chunk) {
-    for (int done = 0, tiles = CEIL_DIV(chunk->tokens, TILE_ROWS); tiles; tiles--) {
-        int tokens = CEIL_DIV(chunk->tokens - done, tiles);
+INLINE void multiply_strips(const matmul_chunk *chunk, int source_format) {
+    FOR_EACH_TILE(chunk->tokens, TILE_ROWS)
         for (int strip = 0; strip < STRIPS; strip++) switch (tokens) {
-#define CASE(n) case n: multiply_tile(chunk, FORMAT_FP32, done, n, strip, 1); break;
+#define CASE(n) case n: multiply_tile(chunk, source_format, done, n, strip, 1); break;
             EACH_TILE_SIZE(CASE)
 #undef CASE
         }
-        done += tokens;
-    }
 }
 
+static void multiply_decoded(const matmul_chunk *chunk) { multiply_strips(chunk, FORMAT_FP32); }
+
 INLINE void multiply_format(const matmul_chunk *chunk, int format) {
-    /* A few tokens decode in registers. More share one decoding. */
+    /* A few tokens decode in registers, the fewest across the whole panel. More share one decoding. */
     switch (chunk->tokens) {
 #define CASE(n) case n: multiply_tile(chunk, format, 0, n, 0, STRIPS); return;
         EACH_DIRECT_SIZE(CASE)
 #undef CASE
+    }
+    if (chunk->tokens <= TILE_ROWS * 4 / 3) {
+        multiply_strips(chunk, format);
+        return;
     }
     int step = 4 * PANEL_ROWS * format_bits(format) / 8;
     const uint8_t *source = chunk->weights;
