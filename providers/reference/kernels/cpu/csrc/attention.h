@@ -62,14 +62,16 @@ INLINE vec_pair load_cached(int format, const uint8_t *source) {
     return (vec_pair){{(vec)((uvec)widen(bits, 0) << 16), (vec)((uvec)widen(bits, 1) << 16)}};
 }
 
-/* One block's part of either product: results[row][0 .. width) += factors[row][0 .. depth) * block. */
+/* Queries and scores are kept in slabs of [row][SLAB], so that the inner loop's offsets are constants. */
+enum { SLAB = BLOCK_TOKENS };
+
+/* Part of either product: results[row][0 .. width) += factors[row][0 .. depth) * block. */
 typedef struct {
     int rows, depth, width;
     int accumulate; /* otherwise the results start from zero */
-    const float *factors;
+    const float *factors; /* one slab */
     float *results;
-    int factor_stride, result_stride;
-    const uint8_t *block, *next_block;
+    const uint8_t *block, *ahead;
 } block_product;
 
 INLINE void multiply_block_rows(int format, int rows, const block_product *product) {
@@ -78,22 +80,22 @@ INLINE void multiply_block_rows(int format, int rows, const block_product *produ
         vec sums[MAX_TILE_ROWS][2];
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int part = 0; part < 2; part++) {
-                const float *result = product->results + r * product->result_stride + column + part * LANES;
+                const float *result = product->results + r * width + column + part * LANES;
                 sums[r][part] = product->accumulate ? LOAD(vec, result) : splat(0);
             }
-        const uint8_t *ahead = product->next_block + column * product->depth * size;
+        const uint8_t *ahead = product->ahead + column * product->depth * size;
         for (int i = 0; i < product->depth; i++) {
-            __builtin_prefetch(ahead + i * 2 * LANES * size);
+            __builtin_prefetch(ahead + i * 2 * LANES * size, 0, 2);
             vec_pair cached = load_cached(format, product->block + (i * width + column) * size);
             UNROLL for (int r = 0; r < rows; r++) {
-                vec factor = splat(product->factors[r * product->factor_stride + i]);
+                vec factor = splat(product->factors[r * SLAB + i]);
                 sums[r][0] = multiply_add(cached.part[0], factor, sums[r][0]);
                 sums[r][1] = multiply_add(cached.part[1], factor, sums[r][1]);
             }
         }
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int part = 0; part < 2; part++)
-                STORE(product->results + r * product->result_stride + column + part * LANES, sums[r][part]);
+                STORE(product->results + r * width + column + part * LANES, sums[r][part]);
     }
 }
 
@@ -124,51 +126,65 @@ static void store(const lw_op *op, const float *qkv, int kv_head, int position, 
 }
 
 /* Turns a row's first `visible` scores into unnormalised weights, zeroes the rest, and returns the sum. */
-static float exponentiate(float *scores, int visible, int total) {
+static float exponentiate(float *scores, int slab_stride, int visible, int total) {
+#define SCORE(i) (scores + (unsigned)(i) / SLAB * slab_stride + (unsigned)(i) % SLAB)
     int end = ROUND_UP(visible, LANES);
-    for (int i = visible; i < end; i++) scores[i] = -INFINITY;
+    for (int i = visible; i < end; i++) *SCORE(i) = -INFINITY;
     vec peaks = LOAD(vec, scores), sums = {0};
-    for (int i = LANES; i < end; i += LANES) peaks = larger(peaks, LOAD(vec, scores + i));
+    for (int i = LANES; i < end; i += LANES) peaks = larger(peaks, LOAD(vec, SCORE(i)));
     float peak = peaks[0];
     for (int lane = 1; lane < LANES; lane++) peak = MAX(peak, peaks[lane]);
     for (int i = 0; i < end; i += LANES) {
-        vec gaps = LOAD(vec, scores + i) - peak;
+        vec gaps = LOAD(vec, SCORE(i)) - peak;
         /* Flushing negligible weights keeps slow subnormal numbers out of the second product. */
         vec weights = choose(gaps < -60, splat(0), exponential(gaps));
         sums += weights;
-        STORE(scores + i, weights);
+        STORE(SCORE(i), weights);
     }
-    memset(scores + end, 0, (total - end) * sizeof(float));
+    for (int i = end; i < total; i += LANES) STORE(SCORE(i), splat(0));
     return sum_lanes(sums);
+#undef SCORE
+}
+
+/* The blocks in the order that they are read: all of the keys, then all of the values. */
+INLINE const uint8_t *nth_block(const attention_tile *tile, int blocks, int index) {
+    const lw_op *op = tile->op;
+    if (index < blocks) return cache_block(op, op->keys, op->head_dim, tile->table[index], tile->kv_head);
+    int block = tile->table[MIN(index - blocks, blocks - 1)];
+    return cache_block(op, op->values, ROUND_UP(op->head_dim, 32), block, tile->kv_head);
 }
 
 static void attend(const attention_tile *tile) {
+    enum { BLOCKS_AHEAD = 2 }; /* blocks lie far apart, so the processor can't foresee the next */
     const lw_op *op = tile->op;
     int dim = op->head_dim, padded = ROUND_UP(dim, 32), rows = tile->rows;
-    int length = tile->positions[rows - 1] + 1, blocks = CEIL_DIV(length, BLOCK_TOKENS), stride = blocks * BLOCK_TOKENS;
+    int length = tile->positions[rows - 1] + 1, blocks = CEIL_DIV(length, BLOCK_TOKENS);
     float *queries = tile->scratch, *mixed = queries + rows * padded, *scores = mixed + rows * padded;
     float factor = op->format == FORMAT_E4M3 ? E4M3_FACTOR : 1, sums[MAX_TILE_ROWS];
-#define KEYS(index) cache_block(op, op->keys, dim, tile->table[index], tile->kv_head)
-#define VALUES(index) cache_block(op, op->values, padded, tile->table[index], tile->kv_head)
 
-    for (int r = 0; r < rows; r++) rotate(op, tile->queries[r], tile->positions[r], factor / sqrtf(dim), queries + r * padded);
-    for (int b = 0; b < blocks; b++)
-        multiply_block(op->format, &(block_product){
-            .rows = rows, .depth = dim, .width = BLOCK_TOKENS,
-            .factors = queries, .factor_stride = padded,
-            .results = scores + b * BLOCK_TOKENS, .result_stride = stride,
-            .block = KEYS(b), .next_block = b + 1 < blocks ? KEYS(b + 1) : VALUES(0)});
+    for (int r = 0; r < rows; r++) {
+        rotate(op, tile->queries[r], tile->positions[r], factor / sqrtf(dim), mixed);
+        for (int d = 0; d < dim; d += SLAB) memcpy(queries + d * rows + r * SLAB, mixed + d, SLAB * sizeof(float));
+    }
+    for (int b = 0; b < blocks; b++) {
+        const uint8_t *keys = nth_block(tile, blocks, b), *ahead = nth_block(tile, blocks, b + BLOCKS_AHEAD);
+        for (int d = 0; d < dim; d += SLAB) {
+            int offset = d * BLOCK_TOKENS * format_bits(op->format) / 8;
+            multiply_block(op->format, &(block_product){
+                .rows = rows, .depth = MIN(SLAB, dim - d), .width = BLOCK_TOKENS, .accumulate = d > 0,
+                .factors = queries + d * rows, .results = scores + b * rows * SLAB,
+                .block = keys + offset, .ahead = ahead + offset});
+        }
+    }
 
-    for (int r = 0; r < rows; r++) sums[r] = exponentiate(scores + r * stride, tile->positions[r] + 1, stride);
+    for (int r = 0; r < rows; r++)
+        sums[r] = exponentiate(scores + r * SLAB, rows * SLAB, tile->positions[r] + 1, blocks * BLOCK_TOKENS);
     for (int b = 0; b < blocks; b++)
         multiply_block(op->format, &(block_product){
             .rows = rows, .depth = MIN(BLOCK_TOKENS, length - b * BLOCK_TOKENS), .width = padded, .accumulate = b > 0,
-            .factors = scores + b * BLOCK_TOKENS, .factor_stride = stride,
-            .results = mixed, .result_stride = padded,
-            .block = VALUES(b), .next_block = VALUES(MIN(b + 1, blocks - 1))});
+            .factors = scores + b * rows * SLAB, .results = mixed,
+            .block = nth_block(tile, blocks, blocks + b), .ahead = nth_block(tile, blocks, blocks + b + BLOCKS_AHEAD)});
 
     for (int r = 0; r < rows; r++)
         for (int i = 0; i < dim; i++) tile->outputs[r][i] = mixed[r * padded + i] * (factor / sums[r]);
-#undef KEYS
-#undef VALUES
 }
