@@ -19,7 +19,7 @@
 #define LINE_BYTES 64
 #define HUGE_PAGE ((size_t)2 << 20)
 #define TOTAL_BYTES ((size_t)2 << 30)
-#define REPEATS 2
+#define REPEATS 4
 
 typedef uint64_t vector __attribute__((vector_size(VECTOR_BYTES), may_alias));
 

@@ -3,6 +3,7 @@
 Commands import what they need when they run, so that `--help` and the first question are quick.
 """
 
+import atexit
 import gc
 import io
 import os
@@ -96,6 +97,10 @@ def _flush_results() -> None:
 
 
 def main() -> None:
+    # Imports make many objects that all live on. Searching them for garbage costs a fifth of
+    # start-up, and as much again at exit.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     _prepare_streams()
     try:
