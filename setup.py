@@ -3,8 +3,16 @@
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
 
 KERNELS = Path("providers/reference/kernels/cpu/csrc")
+
+
+class BuildKernels(build_ext):
+    def get_output_mapping(self) -> dict[str, str]:
+        """An editable install links these files, and would fail on one that no compiler was there to build."""
+        return {link: built for link, built in super().get_output_mapping().items() if Path(built).exists()}
+
 
 packages = ["llama_wizard"]
 for folder in ("distributions", "providers", "server", "templates", "wizard"):
@@ -14,6 +22,7 @@ for folder in ("distributions", "providers", "server", "templates", "wizard"):
 setup(
     packages=packages,
     include_package_data=False,
+    cmdclass={"build_ext": BuildKernels},
     ext_modules=[
         # Loaded with ctypes, so it needs neither Python's headers nor libtorch.
         Extension(

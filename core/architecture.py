@@ -73,6 +73,7 @@ class ModelSpec:
     mlp_bias: bool
     tied_head: bool
     rope: Rope
+    needs_fp16_keys: bool = False  # its keys are large and alike, so bf16 or fp8 rounds their differences away
 
     def layer_matrices(self) -> list[tuple[int, int]]:
         """The (rows, columns) of qkv, the attention output, up and down."""
@@ -218,6 +219,7 @@ def _gpt_neox(config: _Config) -> ModelSpec:
         parallel_residual=config.flag("use_parallel_residual", True),
         attention_bias=config.flag("attention_bias", True),
         mlp_bias=True,
+        needs_fp16_keys=True,
         rope=config.rope(head_dim, config.number("rotary_emb_base", 10000), config.number("rotary_pct", 0.25)),
     )
 

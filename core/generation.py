@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from numbers import Integral
 from typing import Literal
 
 from llama_wizard.errors import BadInputError
@@ -51,6 +52,11 @@ class Sampling:
             value = getattr(self, name)
             if value is not None and not (abs(value) < math.inf and is_valid(value)):
                 raise BadInputError(f"{name} is {value}.", f"It must be {expected}.")
+        for name in ("top_k", "seed", "max_tokens", "logprobs"):
+            if not isinstance(getattr(self, name), Integral | None):
+                raise BadInputError(f"{name} is {getattr(self, name)!r}.", "It must be a whole number.")
+        # A lone string would otherwise stop at each of its letters.
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         if "" in self.stop:
             raise BadInputError("stop holds an empty string.", "Remove it.")
 

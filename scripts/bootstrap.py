@@ -50,6 +50,8 @@ def ensure_installed(development: bool) -> None:
     print(f"Installing llama-wizard into {VENV}. The first time takes a few minutes.", file=sys.stderr)
     if not any(BIN.glob("pip*")):
         _run([sys.executable, "-m", "venv", str(VENV)], "On Debian and Ubuntu, run `apt install python3-venv`.")
+    for stale in ROOT.glob("providers/**/_native.*"):  # would pass for the new one if compiling fails
+        stale.unlink()
     # Only the strict editable mode shows the mapped folders to mypy and import-linter.
     project = ["-e", ".[dev]" if development else ".", "--config-settings", "editable_mode=strict"]
     _run(

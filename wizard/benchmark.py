@@ -10,7 +10,7 @@ from typing import Any
 
 from llama_wizard.distributions.answers import with_answers
 from llama_wizard.distributions.config import Distribution
-from llama_wizard.errors import BadInputError
+from llama_wizard.errors import BadInputError, MachineError
 from llama_wizard.generation import Chunk, Request, Sampling
 from llama_wizard.providers.protocol import Provider
 from llama_wizard.providers.reference.config import ReferenceConfig
@@ -110,5 +110,8 @@ def run_benchmark(distribution: Distribution, rounds: int, with_quality: bool, a
     measured |= {"peak_resident_bytes": _peak_resident_bytes(), "quality": None}
     if with_quality:
         with output.TerminalReporter() as reporter:
-            measured["quality"] = asdict(quality.measure(config, tokens, reporter))
+            try:
+                measured["quality"] = asdict(quality.measure(config, tokens, reporter))
+            except MachineError as error:  # the unquantized model may not fit, and the speeds still stand
+                reporter.warn(f"Accuracy was not measured. {error.problem}")
     (output.print_json if as_json else _print)(measured)

@@ -8,6 +8,7 @@ from llama_wizard.providers.reference.scheduler import Limits, Sequence
 from llama_wizard.providers.reference.startup import LoadedModel
 
 MATCH_LENGTHS = (8, 4, 3, 2)
+_READ_WHILE_GUESSING = 2  # the last guess, and the token chosen after it
 
 
 class PromptLookup:
@@ -34,8 +35,9 @@ class PromptLookup:
 class DraftModel:
     """A small model with its own KV cache, which catches up with a sequence only when asked."""
 
-    def __init__(self, loaded: LoadedModel, limits: Limits, vocab_size: int) -> None:
-        self._loaded, self._limits, self._vocab_size = loaded, limits, vocab_size
+    def __init__(self, loaded: LoadedModel, limits: Limits, target: LoadedModel) -> None:
+        self.relative_size = loaded.weights_bytes / target.weights_bytes
+        self._loaded, self._limits, self._vocab_size = loaded, limits, target.model.spec.vocab_size
         self._pool = BlockPool(limits.blocks)
         self._leases: dict[Sequence, Lease] = {}
         self._guessed: dict[Sequence, list[int]] = {}  # guesses whose keys and values are in the cache
@@ -70,17 +72,21 @@ class DraftModel:
         self._pool.reserve(lease, start + len(tokens))
         return Span(tokens, start, lease.blocks, outputs)
 
-    def guess(self, sequences: list[Sequence], count: int) -> tuple[list[list[int]], float]:
-        """Each sequence's greedy continuation, and the seconds that a drafting step took."""
-        leases = [self._lease(sequence) for sequence in sequences]
-        for sequence, lease in zip(sequences, leases, strict=True):
-            while (backlog := len(sequence.tokens) - lease.computed) > 2:
-                end = lease.computed + min(backlog - 1, self._limits.prefill_tokens)
-                self._loaded.forward(
-                    Batch([self._span(lease, sequence.tokens[lease.computed : end], lease.computed, 0)])
-                )
-                self._pool.commit(lease, sequence.tokens, end)
+    def catch_up(self, sequences: list[Sequence]) -> bool:
+        """Reads at most one chunk of prompt, so that no stream pauses for long. True once it can guess."""
+        budget = self._limits.prefill_tokens
+        for sequence in sequences:
+            lease = self._lease(sequence)
+            if budget and (backlog := self.backlog(sequence)) > _READ_WHILE_GUESSING:
+                tokens = sequence.tokens[lease.computed :][: min(backlog - 1, budget)]
+                self._loaded.forward(Batch([self._span(lease, tokens, lease.computed, 0)]))
+                self._pool.commit(lease, sequence.tokens, lease.computed + len(tokens))
+                budget -= len(tokens)
+        return all(self.backlog(sequence) <= _READ_WHILE_GUESSING for sequence in sequences)
 
+    def guess(self, sequences: list[Sequence], count: int) -> tuple[list[list[int]], float]:
+        """After `catch_up`: each sequence's greedy continuation, and the seconds that a drafting step took."""
+        leases = [self._lease(sequence) for sequence in sequences]
         started = time.perf_counter()
         guesses: list[list[int]] = [[] for _ in sequences]
         for depth in range(count):

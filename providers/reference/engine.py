@@ -5,7 +5,9 @@ import random
 import time
 from dataclasses import dataclass, field
 
-from llama_wizard.errors import UserError
+import torch
+
+from llama_wizard.errors import MachineError, UserError
 from llama_wizard.generation import FinishReason, Sampling
 from llama_wizard.providers.reference.batch import Batch, Span
 from llama_wizard.providers.reference.kernels.interface import Logits
@@ -24,7 +26,7 @@ class Output:
     tokens: list[int] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
     finish_reason: FinishReason | None = None
-    error: UserError | None = None
+    error: Exception | None = None
 
 
 class Engine:
@@ -69,6 +71,17 @@ class Engine:
                 self._speculator.forget(sequence)
 
     def step(self) -> list[Output]:
+        try:
+            outputs = self._compute()
+        except (torch.OutOfMemoryError, MemoryError):
+            error = MachineError("The device ran out of memory.", "Lower max_batch_size, or free some memory.")
+            outputs = [Output(sequence, error=error) for sequence in self.scheduler.running]
+        for output in outputs:
+            if output.finish_reason or output.error:
+                self.remove(output.sequence)
+        return outputs
+
+    def _compute(self) -> list[Output]:
         scheduler = self.scheduler
         scheduler.admit()
         for source, target in scheduler.pool.take_copies():
@@ -88,23 +101,20 @@ class Engine:
 
         outputs, row = [], 0
         for sequence, span in spans.items():
-            outputs.append(self._advance(sequence, span, logits[row : row + span.outputs]))
+            try:
+                outputs.append(self._advance(sequence, span, logits[row : row + span.outputs]))
+            except Exception as error:  # one request's failure is its own
+                outputs.append(Output(sequence, error=error))
             row += span.outputs
         if speculator:
             speculator.observe(len(batch.tokens), seconds)
-        for output in outputs:
-            if output.finish_reason or output.error:
-                self.remove(output.sequence)
         return outputs
 
     def _advance(self, sequence: Sequence, span: Span, logits: Logits) -> Output:
         sampling, sampler = self._requests[sequence]
         output, end = Output(sequence), span.start + len(span.tokens)
         if len(logits) and not math.isfinite(logits.max()):
-            output.error = UserError(
-                "The model produced NaN or infinite logits.", "Try `--quantization bf16` or `fp32`."
-            )
-            return output
+            raise UserError("The model produced NaN or infinite logits.", "Try `--quantization bf16` or `fp32`.")
 
         for following, row in enumerate(logits, start=end - len(logits) + 1):
             if following < sequence.prompt_length:

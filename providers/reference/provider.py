@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import cast
 
@@ -58,7 +59,7 @@ class ReferenceProvider:
         draft = self._load_draft(config.draft_model, settings, reporter) if config.draft_model else None
         speculator = None
         if config.speculation == "auto":
-            speculator = Speculator(DraftModel(draft, settings.limits, self._vocab_size) if draft else None)
+            speculator = Speculator(DraftModel(draft, settings.limits, loaded) if draft else None)
         self.info = ProviderInfo(
             config.model, _summary(loaded, draft), settings.limits.max_seq_len, self._text.has_chat_template
         )
@@ -96,6 +97,8 @@ class ReferenceProvider:
     def _check(self, tokens: list[int], max_tokens: int | None) -> None:
         if not tokens:
             raise BadInputError("The prompt is empty.", "Give the model some text.")
+        if not all(isinstance(token, Integral) for token in tokens):
+            raise BadInputError("The prompt mixes kinds.", "Give a text, a list of messages or a list of token ids.")
         for token in (min(tokens), max(tokens)):
             if not 0 <= token < self._vocab_size:
                 raise BadInputError(

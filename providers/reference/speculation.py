@@ -129,6 +129,8 @@ class Speculator:
         ]
         if not wanting:
             return {}
+        # Until it has been timed, its size stands in. Reading a long prompt just to time it could cost seconds.
+        self._draft_seconds = self._draft_seconds or model.relative_size * self._times.estimate(rows)
 
         def seconds_per_token(depth: int) -> float:
             tokens = rows + len(wanting) * sum(rate**index for index in range(1, depth + 1))
@@ -142,8 +144,10 @@ class Speculator:
             self._rates[_DRAFT_MODEL].update(0, 0, memory=0.99)
             self._draft_seconds *= 0.998
             return {}
+        if not model.catch_up(wanting):
+            return {}
         drafts, seconds = model.guess(wanting, depth)
-        self._draft_seconds = (self._draft_seconds * 2 + seconds) / 3 if self._draft_seconds else seconds
+        self._draft_seconds = (self._draft_seconds * 2 + seconds) / 3
         return {s: _Guess(_DRAFT_MODEL, tokens, len(s.tokens)) for s, tokens in zip(wanting, drafts, strict=True)}
 
     def observe(self, rows: int, seconds: float) -> None:

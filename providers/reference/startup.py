@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from llama_wizard import checkpoint, hardware, memory, weight_cache
-from llama_wizard.architecture import read_spec
+from llama_wizard.architecture import ModelSpec, read_spec
 from llama_wizard.errors import MachineError
 from llama_wizard.hub import Progress, ignore_progress
 from llama_wizard.providers.reference.cached_weights import CachedWeights
@@ -23,7 +23,8 @@ from llama_wizard.providers.reference.scheduler import Limits
 from llama_wizard.schemes import CacheFormat, Scheme
 from llama_wizard.units import format_bytes
 
-_SHRINK = "Lower max_seq_len or max_batch_size, or set kv_cache_dtype to fp8."
+_SHRINK = "Lower max_seq_len or max_batch_size."
+_GPU_WORKSPACE_BYTES = 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +47,8 @@ class LoadedModel:
 
 
 def _check_fit(name: str, device: torch.device, weights: int, cache: int, warn: Callable[[str], None]) -> None:
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else hardware.available_memory()
+    on_card = device.type == "cuda"
+    free = max(torch.cuda.mem_get_info(device)[0] - _GPU_WORKSPACE_BYTES, 0) if on_card else hardware.available_memory()
     if weights > free:
         raise MachineError(
             f"The weights of {name} need {format_bytes(weights)}, and {device} has {format_bytes(free)} free.",
@@ -60,6 +62,18 @@ def _check_fit(name: str, device: torch.device, weights: int, cache: int, warn: 
         if device.type != "cpu":
             raise MachineError(problem, _SHRINK)
         warn(f"{problem} It will run out if the cache fills. {_SHRINK}")
+
+
+def _cache_format(
+    name: str, spec: ModelSpec, wanted: CacheFormat | None, choice: Choice, warn: Callable[[str], None]
+) -> CacheFormat:
+    if wanted is None:
+        return "fp32" if choice.scheme.format == "fp32" else "fp16" if spec.needs_fp16_keys else choice.half
+    if wanted == "e4m3" and choice.backend.device.type == "mps":
+        raise MachineError("torch can't round to FP8 on an Apple GPU.", "Set kv_cache_dtype to auto.")
+    if spec.needs_fp16_keys and wanted in ("e4m3", "bf16"):
+        warn(f"The architecture of {name} loses much accuracy in this KV cache. Set kv_cache_dtype to auto.")
+    return wanted
 
 
 @contextmanager
@@ -87,7 +101,7 @@ def load_model(
     choice = choose_kernels(device, settings.scheme or Scheme(stored), stored, threads, warn)
     loader = Loader(folder, spec, tensors, choice)
 
-    cache_format = settings.kv_cache_format or ("fp32" if choice.scheme.format == "fp32" else choice.half)
+    cache_format = _cache_format(name, spec, settings.kv_cache_format, choice, warn)
     weights_bytes = memory.weights_bytes(spec, choice.scheme, choice.head)
     cache_bytes = memory.kv_cache_bytes(spec, limits.blocks, cache_format)
     _check_fit(name, device, weights_bytes, cache_bytes, warn)

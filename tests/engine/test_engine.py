@@ -1,5 +1,7 @@
 """Batching and prefix reuse change the time that an answer takes, and nothing else."""
 
+import dataclasses
+
 import psutil
 import pytest
 import torch
@@ -101,3 +103,19 @@ def test_the_cache_takes_memory_only_as_it_fills(tiny_llama):
     complete(Engine(loaded, limits), random_tokens(100), greedy(4))
     assert loaded.kv_cache_bytes > 800e6
     assert psutil.Process().memory_info().rss - before < 100e6
+
+
+def test_running_out_of_memory_fails_the_running_requests_and_spares_the_waiting(tiny_llama):
+    loaded, limits, faults = load(tiny_llama), Limits(256, 1), [torch.OutOfMemoryError()]
+
+    def forward(batch):
+        if faults:
+            raise faults.pop()
+        return loaded.forward(batch)
+
+    engine = Engine(dataclasses.replace(loaded, forward=forward), limits)
+    running, waiting = engine.add([5, 6], greedy(4)), engine.add([5, 6], greedy(4))
+    [failure] = engine.step()
+    assert (failure.sequence, failure.error.exit_code) == (running, 3)
+    run_to_end(engine)
+    assert generated(waiting) == complete(Engine(loaded, limits), [5, 6], greedy(4))

@@ -166,3 +166,10 @@ def test_two_starts_at_once_quantize_once(folder, quantized):
         first, second = pool.map(logits, [folder] * 2)
     assert torch.equal(first, second)
     assert len(quantized) == 2 * 7 + 1
+
+
+@pytest.mark.parametrize("cache_format", ["bf16", "e4m3"])
+def test_a_cache_too_coarse_for_the_architecture_gets_a_warning(tiny_neox, cache_format):
+    warnings = []
+    assert load(tiny_neox, kv_cache_format=cache_format, warn=warnings.append).model.cache.format == cache_format
+    assert "kv_cache_dtype to auto" in warnings[0]

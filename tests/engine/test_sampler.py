@@ -55,3 +55,13 @@ def test_scores_are_ranked_log_probabilities():
 def test_bad_settings_are_named(settings):
     with pytest.raises(BadInputError, match=next(iter(settings))):
         Sampling(**settings)
+
+
+def test_a_lone_stop_string_is_one_stop():
+    assert Sampling(stop="END").stop == ("END",)
+
+
+@pytest.mark.parametrize("name", ["top_k", "seed", "max_tokens", "logprobs"])
+def test_counts_must_be_whole(name):
+    with pytest.raises(BadInputError, match=f"{name} is 2.5"):
+        Sampling(**{name: 2.5})

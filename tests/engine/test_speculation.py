@@ -6,7 +6,7 @@ from llama_wizard.generation import Sampling
 from llama_wizard.providers.reference import engine as engine_module
 from llama_wizard.providers.reference.drafts import DraftModel, PromptLookup
 from llama_wizard.providers.reference.engine import Engine
-from llama_wizard.providers.reference.scheduler import Sequence
+from llama_wizard.providers.reference.scheduler import Limits, Sequence
 from llama_wizard.providers.reference.speculation import Speculator
 from llama_wizard.schemes import DEFAULT_INT4
 from support.engine import FP8, FP32, LIMITS, complete, generated, greedy, load, random_tokens, run_to_end
@@ -14,6 +14,10 @@ from support.engine import FP8, FP32, LIMITS, complete, generated, greedy, load,
 
 class CheapDraftModel(DraftModel):
     """Reports no cost, so that it is used whatever this machine's speed."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.relative_size = 1e-9
 
     def guess(self, sequences, count):
         return super().guess(sequences, count)[0], 1e-9
@@ -55,25 +59,34 @@ def test_drafts_save_steps_and_change_no_token(steady_clock, tiny_llama, scheme,
         return [generated(sequence) for sequence in sequences], steps
 
     expected, plain_steps = run(None)
-    tokens, steps = run(Speculator(CheapDraftModel(load(tiny_llama, DEFAULT_INT4), LIMITS, 263)))
+    tokens, steps = run(Speculator(CheapDraftModel(load(tiny_llama, DEFAULT_INT4), LIMITS, loaded)))
     assert tokens == expected
     assert steps < 0.85 * plain_steps
 
 
 def test_the_draft_model_guesses_as_if_it_had_never_guessed_wrong(tiny_llama):
     loaded, chance = load(tiny_llama), random.Random(0)
-    draft, sequence = DraftModel(load(tiny_llama), LIMITS, 263), Sequence(random_tokens(25), 256)
+    draft, sequence = DraftModel(load(tiny_llama), LIMITS, loaded), Sequence(random_tokens(25), 256)
     for _ in range(15):
+        assert draft.catch_up([sequence])
         (guess,), _ = draft.guess([sequence], 4)
         assert guess == complete(Engine(loaded, LIMITS), sequence.tokens, greedy(4))
         sequence.tokens += guess[: chance.randint(0, 4)] + random_tokens(chance.choice([1, 1, 5]), chance.random())
+
+
+def test_the_draft_model_reads_a_long_prompt_a_chunk_at_a_time(tiny_llama):
+    loaded = load(tiny_llama)
+    draft = DraftModel(loaded, Limits(256, 4, prefill_tokens=40), loaded)
+    sequences = [Sequence(random_tokens(50, seed), 256) for seed in range(2)]
+    progress = [(draft.catch_up(sequences), sum(map(draft.backlog, sequences))) for _ in range(3)]
+    assert progress == [(False, 60), (False, 20), (True, 2)]
 
 
 def test_an_end_token_inside_a_draft_ends_the_answer(steady_clock, tiny_llama):
     loaded, prompt = load(tiny_llama), random_tokens(8)
     free = complete(Engine(loaded, LIMITS), prompt, greedy(30))
     for end in set(free):
-        speculator = Speculator(CheapDraftModel(load(tiny_llama), LIMITS, 263))
+        speculator = Speculator(CheapDraftModel(load(tiny_llama), LIMITS, loaded))
         answer = complete(Engine(loaded, LIMITS, frozenset({end}), speculator), prompt, greedy(30))
         assert answer == free[: free.index(end) + 1]
 
@@ -81,7 +94,10 @@ def test_an_end_token_inside_a_draft_ends_the_answer(steady_clock, tiny_llama):
 class ScriptedDraftModel:
     def __init__(self, text, hit_rate, seconds):
         self.text, self.hit_rate, self.seconds = text, hit_rate, seconds
-        self.random, self.spent = random.Random(0), 0
+        self.random, self.spent, self.relative_size = random.Random(0), 0, 0.1
+
+    def catch_up(self, sequences):
+        return True
 
     def can_follow(self, sequence):
         return True

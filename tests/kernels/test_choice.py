@@ -25,6 +25,7 @@ def no_cuda(monkeypatch):
 def pretend_card(monkeypatch, capability):
     probe = torch_linear.fp8_cores_fault
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(choose, "launch_fault", lambda device: None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch_linear, "fp8_cores_fault", lambda device, scheme: probe(CPU, scheme))

@@ -35,8 +35,8 @@ def source(tmp_path):
     return copy
 
 
-def install(requirement, folder, **variables):
-    """Returns the new `llama`. Its environment borrows our dependencies, and so downloads nothing."""
+def pip_install(folder, *arguments, **variables):
+    """Into a new environment that borrows our dependencies, and so downloads nothing."""
     prefix = folder / "venv"
     venv.create(prefix, symlinks=True)
     python = prefix / "bin" / "python"
@@ -44,7 +44,13 @@ def install(requirement, folder, **variables):
     # Python reads no .pth file inside a folder added this way, so our editable install stays out.
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     options = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--ignore-installed")
-    call(python, "-m", "pip", "install", *options, requirement, cwd=folder, **variables)
+    call(python, "-m", "pip", "install", *options, *arguments, cwd=folder, **variables)
+    return prefix, python, packages
+
+
+def install(requirement, folder, **variables):
+    """Returns the new `llama`."""
+    prefix, python, packages = pip_install(folder, requirement, **variables)
     shutil.rmtree(folder / "source")
 
     location = call(python, "-c", "import llama_wizard; print(llama_wizard.__file__)", cwd=folder)
@@ -79,3 +85,9 @@ def test_without_a_compiler_it_works_and_says_how_to_mend_it(source, tmp_path, s
     start_up = start_up_of_first_answer(install(source, tmp_path, CC="/nonexistent"), tmp_path)
     assert "weights are held in 16 bits" in start_up and "Install a C compiler" in start_up
     assert "| quantization bf16 |" in start_up
+
+
+def test_the_editable_install_also_succeeds_without_a_compiler(source, tmp_path, tiny_llama):
+    prefix, *_ = pip_install(tmp_path, "-e", source, "--config-settings", "editable_mode=strict", CC="/nonexistent")
+    answer = spawn("run", tiny_llama, "Hi", "--max-tokens", 2, program=[prefix / "bin" / "llama"], cwd=tmp_path)
+    assert "Install a C compiler" in answer.err

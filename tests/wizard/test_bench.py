@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from llama_wizard import hardware
 from support.cli import llama
 
 
@@ -25,3 +26,10 @@ def test_bench_prints_a_table_and_can_skip_accuracy(tiny_llama):
 
 def test_bench_needs_room_to_measure(tiny_llama):
     assert "--max-seq-len 64" in llama("bench", tiny_llama, "--max-seq-len", 16, code=2).err
+
+
+def test_bench_keeps_the_speeds_when_the_unquantized_model_does_not_fit(tiny_llama, monkeypatch):
+    monkeypatch.setattr(hardware, "available_memory", lambda: 600_000)
+    result = llama("bench", tiny_llama, "--rounds", 1, "--max-seq-len", 64, "--json")
+    assert result.json()["quality"] is None and result.json()["decode_tokens_per_second"] > 0
+    assert "Accuracy was not measured" in result.err

@@ -40,6 +40,15 @@ def _why_no_cuda(gpus: list[hardware.Gpu]) -> tuple[str, str]:
     return "no GPU is visible", "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES. A container needs `--gpus all`."
 
 
+def launch_fault(device: torch.device) -> str | None:
+    """torch calls a card available even if it has no kernels for it."""
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        return f"torch can't run on it ({str(error).splitlines()[0]})"
+    return None
+
+
 def choose_device(wanted: str, warn: Warn) -> torch.device:
     if wanted == "cpu":
         return torch.device("cpu")
@@ -54,13 +63,16 @@ def choose_device(wanted: str, warn: Warn) -> torch.device:
                 f"device is {wanted}, but only {count} GPU(s) are visible.",
                 f"Choose cuda:0 to cuda:{count - 1}.",
             )
-        return torch.device("cuda", index)
+        if not (fault := launch_fault(torch.device("cuda", index))):
+            return torch.device("cuda", index)
+    else:
+        fault = None
     gpus = hardware.nvidia_gpus()
-    cause, fix = _why_no_cuda(gpus)
+    cause, fix = (fault, "Install a build of torch that supports this card.") if fault else _why_no_cuda(gpus)
     if wanted != "auto":
         raise MachineError(f"device is {wanted}, but {cause}.", f"{fix} Or use `--device cpu`.")
-    if gpus:
-        warn(f"Running on the CPU, not on the {gpus[0].name}: {cause}. {fix}")
+    if gpus or fault:
+        warn(f"Running on the CPU, not on the {gpus[0].name if gpus else 'GPU'}: {cause}. {fix}")
     return torch.device("cpu")
 
 
@@ -83,6 +95,8 @@ def _gpu_kernels(device: torch.device, scheme: Scheme, stored: FloatFormat, warn
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
     # A model trained in fp16 can depend on its extra precision, and cards before Ampere lack bf16.
     half: FloatFormat = "bf16" if stored != "fp16" and capability >= (8, 0) else "fp16"
+    if scheme.format in ("bf16", "fp16"):
+        half = scheme.format
     fp8_cores = hardware.has_fp8_cores(capability) and torch_linear.suits_fp8_cores(scheme)
     if fp8_cores and (fault := torch_linear.fp8_cores_fault(device, scheme)):
         warn(f"torch's FP8 product failed on this GPU ({fault}). Using the slower weight-only path.")
