@@ -14,7 +14,7 @@ class BuildKernels(build_ext):
         return {link: built for link, built in super().get_output_mapping().items() if Path(built).exists()}
 
 
-packages = ["llama_wizard"]
+packages = ["llama_wizard", *(f"llama_wizard.{name}" for name in find_packages("core"))]
 for folder in ("distributions", "providers", "server", "templates", "wizard"):
     packages += [f"llama_wizard.{folder}"]
     packages += [f"llama_wizard.{folder}.{name}" for name in find_packages(folder)]

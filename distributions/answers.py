@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
-from llama_wizard.distributions.config import Distribution, ServerConfig, name_for
+from llama_wizard.distributions.config import Distribution, name_for
 from llama_wizard.providers.coercion import ConfigError, Fault, coerce
+from llama_wizard.server.config import ServerConfig
 
 Answers = Mapping[str, object]
 

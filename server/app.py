@@ -14,6 +14,7 @@ from llama_wizard import __version__
 from llama_wizard.errors import BadInputError, UserError
 from llama_wizard.model_names import resolve_model
 from llama_wizard.providers.protocol import Provider
+from llama_wizard.server.config import ServerConfig
 from llama_wizard.server.exchange import Exchange
 from llama_wizard.server.failures import ApiError, as_api_error
 from llama_wizard.server.guard import AccessGuard
@@ -41,7 +42,7 @@ async def _respond_to_error(request: Request, error: Exception) -> Response:
     return as_api_error(error).response()
 
 
-def create_app(provider: Provider, name: str, api_key: str | None = None) -> FastAPI:
+def create_app(provider: Provider, name: str, api_key: str | None, config: ServerConfig) -> FastAPI:
     """Clients may call the model by its own name or by the distribution's `name`."""
     app = FastAPI(title="llama-wizard", version=__version__, docs_url=None, redoc_url=None, openapi_url=None)
     app.add_middleware(AccessGuard, api_key=api_key)

@@ -14,7 +14,7 @@ import typer
 
 from llama_wizard import __version__
 from llama_wizard.errors import MachineError, UserError, describe_os_error
-from llama_wizard.wizard.commands import distributions, models, run, setup
+from llama_wizard.wizard.commands import distributions, install, lifecycle, models, quantize, run, setup
 
 INTERRUPTED = 130
 DEBUG_VARIABLE = "LLAMA_WIZARD_DEBUG"
@@ -31,18 +31,9 @@ models_app = typer.Typer(rich_markup_mode=None)
 models_app.callback(invoke_without_command=True)(models.list_models)
 models_app.command("rm")(models.remove_model)
 
-app.command("setup")(setup.setup)
-app.command("configure")(setup.configure)
-app.command("install")(setup.install)
-app.command("run")(run.run)
-app.command("serve")(run.serve)
-app.command("bench")(run.bench)
-app.command("list")(distributions.list_distributions)
-app.command("show")(distributions.show)
-app.command("rm")(distributions.remove)
-app.command("validate")(distributions.validate)
-app.command("schema")(distributions.schema)
-app.command("pull")(models.pull)
+for group in (setup, install, run, lifecycle, distributions, quantize, models):
+    for name, command in group.COMMANDS.items():
+        app.command(name)(command)
 app.add_typer(models_app, name="models")
 
 
@@ -96,11 +87,13 @@ def _flush_results() -> None:
         raise
 
 
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # which would list every object that was not collected
+        gc.freeze()
+
+
 def main() -> None:
-    # Imports make many objects that all live on. Searching them for garbage costs a fifth of
-    # start-up, and as much again at exit.
-    gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     _prepare_streams()
     try:

@@ -29,12 +29,14 @@ _FIELDS = {
     "api_key": "A reference to the server's key: '${env.NAME}'.",
 }
 
+Commands = dict[str, Callable[..., None]]
 Flags = dict[str, object]
 Target = Annotated[
     str, typer.Argument(help="A distribution's name or file, a model alias, a Hub id or a model folder.")
 ]
 Name = Annotated[str, typer.Argument(help="A distribution's name.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Download = Annotated[bool, typer.Option("--download/--no-download", help="Download and try the model after saving.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask for confirmation.")]
 
 

@@ -25,6 +25,11 @@ def save(distribution: Distribution) -> None:
     output.say(f"{verb} {store.save(distribution)}")
 
 
+def build(distribution: Distribution) -> None:
+    """Makes its environment ready to run."""
+    require_environment(distribution)
+
+
 @contextmanager
 def running(distribution: Distribution) -> Iterator[Provider]:
     require_environment(distribution)

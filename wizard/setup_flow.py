@@ -66,6 +66,7 @@ def run_wizard(
         if not download:
             state.discard()
             return
+        installing.build(distribution)
         with installing.running(distribution) as provider:
             installing.prove(provider, distribution.name)
             state.discard()

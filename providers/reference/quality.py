@@ -9,9 +9,9 @@ from torch import Tensor
 
 from llama_wizard import hub
 from llama_wizard.providers.protocol import Reporter
+from llama_wizard.providers.reference.assembly import engine_settings
 from llama_wizard.providers.reference.batch import Batch, Span
 from llama_wizard.providers.reference.config import ReferenceConfig
-from llama_wizard.providers.reference.provider import engine_settings
 from llama_wizard.providers.reference.scheduler import Limits
 from llama_wizard.providers.reference.startup import LoadedModel, load_model
 from llama_wizard.providers.reference.text import ModelText

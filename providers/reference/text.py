@@ -11,13 +11,11 @@ import jinja2
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import Tokenizer
 
-from llama_wizard.checkpoint import FETCH_AGAIN
 from llama_wizard.errors import BadInputError
 from llama_wizard.files import read_model_json
 from llama_wizard.generation import Message, Sampling
-from llama_wizard.hub import OLDER_TOKENIZER_FILES, TOKENIZER_FILE
+from llama_wizard.providers.reference.tokenizer import load_tokenizer
 
 # For a model whose generation_config.json says nothing about sampling.
 FALLBACK_TEMPERATURE = 0.7
@@ -45,24 +43,6 @@ def _raise_from_template(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _load_tokenizer(folder: Path) -> Tokenizer:
-    if not any((folder / name).exists() for name in (TOKENIZER_FILE, *OLDER_TOKENIZER_FILES)):
-        raise BadInputError(f"{folder} has no {TOKENIZER_FILE}.", "Copy the model's tokenizer files into it.")
-    try:
-        if (folder / TOKENIZER_FILE).exists():
-            tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
-        else:
-            # transformers takes seconds to import, so it is used only to convert older files.
-            from transformers import AutoTokenizer
-
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
-    except Exception as error:  # tokenizers raises the bare type
-        raise BadInputError(f"Can't read the tokenizer in {folder}: {error}", FETCH_AGAIN) from error
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
-
-
 def _token_ids(value: object) -> set[int]:
     return {item for item in (value if isinstance(value, list) else [value]) if isinstance(item, int)}
 
@@ -83,7 +63,7 @@ def _sampling_defaults(generation: dict[str, Any], source: Path) -> Sampling:
 class ModelText:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.tokenizer = _load_tokenizer(folder)
+        self.tokenizer = load_tokenizer(folder)
         self._config = read_model_json(folder / "tokenizer_config.json", required=False)
         self._special: dict[str, str] = {}
         for key, value in (read_model_json(folder / "special_tokens_map.json", required=False) | self._config).items():

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from llama_wizard.errors import UserError
-from llama_wizard.wizard.flags import AsJson, Flags, Name, Yes, with_field_flags
+from llama_wizard.wizard.flags import AsJson, Commands, Flags, Name, Yes, with_field_flags
 
 if TYPE_CHECKING:
     from llama_wizard.distributions.config import Distribution
@@ -91,3 +91,6 @@ def remove(name: Name, yes: Yes = False) -> None:
     store.remove(name)
     discard_unfinished(name)
     output.say(f"Removed {name}. Its model is still on disk: see `llama models`.")
+
+
+COMMANDS: Commands = {"list": list_distributions, "show": show, "rm": remove, "validate": validate, "schema": schema}

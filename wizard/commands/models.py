@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from llama_wizard.errors import BadInputError, UserError, describe_os_error
-from llama_wizard.wizard.flags import AsJson, Flags, Target, with_field_flags
+from llama_wizard.wizard.flags import AsJson, Commands, Flags, Target, with_field_flags
 
 
 def _known_models() -> list[str]:
@@ -105,3 +105,6 @@ def pull(flags: Flags, target: Target) -> None:
     with output.TerminalReporter() as reporter:
         config.download(reporter)
     output.say(f"{config.model} is on disk.")
+
+
+COMMANDS: Commands = {"pull": pull}

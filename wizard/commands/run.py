@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from llama_wizard.errors import BadInputError
-from llama_wizard.wizard.flags import AsJson, Flags, Target, with_field_flags
+from llama_wizard.wizard.flags import AsJson, Commands, Flags, Target, with_field_flags
 
 _PATIENCE_SECONDS = 3
 
@@ -71,7 +71,7 @@ def serve(flags: Flags, target: Target) -> None:
     api_key = server.read_api_key()
     with listener.open_port(server.host, server.port) as port, installing.running(distribution) as provider:
         output.say(f"Serving {provider.info.model} at {listener.url_of(port)}/v1")
-        listener.serve(create_app(provider, distribution.name, api_key), port)
+        listener.serve(create_app(provider, distribution.name, api_key, server), port)
 
 
 @with_field_flags
@@ -87,3 +87,6 @@ def bench(
     from llama_wizard.wizard.benchmark import run_benchmark
 
     run_benchmark(resolve_target(target, flags), rounds, quality, as_json)
+
+
+COMMANDS: Commands = {"run": run, "serve": serve, "bench": bench}

@@ -4,14 +4,13 @@ from typing import Annotated
 
 import typer
 
-from llama_wizard.wizard.flags import Flags, Name, with_field_flags
+from llama_wizard.wizard.flags import Commands, Download, Flags, Name, with_field_flags
 
 AcceptReview = Annotated[bool, typer.Option("--yes", "-y", help="Accept the review screen.")]
 Resume = Annotated[
     bool | None,
     typer.Option("--resume/--no-resume", help="Continue an unfinished set-up, or don't, unasked."),
 ]
-Download = Annotated[bool, typer.Option("--download/--no-download", help="Download and try the model after saving.")]
 
 
 @with_field_flags
@@ -44,20 +43,4 @@ def start_wizard(name: str | None, flags: Flags, accept: bool, resume: bool | No
     run_wizard(make_prompter(), name, flags, accept=accept, resume=resume, download=download)
 
 
-@with_field_flags
-def install(
-    flags: Flags,
-    file: Annotated[str, typer.Argument(help="A distribution file, or - for standard input.")],
-    download: Download = True,
-) -> None:
-    """Set up a model from a YAML file, with no questions."""
-    from llama_wizard.distributions.answers import with_answers
-    from llama_wizard.distributions.yaml_file import read_distribution
-    from llama_wizard.wizard import installing
-
-    distribution = with_answers(read_distribution(file), flags)
-    installing.check(distribution)
-    installing.save(distribution)
-    if download:
-        with installing.running(distribution) as provider:
-            installing.prove(provider, distribution.name)
+COMMANDS: Commands = {"setup": setup, "configure": configure}

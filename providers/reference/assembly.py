@@ -1,0 +1,67 @@
+"""From the provider's config to its loaded models and their text handling."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from llama_wizard import hub
+from llama_wizard.errors import BadInputError
+from llama_wizard.providers.protocol import Reporter
+from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.reference.kernels.choose import choose_device
+from llama_wizard.providers.reference.scheduler import Limits
+from llama_wizard.providers.reference.startup import LoadedModel, Settings, load_model
+from llama_wizard.providers.reference.text import ModelText
+from llama_wizard.units import format_bytes
+
+
+@dataclass(frozen=True)
+class Parts:
+    loaded: LoadedModel
+    draft: LoadedModel | None
+    text: ModelText
+    limits: Limits
+    summary: str
+
+
+def engine_settings(config: ReferenceConfig, folder: Path) -> Settings:
+    return Settings(
+        limits=Limits(config.context_length(folder), config.max_batch_size),
+        scheme=config.quantization.scheme(),
+        device=config.device,
+        kv_cache_format=config.kv_cache_format(),
+        threads=config.threads,
+    )
+
+
+def _summary(loaded: LoadedModel, draft: LoadedModel | None) -> str:
+    backend, scheme = loaded.choice.backend, loaded.choice.scheme
+    models = [loaded, draft] if draft else [loaded]
+    threads = f" ({loaded.threads} thread{'s' * (loaded.threads > 1)})" if backend.device.type == "cpu" else ""
+    cache_format = loaded.model.cache.format.replace("e4m3", "fp8")
+    return (
+        f"device {backend.device}{threads} | kernel {backend.kernel_name(scheme)} | quantization {scheme} | "
+        f"memory {format_bytes(sum(model.weights_bytes for model in models))} weights"
+        f"{' with the draft' if draft else ''} + up to "
+        f"{format_bytes(sum(model.kv_cache_bytes for model in models))} {cache_format} KV cache"
+    )
+
+
+def _load_draft(name: str, text: ModelText, settings: Settings, reporter: Reporter) -> LoadedModel:
+    folder = hub.fetch(name)
+    ours, theirs = (each.tokenizer.get_vocab(with_added_tokens=False) for each in (text, ModelText(folder)))
+    if ours != theirs:
+        raise BadInputError(
+            f"draft_model {name} has a different vocabulary from the model.",
+            "Choose a smaller model of the same family.",
+        )
+    return load_model(name, folder, settings, reporter.warn, reporter.progress)
+
+
+def assemble(config: ReferenceConfig, reporter: Reporter) -> Parts:
+    choose_device(config.device, warn=lambda message: None)  # an unusable one fails before the download
+    config.download(reporter)
+    folder = hub.fetch(config.model, config.revision)
+    settings, text = engine_settings(config, folder), ModelText(folder)
+    loaded = load_model(config.model, folder, settings, reporter.warn, reporter.progress)
+    draft = _load_draft(config.draft_model, text, settings, reporter) if config.draft_model else None
+    return Parts(loaded, draft, text, settings.limits, _summary(loaded, draft))

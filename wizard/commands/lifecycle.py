@@ -1,0 +1,5 @@
+"""Commands for a server in the background."""
+
+from llama_wizard.wizard.flags import Commands
+
+COMMANDS: Commands = {}
