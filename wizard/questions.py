@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from llama_wizard.distributions.config import ENVIRONMENT_TYPES, Distribution, ServerConfig
+from llama_wizard.distributions.config import ENVIRONMENT_TYPES, Distribution
 from llama_wizard.distributions.environments import unavailable_reason
 from llama_wizard.model_names import catalogue
 from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.server.config import ServerConfig
 from llama_wizard.wizard.prompters import Option
 
 
