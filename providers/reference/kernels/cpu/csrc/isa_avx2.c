@@ -19,7 +19,10 @@ INLINE __m128i half_of(shorts values, int part) {
 }
 INLINE vec multiply_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vec_pair from_fp16(shorts bits) {
-    return (vec_pair){{_mm256_cvtph_ps(half_of(bits, 0)), _mm256_cvtph_ps(half_of(bits, 1))}};
+    /* The upper half goes by way of memory, since extracting it would compete with converting. */
+    shorts stored = bits;
+    __asm__("" : "+m"(stored));
+    return (vec_pair){{_mm256_cvtph_ps(half_of(bits, 0)), _mm256_cvtph_ps(_mm_loadu_si128((__m128i *)&stored + 1))}};
 }
 INLINE halves to_fp16(vec values) { return (halves)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT); }
 INLINE ivec widen(shorts values, int part) { return (ivec)_mm256_cvtepi16_epi32(half_of(values, part)); }
