@@ -1,31 +1,42 @@
 """What this machine has, found without torch."""
 
+import itertools
 import math
 import os
 import platform
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from llama_wizard.units import format_bytes
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+SYSFS = Path("/sys")
+
+_MOST_MIG_SLICES = 7
+_BUILT_IN_GRAPHICS_BYTES = 2 * 2**30  # what a laptop's processor sets aside, which is no use to us
 
 
 @dataclass(frozen=True)
 class Gpu:
     name: str
-    capability: tuple[int, int]
+    capability: tuple[int, int]  # on ROCm, (9, 4) for gfx942
     free_bytes: int
+    total_bytes: int = 0
+    driver: str = ""
+    platform: Literal["cuda", "rocm", "mps"] = "cuda"
+
+    @property
+    def has_fp8_cores(self) -> bool:
+        """That we can use. Those of AMD's MI300 take e4m3fnuz, in which our bytes mean other values."""
+        return self.platform == "cuda" and self.capability >= (8, 9)
 
     def __str__(self) -> str:
-        fp8 = "FP8 tensor cores" if has_fp8_cores(self.capability) else "FP8 weights only"
+        fp8 = "FP8 tensor cores" if self.has_fp8_cores else "FP8 weights only"
         return f"{self.name}, {format_bytes(self.free_bytes)} free, {fp8}"
-
-
-def has_fp8_cores(capability: tuple[int, int]) -> bool:
-    return capability >= (8, 9)
 
 
 def _read(path: Path) -> str:
@@ -82,31 +93,77 @@ def processor_name() -> str:
     return platform.processor() or platform.machine()
 
 
-def nvidia_gpus() -> list[Gpu]:
-    """The cards that the driver reports and CUDA_VISIBLE_DEVICES allows."""
-    if platform.system() == "Linux" and not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
-        return []
-    import pynvml
-
-    gpus: dict[tuple[str, str], Gpu] = {}
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        try:
-            for index in range(pynvml.nvmlDeviceGetCount()):
-                card = pynvml.nvmlDeviceGetHandleByIndex(index)
-                major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(card)
-                gpus[str(index), pynvml.nvmlDeviceGetUUID(card)] = Gpu(
-                    pynvml.nvmlDeviceGetName(card), (major, minor), pynvml.nvmlDeviceGetMemoryInfo(card).free
-                )
-        finally:
-            pynvml.nvmlShutdown()
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return list(gpus.values())
+def _visible(cards: list[tuple[str, Gpu]], selection: str | None) -> list[tuple[str, Gpu]]:
+    """Of (UUID, card) pairs, those that a list of indices or UUID prefixes names, in its order."""
+    if selection is None:
+        return cards
     chosen = []
-    for entry in map(str.strip, visible.split(",")):
-        matches = [gpu for (number, uuid), gpu in gpus.items() if entry and (entry == number or uuid.startswith(entry))]
+    for entry in map(str.strip, selection.split(",")):
+        matches = [card for at, card in enumerate(cards) if entry and (entry == str(at) or card[0].startswith(entry))]
         if not matches:  # CUDA stops reading at the first entry that is not a card
             break
         chosen.append(matches[0])
     return chosen
+
+
+def _nvml_cards(with_slices: bool) -> Iterator[tuple[str, Gpu]]:
+    import pynvml
+
+    def describe(handle: object, card: object) -> tuple[str, Gpu]:
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(card)
+        try:
+            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+            free, total = memory.free, memory.total
+        except pynvml.NVMLError_NotSupported:  # it shares the processor's memory
+            free = total = available_memory()
+        name, driver = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlSystemGetDriverVersion()
+        return pynvml.nvmlDeviceGetUUID(handle), Gpu(name, (major, minor), free, total, driver)
+
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+            yield from (describe(card, card) for card in cards)
+            for card, index in itertools.product(cards if with_slices else [], range(_MOST_MIG_SLICES)):
+                with suppress(pynvml.NVMLError):
+                    yield describe(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index), card)
+        finally:
+            pynvml.nvmlShutdown()
+
+
+def nvidia_gpus() -> list[Gpu]:
+    if platform.system() == "Linux" and not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
+        return []
+    selection = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [gpu for _, gpu in _visible(list(_nvml_cards("MIG-" in (selection or ""))), selection)]
+
+
+def _amd_gpus() -> list[Gpu]:
+    cards = []
+    for node in sorted(SYSFS.glob("class/kfd/kfd/topology/nodes/[0-9]*"), key=lambda node: int(node.name)):
+        facts = dict(line.partition(" ")[::2] for line in _read(node / "properties").splitlines())
+        if version := int(facts.get("gfx_target_version", 0)):  # a processor's node has none
+            major, minor, step = version // 10000, version // 100 % 100, version % 100
+            device = SYSFS / f"class/drm/renderD{facts.get('drm_render_minor')}/device"
+            total, used = (int(_read(device / f"mem_info_vram_{part}") or 0) for part in ("total", "used"))
+            name = _read(device / "product_name") or f"AMD gfx{major}{minor:x}{step:x}"
+            driver = _read(SYSFS / "module/amdgpu/version") or f"amdgpu of Linux {platform.release()}"
+            uuid = f"GPU-{int(facts.get('unique_id', 0)):016x}"
+            cards.append((uuid, Gpu(name, (major, minor), total - used, total, driver, "rocm")))
+    cards = _visible(cards, os.environ.get("ROCR_VISIBLE_DEVICES"))
+    cards = _visible(cards, os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES")))
+    return [gpu for _, gpu in cards if gpu.total_bytes > _BUILT_IN_GRAPHICS_BYTES]
+
+
+def _apple_gpus() -> list[Gpu]:
+    if (platform.system(), platform.machine()) != ("Darwin", "arm64"):
+        return []
+    import psutil
+
+    total, driver = psutil.virtual_memory().total, f"macOS {platform.mac_ver()[0]}"
+    return [Gpu("Apple GPU", (0, 0), available_memory(), total, driver, "mps")]
+
+
+def gpus() -> list[Gpu]:
+    """The cards that the drivers report, and that CUDA_VISIBLE_DEVICES and its like allow."""
+    return nvidia_gpus() + _amd_gpus() + _apple_gpus()

@@ -74,15 +74,22 @@ def test_memory_keeps_within_limits_and_counts_page_cache_as_free(cgroups, membe
 
 @pytest.fixture
 def two_cards(monkeypatch):
+    def mig_slice(card, index):
+        if (card, index) != (1, 3):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return 2
+
     calls = {
         "nvmlInit": lambda: None,
         "nvmlShutdown": lambda: None,
         "nvmlDeviceGetCount": lambda: 2,
         "nvmlDeviceGetHandleByIndex": lambda index: index,
-        "nvmlDeviceGetName": ["RTX 3090", "H100"].__getitem__,
-        "nvmlDeviceGetUUID": ["GPU-aaaa-1", "GPU-bbbb-2"].__getitem__,
+        "nvmlDeviceGetMigDeviceHandleByIndex": mig_slice,
+        "nvmlSystemGetDriverVersion": lambda: "580.65",
+        "nvmlDeviceGetName": ["RTX 3090", "H100", "H100 MIG 1g.10gb"].__getitem__,
+        "nvmlDeviceGetUUID": ["GPU-aaaa-1", "GPU-bbbb-2", "MIG-cccc-3"].__getitem__,
         "nvmlDeviceGetCudaComputeCapability": [(8, 6), (9, 0)].__getitem__,
-        "nvmlDeviceGetMemoryInfo": lambda index: SimpleNamespace(free=[24, 80][index] * GIB),
+        "nvmlDeviceGetMemoryInfo": lambda index: SimpleNamespace(free=[24, 80, 10][index] * GIB, total=80 * GIB),
     }
     for name, call in calls.items():
         monkeypatch.setattr(pynvml, name, call)
@@ -95,6 +102,7 @@ def test_cards_say_what_they_do_with_fp8(two_cards):
         "RTX 3090, 24.0 GiB free, FP8 weights only",
         "H100, 80.0 GiB free, FP8 tensor cores",
     ]
+    assert hardware.gpus()[1] == hardware.Gpu("H100", (9, 0), 80 * GIB, 80 * GIB, "580.65", "cuda")
 
 
 @pytest.mark.parametrize(
@@ -105,6 +113,7 @@ def test_cards_say_what_they_do_with_fp8(two_cards):
         ("1", ["H100"]),
         ("1, 0", ["H100", "RTX 3090"]),
         ("GPU-bb", ["H100"]),
+        ("MIG-cc", ["H100 MIG 1g.10gb"]),
         ("0,7,1", ["RTX 3090"]),
     ],
 )
@@ -119,3 +128,35 @@ def test_no_driver_means_no_cards(two_cards, monkeypatch):
 
     monkeypatch.setattr(pynvml, "nvmlInit", fail)
     assert hardware.nvidia_gpus() == []
+
+
+def test_amd_cards_are_read_from_sysfs(tmp_path, monkeypatch):
+    nodes, drm = "class/kfd/kfd/topology/nodes", "class/drm/renderD"
+    files = {f"{nodes}/0/properties": "cpu_cores_count 8\ngfx_target_version 0", "module/amdgpu/version": "6.12"}
+    for node, version, gibibytes in [(2, 90402, 192), (10, 90010, 64), (11, 110003, 1)]:
+        files[f"{nodes}/{node}/properties"] = f"gfx_target_version {version}\ndrm_render_minor {node}\nunique_id {node}"
+        files[f"{drm}{node}/device/mem_info_vram_total"] = gibibytes * GIB
+    files |= {f"{drm}2/device/product_name": "MI300X", f"{drm}2/device/mem_info_vram_used": 2 * GIB}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(hardware, "SYSFS", tmp_path)
+    monkeypatch.setattr(hardware, "nvidia_gpus", list)
+    for name in ("CUDA", "HIP", "ROCR"):
+        monkeypatch.delenv(f"{name}_VISIBLE_DEVICES", raising=False)
+
+    first, second = hardware.gpus()
+    assert first == hardware.Gpu("MI300X", (9, 4), 190 * GIB, 192 * GIB, "6.12", "rocm")
+    assert (second.name, first.has_fp8_cores) == ("AMD gfx90a", False)
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "1,GPU-0000000000000002")
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "1")
+    assert hardware.gpus() == [first]
+
+
+def test_apple_silicon_has_a_gpu_that_shares_memory(monkeypatch):
+    monkeypatch.setattr(hardware, "nvidia_gpus", list)
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(platform, "machine", lambda: "arm64")
+    assert hardware.gpus()[-1].platform == "mps"
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    assert "mps" not in [gpu.platform for gpu in hardware.gpus()]

@@ -97,7 +97,7 @@ def _gpu_kernels(device: torch.device, scheme: Scheme, stored: FloatFormat, warn
     half: FloatFormat = "bf16" if stored != "fp16" and capability >= (8, 0) else "fp16"
     if scheme.format in ("bf16", "fp16"):
         half = scheme.format
-    fp8_cores = hardware.has_fp8_cores(capability) and torch_linear.suits_fp8_cores(scheme)
+    fp8_cores = capability >= (8, 9) and torch_linear.suits_fp8_cores(scheme)
     if fp8_cores and (fault := torch_linear.fp8_cores_fault(device, scheme)):
         warn(f"torch's FP8 product failed on this GPU ({fault}). Using the slower weight-only path.")
         fp8_cores = False

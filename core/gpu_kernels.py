@@ -1,0 +1,51 @@
+"""Which kernels a card gets and what they need, known without torch. The planner and the engine both ask here."""
+
+from llama_wizard.architecture import ModelSpec
+from llama_wizard.hardware import Gpu
+from llama_wizard.schemes import Scheme
+
+WEIGHT_ONLY = "triton-weight-only"
+FP8_CORES = "triton-fp8-cores"
+SIXTEEN_BIT = "triton-16-bit"
+
+# Fewer tokens are bound by reading the weights, so rounding activations would lose accuracy for nothing.
+FP8_CORES_FROM_TOKENS = 64
+PREFILL_TOKENS = 2048
+PREFILL_TOKENS_BESIDE_DECODING = 512
+
+_GRAPH_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_CONTEXT_BYTES = 2**29  # the driver's, and the compiled kernels
+
+
+def has_fp8_cores(gpu: Gpu) -> bool:
+    return gpu.has_fp8_cores
+
+
+def has_bf16(gpu: Gpu) -> bool:
+    return gpu.platform == "rocm" or gpu.capability >= (8, 0)
+
+
+def suits_triton(gpu: Gpu, scheme: Scheme) -> bool:
+    return gpu.platform != "mps" and gpu.capability >= (7, 5) and scheme.format != "fp32"
+
+
+def kernel_names(gpu: Gpu, scheme: Scheme) -> tuple[str, str]:
+    """For small batches, and for prefill and large ones."""
+    if not suits_triton(gpu, scheme):
+        return ("torch-weight-only",) * 2 if scheme.is_quantized else ("torch",) * 2
+    small = WEIGHT_ONLY if scheme.is_quantized else SIXTEEN_BIT
+    return small, FP8_CORES if scheme.is_fp8 and gpu.has_fp8_cores else small
+
+
+def graph_buckets(max_batch_size: int) -> list[int]:
+    """The token counts that get a CUDA graph: every batch, with room for some guessed tokens."""
+    wanted = max(2 * max_batch_size, 16)
+    return list(_GRAPH_BUCKETS[: sum(bucket < wanted for bucket in _GRAPH_BUCKETS) + 1])
+
+
+def workspace_bytes(spec: ModelSpec, max_batch_size: int) -> int:
+    """An estimate of what a card holds besides weights and the KV cache."""
+    bucket = graph_buckets(max_batch_size)[-1]
+    activations = (PREFILL_TOKENS + 2 * bucket) * 8 * sum(rows for rows, _ in spec.layer_matrices())
+    logits = (2 * bucket + 8 * max_batch_size) * 4 * spec.vocab_size  # the graphs' own, and sampling's copies
+    return _CONTEXT_BYTES + activations + logits
