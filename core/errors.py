@@ -31,5 +31,17 @@ class ContextLengthError(BadInputError):
     """A prompt, with the answer that it asks for, is longer than `max_seq_len`."""
 
 
+class OptionError(BadInputError):
+    """One option of a request is wrong, or can't be honoured."""
+
+    def __init__(self, option: str, problem: str, fix: str = "") -> None:
+        super().__init__(problem, fix)
+        self.option = option
+
+
+class BusyError(UserError):
+    """Too many requests are waiting. The same request may succeed later."""
+
+
 def describe_os_error(error: OSError) -> str:
     return (error.strerror or str(error)).rstrip(".")

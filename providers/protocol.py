@@ -1,9 +1,9 @@
 """What every inference provider offers, whatever runs behind it."""
 
 import queue
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from pydantic import Field
 
@@ -33,10 +33,15 @@ class ProviderConfig(Config):
 
 @dataclass(frozen=True)
 class ProviderInfo:
+    """None stands for what a provider can't know."""
+
     model: str
     summary: str  # one line: device, kernel, quantization and memory
     max_seq_len: int
     has_chat_template: bool
+    device: str | None = None
+    memory_bytes: int | None = None  # the weights and a full KV cache
+    max_batch_size: int | None = None
 
 
 class Provider(Protocol):
@@ -50,6 +55,30 @@ class Provider(Protocol):
         """Why it can't generate, or None if it can."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Tokenizing(Protocol):
+    """A provider that has the model's tokenizer."""
+
+    def tokenize(self, request: Request, add_special_tokens: bool = True) -> list[int]: ...
+
+    def detokenize(self, tokens: Sequence[int]) -> str: ...
+
+
+@dataclass(frozen=True)
+class Occupancy:
+    running: int
+    waiting: int
+    kv_blocks_used: int
+    kv_blocks: int
+
+
+@runtime_checkable
+class Batching(Protocol):
+    """A provider that runs its own queue and KV cache."""
+
+    def occupancy(self) -> Occupancy: ...
 
 
 def generate(provider: Provider, request: Request) -> Generator[Chunk, None, None]:

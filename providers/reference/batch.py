@@ -15,6 +15,17 @@ class Span:
     outputs: int  # how many of the last tokens need logits
 
 
+@dataclass(frozen=True)
+class Draw:
+    """How one row of logits becomes a token. `sampler.pick` defines it."""
+
+    temperature: float  # 0 is greedy
+    top_k: int  # 0 is off
+    top_p: float  # 1 is off
+    min_p: float  # 0 is off
+    uniform: float  # in [0, 1): a point on the kept tokens' cumulative weights, in token order
+
+
 class Batch:
     """Spans laid end to end, a row for each token."""
 
