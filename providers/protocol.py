@@ -12,6 +12,7 @@ from llama_wizard.providers.coercion import Config, ModelName
 
 # Receives an answer's chunks, or the exception that ended it, on the provider's thread. Must not block.
 Sink = Callable[[Chunk | Exception], None]
+UNKNOWN_LENGTH = 2**24  # the max_seq_len of a provider that can't know it
 
 
 class Reporter(Protocol):

@@ -1,92 +1,70 @@
-"""The HTTP routes."""
+"""The HTTP application: every route, behind the access guard."""
 
-import time
-from contextlib import suppress
-from typing import TypeVar
-
-from fastapi import FastAPI, Request
+from fastapi import APIRouter, FastAPI, Request
+from prometheus_client.exposition import choose_encoder
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
-from starlette.responses import JSONResponse, Response
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
 
 from llama_wizard import __version__
-from llama_wizard.errors import BadInputError, UserError
-from llama_wizard.model_names import resolve_model
+from llama_wizard.errors import UserError
 from llama_wizard.providers.protocol import Provider
 from llama_wizard.server.config import ServerConfig
-from llama_wizard.server.exchange import Exchange
-from llama_wizard.server.failures import ApiError, as_api_error
+from llama_wizard.server.failures import ApiError, as_api_error, json_response
 from llama_wizard.server.guard import AccessGuard
-from llama_wizard.server.requests import ChatBody, CompletionBody, GenerationBody
-from llama_wizard.server.responses import ChatWriter, CompletionWriter, Json
-
-LARGEST_BODY = 8 * 2**20
-
-BodyT = TypeVar("BodyT", bound=GenerationBody)
-
-
-async def _read(request: Request, body_type: type[BodyT]) -> BodyT:
-    raw = bytearray()
-    try:
-        async for piece in request.stream():
-            raw += piece
-            if len(raw) > LARGEST_BODY:
-                raise ApiError(413, f"The request body is over {LARGEST_BODY // 2**20} MiB.")
-    except ClientDisconnect:
-        raise ApiError(400, "The request body ended early.") from None
-    return body_type.model_validate_json(raw)
+from llama_wizard.server.openai_routes import openai_routes
+from llama_wizard.server.service import Service
+from llama_wizard.server.token_routes import token_routes
+from llama_wizard.server.triton_routes import triton_routes
 
 
 async def _respond_to_error(request: Request, error: Exception) -> Response:
-    return as_api_error(error).response()
+    return as_api_error(error).response(request.scope["path"])
+
+
+def _status_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    async def status(good: str, bad: str) -> Response:
+        fault = await service.fault()
+        return json_response({"status": bad, "message": fault}, 503) if fault else json_response({"status": good})
+
+    @router.get("/health")
+    async def health() -> Response:
+        return await status("ok", "error")
+
+    @router.get("/v1/health")
+    async def llama_stack_health() -> Response:
+        return await status("OK", "Error")
+
+    @router.get("/v1/version")
+    async def version() -> Response:
+        return json_response({"version": __version__})
+
+    @router.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(service.dispatcher.metrics.registry), headers={"content-type": content_type})
+
+    return router
 
 
 def create_app(provider: Provider, name: str, api_key: str | None, config: ServerConfig) -> FastAPI:
     """Clients may call the model by its own name or by the distribution's `name`."""
     app = FastAPI(title="llama-wizard", version=__version__, docs_url=None, redoc_url=None, openapi_url=None)
-    app.add_middleware(AccessGuard, api_key=api_key)
+    app.add_middleware(AccessGuard, api_key=api_key, config=config)
+    if config.allowed_origins:  # outside the guard, since a browser sends no key with its preflight
+        origins = config.allowed_origins
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=("GET", "POST"), allow_headers=("*",))
     for error_type in (ApiError, UserError, ValidationError, HTTPException, Exception):
         app.add_exception_handler(error_type, _respond_to_error)
-    model = provider.info.model
-    card = {
-        "id": model,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "llama-wizard",
-        "max_model_len": provider.info.max_seq_len,
-    }
 
-    def served_name(asked: str | None) -> str:
-        with suppress(BadInputError):
-            if not asked or asked in (name, model) or resolve_model(asked) == model:
-                return asked or model
-        raise ApiError(404, f"This server runs {model!r}, not {asked!r}.", "model", "model_not_found")
-
-    @app.get("/health")
-    async def health() -> Response:
-        fault = provider.fault()
-        return JSONResponse({"status": "error", "message": fault}, 503) if fault else JSONResponse({"status": "ok"})
-
-    @app.get("/v1/models")
-    async def list_models() -> Json:
-        return {"object": "list", "data": [card]}
-
-    @app.get("/v1/models/{asked:path}")
-    async def show_model(asked: str) -> Json:
-        served_name(asked)
-        return card
-
-    @app.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        body = await _read(request, CompletionBody)
-        writer = CompletionWriter(served_name(body.model), body.logprobs is not None)
-        return Exchange(provider, body, body.requests(), writer)
-
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        body = await _read(request, ChatBody)
-        writer = ChatWriter(served_name(body.model), body.logprobs, body.stream)
-        return Exchange(provider, body, body.requests(), writer)
-
+    service = Service(provider, name, config)
+    openai = openai_routes(service)
+    app.include_router(openai, prefix="/v1")
+    app.include_router(openai, prefix="/v1/openai/v1")  # where Llama Stack 0.2 had them
+    app.include_router(triton_routes(service), prefix="/v2")
+    app.include_router(token_routes(service))
+    app.include_router(_status_routes(service))
     return app

@@ -5,12 +5,27 @@ import os
 import re
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from llama_wizard.errors import BadInputError
-from llama_wizard.providers.coercion import OPTIONAL, WHOLE, Config, Text
+from llama_wizard.providers.coercion import OPTIONAL, WHOLE, Config, Text, keyword
 
+ANY = "*"
 _SECRET_REFERENCE = re.compile(r"\$\{env\.([A-Za-z_][A-Za-z0-9_]*)\}")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _host(text: str) -> str:
@@ -20,6 +35,28 @@ def _host(text: str) -> str:
         if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9.-]{0,251}[A-Za-z0-9])?", text):
             raise ValueError(f"{text!r} is not an address or a host name. Give one such as 127.0.0.1.") from None
     return text.lower()
+
+
+def _allowed_host(text: str) -> str:
+    """A port is dropped, since only the name is checked."""
+    with_port = re.fullmatch(r"([^:]+|\[.+\]):[0-9]{1,5}", text)
+    return text if text == ANY else _host(with_port[1] if with_port else text)
+
+
+def _origin(text: str) -> str:
+    origin = text.lower().removesuffix("/")
+    if origin != ANY and not re.fullmatch(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?", origin):
+        raise ValueError(f"{text!r} is not an origin. Give a scheme and a host, such as https://app.example.")
+    # Browsers leave a scheme's own port out.
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
+
+
+def _listed(value: object) -> object:
+    if isinstance(value, str):
+        return [] if keyword(value) in ("none", "null") else value.replace(",", " ").split()
+    if not isinstance(value, list | tuple):
+        raise ValueError(f"{value!r} is not valid. Give a list, or names with commas between them.")
+    return value
 
 
 def _secret_reference(value: object) -> str:
@@ -39,13 +76,19 @@ class ServerConfig(Config):
     api_key: Annotated[Annotated[str, BeforeValidator(_secret_reference)] | None, OPTIONAL] = Field(
         None, description="The variable that holds the key for clients, written as ${env.NAME}."
     )
+    allowed_hosts: Annotated[tuple[Annotated[Text, AfterValidator(_allowed_host)], ...], BeforeValidator(_listed)] = (
+        Field((), description="Other names that clients may use for this server, as they do through a proxy.")
+    )
+    allowed_origins: Annotated[tuple[Annotated[Text, AfterValidator(_origin)], ...], BeforeValidator(_listed)] = Field(
+        (), description="Web pages that may call this server, such as https://app.example."
+    )
+    max_queue: Annotated[int, Field(ge=0, le=2**20), WHOLE] = Field(
+        1024, description="The most answers that may wait for a place in the batch."
+    )
 
     @property
     def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+        return is_loopback(self.host)
 
     @model_validator(mode="after")
     def _exposure_needs_key(self) -> Self:
@@ -54,7 +97,16 @@ class ServerConfig(Config):
                 f"Listening on {self.host} opens the model to the network. "
                 "Set api_key to a reference such as ${env.LLAMA_API_KEY} first."
             )
+        if ANY in self.allowed_hosts + self.allowed_origins and not self.api_key:
+            raise ValueError(f"Allowing {ANY} opens the model to every web page. Name each one, or set api_key first.")
         return self
+
+    @model_serializer(mode="wrap")
+    def _without_unused_extras(self, write: SerializerFunctionWrapHandler) -> dict[str, object]:
+        """Most servers need none of these, so a saved file has them only when they were changed."""
+        extras = ("allowed_hosts", "allowed_origins", "max_queue")
+        unused = {name for name in extras if getattr(self, name) == ServerConfig.model_fields[name].default}
+        return {name: value for name, value in write(self).items() if name not in unused}
 
     def read_api_key(self) -> str | None:
         match = _SECRET_REFERENCE.fullmatch(self.api_key or "")

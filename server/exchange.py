@@ -1,101 +1,111 @@
-"""Carries one HTTP request's answers from the provider's thread to the client."""
+"""Sends one HTTP request's answers to its client, and stops generating when the client leaves."""
 
 import asyncio
-import json
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from llama_wizard.generation import Chunk, Request
-from llama_wizard.providers.protocol import Provider, Sink
-from llama_wizard.server.failures import as_api_error
-from llama_wizard.server.requests import GenerationBody
-from llama_wizard.server.responses import ChatWriter, CompletionWriter, join_chunks, usage_json
+from llama_wizard.generation import Chunk, Usage
+from llama_wizard.providers.protocol import Tokenizing
+from llama_wizard.server.dispatch import Dispatcher, Ticket
+from llama_wizard.server.failures import ApiError, as_api_error, json_response
+from llama_wizard.server.order import Order, join_chunks
+from llama_wizard.server.responses import Writer, event
+
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # nginx would otherwise hold the events back
+)
 
 
 class Exchange(Response):
-    """A response that generates as it is sent, and stops generating when the client leaves."""
+    """A response that generates as it is sent."""
 
-    def __init__(
-        self,
-        provider: Provider,
-        body: GenerationBody,
-        requests: list[Request],
-        writer: ChatWriter | CompletionWriter,
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, order: Order, writer: Writer) -> None:
         super().__init__()
-        self._provider, self._options, self._requests, self._writer = provider, body, requests, writer
-        self._events: asyncio.Queue[tuple[int, Chunk | Exception]] = asyncio.Queue()
-        self._cancels: list[Callable[[], None]] = []
+        self._dispatcher, self._order, self._writer = dispatcher, order, writer
+        self._usages: dict[int, Usage] = {}
+        self._has_begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        ticket = self._dispatcher.admit(self._order.requests)
+        answering = asyncio.create_task(self._answer(ticket, scope["path"]))
+        leaving = asyncio.create_task(_disconnection(receive))
+        try:
+            await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:  # the time to drain is over
+            answering.cancel()
+            with suppress(TimeoutError):
+                stopping = ApiError(503, "The server stopped before the answer was complete.")
+                await asyncio.wait_for(self._fail(stopping, scope["path"]), 1)
+        finally:
+            answering.cancel()
+            leaving.cancel()
+            self._dispatcher.close(ticket, "cancelled")
+
+    async def _answer(self, ticket: Ticket, path: str) -> None:
         try:
             # Off the event loop, since a long prompt takes a while to tokenize.
-            await asyncio.to_thread(self._submit, asyncio.get_running_loop())
-            answering = asyncio.create_task(self._answer(scope, send))
-            leaving = asyncio.create_task(_disconnection(receive))
-            try:
-                await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
-                if answering.done():
-                    answering.result()
-            finally:
-                answering.cancel()
-                leaving.cancel()
-        finally:
-            for cancel in self._cancels:
-                cancel()
+            await asyncio.to_thread(self._dispatcher.submit, ticket, asyncio.get_running_loop())
+            await (self._stream(ticket) if self._order.stream else self._gather(ticket))
+        except Exception as error:
+            self._dispatcher.close(ticket, "error")
+            await self._fail(as_api_error(error), path)
 
-    def _submit(self, loop: asyncio.AbstractEventLoop) -> None:
-        def sink_for(index: int) -> Sink:
-            def sink(event: Chunk | Exception) -> None:
-                loop.call_soon_threadsafe(self._events.put_nowait, (index, event))
+    async def _next_pieces(self, ticket: Ticket) -> list[tuple[int, Chunk]]:
+        pieces = []
+        for index, chunk in await ticket.take():
+            if isinstance(chunk, Exception):
+                raise chunk
+            pieces += self._order.choices(index, chunk)
+        self._usages |= {index: chunk.usage for index, chunk in pieces if chunk.usage}
+        return pieces
 
-            return sink
+    async def _gather(self, ticket: Ticket) -> None:
+        chunks = defaultdict(list)
+        while ticket.unfinished or ticket.events:
+            for index, chunk in await self._next_pieces(ticket):
+                chunks[index].append(chunk)
+        answers = self._order.best([join_chunks(chunks[index]) for index in sorted(chunks)])
 
-        for index, request in enumerate(self._requests):
-            self._cancels.append(self._provider.submit(request, sink_for(index)))
+        def write() -> Response:
+            return json_response(self._writer.whole(answers, self._order.usage(self._usages)))
 
-    async def _chunks(self) -> AsyncIterator[tuple[int, Chunk]]:
-        unfinished = len(self._requests)
-        while unfinished:
-            index, event = await self._events.get()
-            if isinstance(event, Exception):
-                raise event
-            unfinished -= event.finish_reason is not None
-            yield index, event
+        # Scores can come to megabytes.
+        await self._respond(await asyncio.to_thread(write) if answers[0].scores else write())
 
-    async def _answer(self, scope: Scope, send: Send) -> None:
-        if self._options.stream:
-            events = StreamingResponse(self._stream(), 200, {"cache-control": "no-cache"}, "text/event-stream")
-            await events.stream_response(send)
-            return
-        pieces = defaultdict(list)
-        async for index, chunk in self._chunks():
-            pieces[index].append(chunk)
-        answers = [join_chunks(pieces[index]) for index in sorted(pieces)]
-        choices = [self._writer.choice(index, answer) for index, answer in enumerate(answers)]
-        usage = usage_json(answer.usage for answer in answers)
-        response = JSONResponse({**self._writer.envelope, "choices": choices, "usage": usage})
-        await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
-        await send({"type": "http.response.body", "body": response.body})
+    async def _stream(self, ticket: Ticket) -> None:
+        # Without the tokenizer a provider learns late that a request is bad, so its status waits for the first event.
+        if isinstance(self._dispatcher.provider, Tokenizing):
+            await self._write("")
+        while ticket.unfinished or ticket.events:
+            await self._write("".join(event(self._writer.piece(*piece)) for piece in await self._next_pieces(ticket)))
+        summary = self._writer.summary(self._order.usage(self._usages))
+        await self._write((event(summary) if summary else "") + self._writer.last_event, is_last=True)
 
-    async def _stream(self) -> AsyncIterator[str]:
-        usages = []
-        try:
-            async for index, chunk in self._chunks():
-                usages.append(chunk.usage)
-                yield _event({**self._writer.envelope, "choices": [self._writer.choice(index, chunk)]})
-            if self._options.stream_options.include_usage:
-                yield _event({**self._writer.envelope, "choices": [], "usage": usage_json(usages)})
-        except Exception as error:  # the status has been sent, so the error travels as an event
-            yield _event(as_api_error(error).body())
-        yield "data: [DONE]\n\n"
+    async def _fail(self, error: ApiError, path: str) -> None:
+        if not self._has_begun:
+            await self._respond(error.response(path))
+        elif self._order.stream:  # the status has been sent, so the error travels as an event
+            await self._write(event(error.body(path)) + self._writer.last_event, is_last=True)
 
+    async def _respond(self, response: Response) -> None:
+        self._has_begun = True
+        await self._send(
+            {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
+        )
+        await self._send({"type": "http.response.body", "body": response.body})
 
-def _event(payload: object) -> str:
-    return f"data: {json.dumps(payload)}\n\n"
+    async def _write(self, events: str, is_last: bool = False) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        if events or is_last:
+            await self._send({"type": "http.response.body", "body": events.encode(), "more_body": not is_last})
 
 
 async def _disconnection(receive: Receive) -> None:

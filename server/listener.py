@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 from llama_wizard.errors import MachineError, describe_os_error
 
 DRAIN_SECONDS = 30
+_IDLE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they never reuse one as it closes
 
 
 def open_port(host: str, port: int) -> socket.socket:
@@ -48,6 +49,7 @@ def serve(app: ASGIApp, listener: socket.socket) -> None:
         access_log=False,
         lifespan="off",
         ws="none",
+        timeout_keep_alive=_IDLE_SECONDS,
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     server = uvicorn.Server(config)

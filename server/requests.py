@@ -1,123 +1,117 @@
-"""The bodies of OpenAI's completion requests. An option that we can't honour is refused by name."""
+"""The options that every generating route shares, and the body of OpenAI's text completions."""
 
-from typing import Annotated, Any, Literal
+from dataclasses import fields
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr, model_validator
+from pydantic import Field, StrictInt, ValidatorFunctionWrapHandler, WrapValidator
 
-from llama_wizard.generation import Message, Request, Sampling
+from llama_wizard.errors import OptionError
+from llama_wizard.generation import Json, Request, Sampling
+from llama_wizard.server.order import MOST_ANSWERS, Order
+from llama_wizard.server.reading import Body, one_or_many
 
 DEFAULT_COMPLETION_TOKENS = 16  # as OpenAI specifies
-MOST_PROMPTS = 256
+MOST_CHOICES = 128
 
-# Options that we lack, with the values at which they ask for nothing.
-_HARMLESS: dict[str, list[object]] = {
-    "n": [1],
-    "best_of": [1],
-    "logit_bias": [{}],
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "parallel_tool_calls": [True, False],
-    "response_format": [{"type": "text"}],
-    "store": [False],
-    "suffix": [""],
-}
-
-Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+_IS_TEXT = one_or_many(lambda value: isinstance(value, str))
+Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], Field(max_length=16), _IS_TEXT]
+Words = Annotated[list[Annotated[str, Field(min_length=1, max_length=100)]], Field(max_length=1024), _IS_TEXT]
+FewTokens = Annotated[list[StrictInt], Field(max_length=256), one_or_many(lambda value: isinstance(value, int))]
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 
 
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+class SamplingBody(Body):
+    """Has the fields of `Sampling`, which checks their ranges."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_idle_options(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {key: value for key, value in data.items() if value is not None and value not in _HARMLESS.get(key, [])}
-
-
-class StreamOptions(Body):
-    include_usage: bool = False
-
-
-class GenerationBody(Body):
-    model: str | None = None
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = None
+    min_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
+    top_p_decay: float | None = None
+    top_p_min: float | None = None
+    top_p_reset_ids: FewTokens = Field([])
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    logit_bias: Annotated[dict[int, float], Field(max_length=4096)] | None = None
+    bad_words: Words = Field([])
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = []
+    stop: Stops = Field([])
+    stop_token_ids: FewTokens = Field([])
     ignore_eos: bool = False
-    user: str | None = None  # labels that don't affect the answer
-    metadata: dict[str, str] | None = None
+    beam_width: int | None = None
+    length_penalty: float | None = None
+    beam_search_diversity_rate: float | None = None
+    n: int = Field(1, ge=1, le=MOST_CHOICES)
 
-    def sampling(self, max_tokens: int | None, logprobs: int | None) -> Sampling:
-        return Sampling(
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            seed=self.seed,
-            stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
-            ignore_eos=self.ignore_eos,
-            max_tokens=max_tokens,
-            logprobs=logprobs,
-        )
+    def sampling(self, logprobs: int | None, **changes: Any) -> Sampling:
+        given = {option.name: getattr(self, option.name) for option in fields(Sampling) if option.name != "logprobs"}
+        return Sampling(**given | changes, logprobs=logprobs)
+
+    @property
+    def completion_tokens(self) -> int:
+        return max(DEFAULT_COMPLETION_TOKENS, self.min_tokens or 0) if self.max_tokens is None else self.max_tokens
 
 
-class CompletionBody(GenerationBody):
-    prompt: StrictStr | TokenIds | Annotated[list[StrictStr | TokenIds], Field(max_length=MOST_PROMPTS, fail_fast=True)]
+class StreamOptions(Body):
+    harmless: ClassVar = {"include_obfuscation": [False]}
+    include_usage: bool = False
+
+
+class NamedSchema(Body):
+    name: str = ""
+    description: str = ""
+    rules: Json = Field({}, alias="schema")
+    strict: bool = False  # a schema is enforced either way
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    def rules(self) -> Json | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            problem = "response_format has only one of the type json_schema and the field json_schema."
+            raise OptionError("response_format", problem, "Give both or neither.")
+        if self.json_schema:
+            return self.json_schema.rules
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class OpenAiBody(SamplingBody):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    response_format: ResponseFormat = Field(default_factory=ResponseFormat)
+    # Labels that don't affect the answer.
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    metadata: Json | None = None
+
+
+def _is_one_prompt(value: object) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and not (value and isinstance(value[0], str | list)))
+
+
+def _text_or_ids(value: object, as_ids: ValidatorFunctionWrapHandler) -> object:
+    return value if isinstance(value, str) else as_ids(value)
+
+
+class CompletionBody(OpenAiBody):
+    harmless: ClassVar = {"suffix": [""]}
+    prompt: Annotated[
+        list[Annotated[TokenIds, WrapValidator(_text_or_ids)]],
+        Field(max_length=MOST_ANSWERS, fail_fast=True),
+        one_or_many(_is_one_prompt),
+    ]
     echo: bool = False
     logprobs: int | None = None
+    best_of: int | None = Field(None, ge=1, le=MOST_CHOICES)
 
-    def requests(self) -> list[Request]:
-        max_tokens = DEFAULT_COMPLETION_TOKENS if self.max_tokens is None else self.max_tokens
-        is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        prompts: Any = self.prompt if is_batch else [self.prompt]
-        return [Request(prompt, self.sampling(max_tokens, self.logprobs), self.echo) for prompt in prompts]
-
-
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-
-class ChatMessage(Body):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
-    # Clients send back what they were given.
-    annotations: Annotated[list[object], Field(max_length=0)] = []
-    tool_calls: Annotated[list[object], Field(max_length=0)] = []
-
-    def message(self) -> Message:
-        text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        return Message("system" if self.role == "developer" else self.role, text)
-
-
-class ChatBody(GenerationBody):
-    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
-
-    @model_validator(mode="after")
-    def _alternatives_need_logprobs(self) -> "ChatBody":
-        if self.top_logprobs and not self.logprobs:
-            raise ValueError("top_logprobs needs logprobs to be true")
-        return self
-
-    def requests(self) -> list[Request]:
-        max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        sampling = self.sampling(max_tokens, self.top_logprobs if self.logprobs else None)
-        return [Request([message.message() for message in self.messages], sampling)]
+    def order(self) -> Order:
+        sampling, schema = self.sampling(self.logprobs, max_tokens=self.completion_tokens), self.response_format.rules()
+        prompts = [Request(prompt, sampling, self.echo, schema) for prompt in self.prompt]
+        return Order(prompts, self.stream, self.n, self.best_of)

@@ -1,57 +1,104 @@
 """Chunks, written in the shapes of OpenAI's two completion routes."""
 
+import json
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Protocol
 
-from llama_wizard.generation import Chunk, TokenScore, Usage
-
-Json = dict[str, Any]
-
-
-def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
-    scores = tuple(score for chunk in chunks for score in chunk.scores)
-    return Chunk("".join(chunk.text for chunk in chunks), scores, chunks[-1].finish_reason, chunks[-1].usage)
+from llama_wizard.generation import Chunk, Json, TokenScore, Usage
+from llama_wizard.server.requests import OpenAiBody
 
 
-def usage_json(usages: Iterable[Usage | None]) -> Json:
-    known = [usage for usage in usages if usage]
-    prompt = sum(usage.prompt_tokens for usage in known)
-    completion = sum(usage.completion_tokens for usage in known)
+class Writer(Protocol):
+    last_event: str
+
+    def whole(self, answers: list[Chunk], usage: Usage) -> Json: ...
+
+    def piece(self, index: int, chunk: Chunk) -> Json: ...
+
+    def summary(self, usage: Usage) -> Json | None:
+        """What follows a stream's pieces."""
+
+
+def event(payload: Json) -> str:
+    return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"
+
+
+def _usage_json(usage: Usage) -> Json:
     return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in known)},
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 
 
-def _envelope(prefix: str, kind: str, model: str) -> Json:
-    return {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+def _bytes(score: TokenScore) -> bytes:
+    return score.raw or score.text.encode(errors="replace")
 
 
-class CompletionWriter:
-    def __init__(self, model: str, with_logprobs: bool) -> None:
-        self.envelope = _envelope("cmpl", "text_completion", model)
-        self._with_logprobs = with_logprobs
-        self._offsets: Counter[int] = Counter()
+class _OpenAiWriter:
+    last_event = "data: [DONE]\n\n"
 
-    def choice(self, index: int, chunk: Chunk) -> Json:
+    def __init__(self, prefix: str, kind: str, model: str, body: OpenAiBody, with_logprobs: bool) -> None:
+        self._envelope: Json = {
+            "id": f"{prefix}-{uuid.uuid4().hex}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._streams, self._with_logprobs = body.stream, with_logprobs
+        self._with_cumulative = with_logprobs or (body.beam_width or 1) > 1
+        self._with_usage = body.stream_options.include_usage
+        if self._with_usage:
+            self._envelope["usage"] = None
+
+    def _content(self, index: int, chunk: Chunk) -> Json:
+        raise NotImplementedError
+
+    def _logprobs(self, index: int, scores: Sequence[TokenScore]) -> Json:
+        raise NotImplementedError
+
+    def _choice(self, index: int, chunk: Chunk) -> Json:
         logprobs = self._logprobs(index, chunk.scores) if self._with_logprobs else None
-        return {
+        choice = {
             "index": index,
-            "text": chunk.text,
+            **self._content(index, chunk),
             "logprobs": logprobs,
             "finish_reason": chunk.finish_reason,
         }
+        if self._with_cumulative and chunk.cumulative_logprob is not None:
+            choice["cumulative_logprob"] = chunk.cumulative_logprob
+        return choice
+
+    def whole(self, answers: list[Chunk], usage: Usage) -> Json:
+        choices = [self._choice(index, answer) for index, answer in enumerate(answers)]
+        return {**self._envelope, "choices": choices, "usage": _usage_json(usage)}
+
+    def piece(self, index: int, chunk: Chunk) -> Json:
+        return {**self._envelope, "choices": [self._choice(index, chunk)]}
+
+    def summary(self, usage: Usage) -> Json | None:
+        return self.whole([], usage) if self._with_usage else None
+
+
+class CompletionWriter(_OpenAiWriter):
+    def __init__(self, model: str, body: OpenAiBody, with_logprobs: bool) -> None:
+        super().__init__("cmpl", "text_completion", model, body, with_logprobs)
+        self._offsets: Counter[int] = Counter()
+
+    def _content(self, index: int, chunk: Chunk) -> Json:
+        return {"text": chunk.text}
 
     def _logprobs(self, index: int, scores: Sequence[TokenScore]) -> Json:
         offsets = []
         for score in scores:
             offsets.append(self._offsets[index])
-            self._offsets[index] += len(score.text)
+            if not score.hidden:  # a character counts with the token that holds its first byte
+                self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in _bytes(score))
         return {
             "tokens": [score.text for score in scores],
             "token_logprobs": [score.logprob for score in scores],
@@ -67,32 +114,36 @@ class CompletionWriter:
         return top
 
 
-class ChatWriter:
-    def __init__(self, model: str, with_logprobs: bool, streamed: bool) -> None:
-        self.envelope = _envelope("chatcmpl", "chat.completion.chunk" if streamed else "chat.completion", model)
-        self._with_logprobs = with_logprobs
-        self._key = "delta" if streamed else "message"
-        self._opening: Json = {"role": "assistant"}
+class ChatWriter(_OpenAiWriter):
+    def __init__(self, model: str, body: OpenAiBody, with_logprobs: bool) -> None:
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__("chatcmpl", kind, model, body, with_logprobs)
+        self._calls_sent: dict[int, int] = {}  # for each choice that has begun
 
-    def choice(self, index: int, chunk: Chunk) -> Json:
-        message, self._opening = {**self._opening, "content": chunk.text}, {}
+    def _content(self, index: int, chunk: Chunk) -> Json:
+        message: Json = {} if index in self._calls_sent else {"role": "assistant"}
+        message["content"] = chunk.text
+        if chunk.reasoning:  # clients are split between the two names
+            message["reasoning_content"] = message["reasoning"] = chunk.reasoning
+        sent = self._calls_sent.get(index, 0)
+        self._calls_sent[index] = sent + len(chunk.tool_calls)
+        if chunk.tool_calls:
+            message["content"] = chunk.text or None
+            message["tool_calls"] = [
+                ({"index": number} if self._streams else {})
+                | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for number, call in enumerate(chunk.tool_calls, start=sent)
+            ]
+        return {"delta": message} if self._streams else {"message": {**message, "refusal": None}}
+
+    def _logprobs(self, index: int, scores: Sequence[TokenScore]) -> Json:
         content = [
             {**self._token(score), "top_logprobs": [self._token(other) for other in score.alternatives]}
-            for score in chunk.scores
+            for score in scores
+            if not score.hidden
         ]
-        logprobs = {"content": content, "refusal": None} if self._with_logprobs else None
-        return {
-            "index": index,
-            self._key: message,
-            "logprobs": logprobs,
-            "finish_reason": chunk.finish_reason,
-        }
+        return {"content": content, "refusal": None}
 
     @staticmethod
     def _token(score: TokenScore) -> Json:
-        whole_characters = "\ufffd" not in score.text
-        return {
-            "token": score.text,
-            "logprob": score.logprob,
-            "bytes": list(score.text.encode()) if whole_characters else None,
-        }
+        return {"token": score.text, "logprob": score.logprob, "bytes": list(_bytes(score))}

@@ -77,6 +77,17 @@ class BlockPool:
             self.commit(lease, tokens, length)
         return lease
 
+    def fork(self, lease: Lease, tokens: list[int]) -> Lease:
+        """Shares the lease's full blocks, and copies the one that it is still filling."""
+        full, partial = divmod(lease.computed, BLOCK_TOKENS)
+        twin = Lease(lease.blocks[:full], full * BLOCK_TOKENS)
+        for block in twin.blocks:
+            self._use(block)
+        if partial:
+            self._extend_from(twin, lease.blocks[full], partial)
+            self.commit(twin, tokens, lease.computed)
+        return twin
+
     def _extend_from(self, lease: Lease, source: int, count: int) -> None:
         block = self._blocks[source]
         if not block.users and len(block.tokens) == count:  # we continue exactly where it ends

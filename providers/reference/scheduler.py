@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from llama_wizard.memory import cache_blocks
+from llama_wizard.memory import BLOCK_TOKENS, cache_blocks
 from llama_wizard.providers.reference.batch import Span
 from llama_wizard.providers.reference.blocks import BlockPool, Lease
 
@@ -31,6 +31,8 @@ class Sequence:
     tokens: list[int]  # the prompt, then what was generated
     max_length: int
     scores_prompt: bool = False  # needs logits at every position, so it can reuse nothing
+    slots: int = 1  # its places in the batch: a beam search holds one for each beam from the start
+    leader: "Sequence | None" = None  # for a beam, the sequence that its search began with
     prompt_length: int = field(init=False)
     reused: int = 0
     lease: Lease = field(default_factory=Lease)
@@ -60,7 +62,16 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         if not 0 < len(sequence.tokens) <= sequence.max_length <= self.limits.max_seq_len:
             raise ValueError("A sequence must have a prompt, and fit in max_seq_len.")
+        if sequence.slots > self.limits.max_batch_size:
+            raise ValueError("A beam search must fit in max_batch_size.")
         self.waiting.append(sequence)
+
+    def fork(self, sequence: Sequence) -> Sequence:
+        """A running twin, in one of the slots that the sequence's search holds."""
+        twin = Sequence(list(sequence.tokens), sequence.max_length, leader=sequence.leader or sequence)
+        twin.prompt_length, twin.lease = sequence.prompt_length, self.pool.fork(sequence.lease, sequence.tokens)
+        self.running.append(twin)
+        return twin
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
@@ -70,12 +81,19 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def admit(self) -> None:
-        while self.waiting and len(self.running) < self.limits.max_batch_size:
+        while self.waiting and self._can_start(self.waiting[0]):
             sequence = self.waiting.popleft()
             # The last token is always computed, for its logits.
             sequence.lease = self.pool.lease([] if sequence.scores_prompt else sequence.tokens[:-1])
             sequence.reused = sequence.lease.computed
             self.running.append(sequence)
+
+    def _can_start(self, sequence: Sequence) -> bool:
+        if sequence.slots + sum(other.slots for other in self.running) > self.limits.max_batch_size:
+            return False
+        # Several answers to one prompt wait for the first to read it, and then share its blocks.
+        can_share = len(sequence.tokens) > BLOCK_TOKENS and not sequence.scores_prompt
+        return not (can_share and any(s.tokens == sequence.tokens and not s.is_decoding for s in self.running))
 
     def schedule(self) -> dict[Sequence, Span]:
         spans = {sequence: self._span(sequence, 1) for sequence in self.running if sequence.is_decoding}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-_INCOMPLETE = "\ufffd"
+INCOMPLETE = "\ufffd"
 _LONGEST_CONTEXT = 8
 
 
@@ -12,7 +12,7 @@ class Detokenizer:
     def __init__(self, decode: Callable[[Sequence[int]], str], preceding: Sequence[int] = ()) -> None:
         self._decode = decode
         suffixes = (preceding[-count:] for count in range(1, _LONGEST_CONTEXT + 1))
-        whole = (suffix for suffix in suffixes if (text := decode(suffix)) and _INCOMPLETE not in text)
+        whole = (suffix for suffix in suffixes if (text := decode(suffix)) and INCOMPLETE not in text)
         self._context = list(next(whole, ()))
         self._pending: list[int] = []
 
@@ -22,7 +22,7 @@ class Detokenizer:
     def push(self, token: int) -> str:
         self._pending.append(token)
         text = self._new_text()
-        if not text or text.endswith(_INCOMPLETE):  # the next token may complete the character
+        if not text or text.endswith(INCOMPLETE):  # the next token may complete the character
             return ""
         self._context, self._pending = self._pending, []
         return text
@@ -41,6 +41,8 @@ class StopFilter:
         self.stopped = False
 
     def push(self, piece: str) -> str:
+        if not self._stops:
+            return piece
         text = self._held + piece
         # The stop that is completed first wins, so the result doesn't depend on where tokens split.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]

@@ -1,20 +1,15 @@
-"""A model's tokenizer, chat template, end tokens and sampling defaults."""
+"""A model's tokenizer, chat templates, end tokens and sampling defaults."""
 
-import json
-from collections.abc import Sequence
-from datetime import datetime
+import re
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from llama_wizard.errors import BadInputError
 from llama_wizard.files import read_model_json
 from llama_wizard.generation import Message, Sampling
+from llama_wizard.providers.reference.template import ChatTemplate
 from llama_wizard.providers.reference.tokenizer import load_tokenizer
 
 # For a model whose generation_config.json says nothing about sampling.
@@ -28,19 +23,11 @@ _SAMPLING_KEYS = {
     "repetition_penalty": float,
 }
 
-
-class _GenerationTag(Extension):
-    """Templates mark the assistant's part with {% generation %}, which matters only in training."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_from_template(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+# Byte-level tokenizers write a printable byte as its own character, and the others as those from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
 
 
 def _token_ids(value: object) -> set[int]:
@@ -80,31 +67,28 @@ class ModelText:
         )
 
     @cached_property
-    def _template_source(self) -> str | None:
-        if (file := self._folder / "chat_template.jinja").exists():
-            return file.read_text("utf-8", "replace")
-        source = self._config.get("chat_template")
-        if isinstance(source, list):
-            named = {item.get("name"): item.get("template") for item in source if isinstance(item, dict)}
-            source = named.get("default")
-        return source if isinstance(source, str) else None
+    def _templates(self) -> dict[str, ChatTemplate]:
+        listed = self._config.get("chat_template")
+        listed = listed if isinstance(listed, list) else [{"name": "default", "template": listed}]
+        sources = {str(item.get("name")): item.get("template") for item in listed if isinstance(item, dict)}
+        for name, file in (
+            ("default", "chat_template.jinja"),
+            ("tool_use", "additional_chat_templates/tool_use.jinja"),
+        ):
+            if (self._folder / file).exists():
+                sources[name] = (self._folder / file).read_text("utf-8", "replace")
+        return {name: ChatTemplate(text, self._special) for name, text in sources.items() if isinstance(text, str)}
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template_source is not None
+        return "default" in self._templates
+
+    def template(self, for_tools: bool = False) -> ChatTemplate | None:
+        return (self._templates.get("tool_use") if for_tools else None) or self._templates.get("default")
 
     @cached_property
-    def _template(self) -> jinja2.Template:
-        # A template is a stranger's code. These settings are the ones that its author tested with.
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-        )
-        sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-        helpers = {
-            "raise_exception": _raise_from_template,
-            "strftime_now": lambda form: datetime.now().strftime(form),
-        }
-        return sandbox.from_string(self._template_source or "", globals=helpers)
+    def special_tokens(self) -> dict[int, str]:
+        return {id: token.content for id, token in self.tokenizer.get_added_tokens_decoder().items() if token.special}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -115,24 +99,30 @@ class ModelText:
         return list(self.tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """A base model has no template: it continues the messages' text, joined as it is."""
-        if not self.has_chat_template:
-            return self.encode("".join(m.content + ("\n\n" if m.role == "system" else "") for m in messages))
-        turns = [{"role": message.role, "content": message.content} for message in messages]
-        try:
-            text = self._template.render(
-                messages=turns, add_generation_prompt=True, tools=None, documents=None, **self._special
-            )
-        except Exception as error:  # a template can raise whatever its expressions do
-            raise BadInputError(
-                f"The model's chat template refused these messages: {error}", "Check their roles and order."
-            ) from error
-        return self.encode(text, add_special_tokens=False)  # the template writes its own
+        if template := self.template():
+            return self.encode(template.render(messages), add_special_tokens=False)  # the template writes its own
+        return self.encode(joined(messages))
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(list(tokens), skip_special_tokens=True))
+    def decode(self, tokens: Sequence[int], keep: Collection[str] = ()) -> str:
+        """Leaves out special tokens, except those in `keep`."""
+        if keep:
+            special = self.special_tokens
+            tokens = [token for token in tokens if token not in special or special[token] in keep]
+        return str(self.tokenizer.decode(list(tokens), skip_special_tokens=not keep))
 
     def token_text(self, token: int) -> str:
         # After another token, since some decoders drop the space that starts a text.
         once, twice = (self.tokenizer.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
         return f" {once}" if twice == f"{once} {once}" else str(once)
+
+    def token_bytes(self, token: int) -> bytes | None:
+        """For a token that holds part of a character."""
+        spelling = self.tokenizer.id_to_token(token) or ""
+        if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
+            return bytes.fromhex(fallback[1])
+        return bytes(_BYTE_OF[letter] for letter in spelling) if set(spelling) <= _BYTE_OF.keys() else None
+
+
+def joined(messages: Sequence[Message]) -> str:
+    """A base model has no template: it continues the messages' text, joined as it is."""
+    return "".join(message.content + ("\n\n" if message.role == "system" else "") for message in messages)

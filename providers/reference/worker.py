@@ -6,9 +6,11 @@ import threading
 from dataclasses import dataclass
 
 from llama_wizard.errors import UserError
-from llama_wizard.providers.protocol import Sink
+from llama_wizard.generation import Chunk
+from llama_wizard.providers.protocol import Occupancy, Sink
 from llama_wizard.providers.reference.answer import Answer
-from llama_wizard.providers.reference.engine import Engine, Output
+from llama_wizard.providers.reference.continuation import Output
+from llama_wizard.providers.reference.engine import Engine
 from llama_wizard.providers.reference.scheduler import Sequence
 
 logger = logging.getLogger(__name__)
@@ -40,6 +42,11 @@ class Worker:
                 raise UserError(self.fault, "Start the model again.")
             self._inbox.put(job)
 
+    def occupancy(self) -> Occupancy:
+        scheduler, pool = self._engine.scheduler, self._engine.scheduler.pool
+        waiting = len(scheduler.waiting) + self._inbox.qsize()
+        return Occupancy(len(scheduler.running), waiting, pool.capacity - pool.free, pool.capacity)
+
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join()
@@ -50,9 +57,12 @@ class Worker:
             while self._take_jobs():
                 for sequence in [sequence for sequence, job in self._jobs.items() if job.cancelled]:
                     self._drop(sequence)
-                for output in self._engine.step():
-                    self._deliver(output)
-        except Exception as error:
+                # All are decoded before any is sent, so that a reader's thread wakes once for the whole step.
+                events = [(output.sequence, self._decode(output)) for output in self._engine.step()]
+                for sequence, event in events:
+                    if event:
+                        self._deliver(sequence, event)
+        except BaseException as error:  # a panic in a Rust library is no Exception
             logger.exception("The engine stopped.")
             fault = f"The engine stopped: {type(error).__name__}: {error}"
         with self._closing:
@@ -70,23 +80,26 @@ class Worker:
             if job is None:
                 return False
             try:
-                self._jobs[self._engine.add(job.answer.prompt, job.answer.sampling, job.answer.scores_prompt)] = job
+                prompt = job.answer.prompt
+                self._jobs[self._engine.add(prompt.tokens, prompt.sampling, prompt.scores_prompt, prompt.rules)] = job
             except Exception as error:
                 self._fail(job, error)
         return True
 
-    def _deliver(self, output: Output) -> None:
-        job = self._jobs[output.sequence]
+    def _decode(self, output: Output) -> Chunk | Exception | None:
         try:
-            if output.error:
-                raise output.error
-            chunk = job.answer.advance(output)
-            if chunk and chunk.finish_reason:
-                self._drop(output.sequence)
-            if chunk:
-                job.sink(chunk)
+            return output.error or self._jobs[output.sequence].answer.advance(output)
         except Exception as error:  # one request's failure is its own
-            self._drop(output.sequence)
+            return error
+
+    def _deliver(self, sequence: Sequence, event: Chunk | Exception) -> None:
+        job = self._jobs[sequence]
+        if isinstance(event, Exception) or event.finish_reason:
+            self._drop(sequence)
+        try:
+            job.sink(event)
+        except Exception as error:
+            self._drop(sequence)
             self._fail(job, error)
 
     def _drop(self, sequence: Sequence) -> None:

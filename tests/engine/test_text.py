@@ -35,7 +35,9 @@ def test_token_ids_are_those_of_transformers(request, model):
     assert ours.encode(MIXED) == theirs(MIXED).input_ids
     assert ours.has_chat_template == bool(theirs.chat_template)
     for chat in (CHAT, CHAT[1:2]) if ours.has_chat_template else ():
-        expected = theirs.apply_chat_template([vars(message) for message in chat], add_generation_prompt=True)
+        expected = theirs.apply_chat_template(
+            [{"role": m.role, "content": m.content} for m in chat], add_generation_prompt=True
+        )
         assert ours.encode_chat(chat) == expected.input_ids
 
 

@@ -14,11 +14,18 @@ def _allow_completions():
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory, smol_folder):
-    with serving(tmp_path_factory.mktemp("server"), SMOL, "--max-seq-len", "8k", "--max-batch-size", 2) as running:
+    with serving(tmp_path_factory.mktemp("server"), SMOL, "--max-seq-len", "8k", "--max-batch-size", 3) as running:
         yield running
 
 
 @pytest.fixture
 def client(server):
     with server.client() as opened:
+        yield opened
+
+
+@pytest.fixture
+def strict_client(server):
+    """It checks each response against the types that OpenAI generates from its specification."""
+    with server.client(_strict_response_validation=True) as opened:
         yield opened

@@ -68,6 +68,59 @@ def test_characters_of_several_tokens_stream_whole(client, tokenizer, character)
     assert both_ways(client, character * 12, max_tokens=3 * tokens)[0] == character * 3
 
 
+def test_offsets_hold_across_characters_of_several_tokens(client):
+    echoed = complete(client, "a 🦙猫 b", echo=True, logprobs=0, max_tokens=0).choices[0]
+    assert (echoed.logprobs.tokens[-1], echoed.logprobs.text_offset[-1]) == (" b", 4)
+
+
+def test_each_prompt_gets_n_choices_in_order(client):
+    answer = complete(client, [DAYS, "1, 2, 3, 4,"], max_tokens=2, n=2)
+    assert [choice.text for choice in answer.choices] == [" Thursday,", " Thursday,", " 5", " 5"]
+    assert answer.usage.prompt_tokens == complete(client, [DAYS, "1, 2, 3, 4,"], max_tokens=0).usage.prompt_tokens
+
+
+def test_best_of_returns_the_likeliest_of_its_tries(client):
+    options = {"prompt": "Once", "temperature": 1, "seed": 3, "max_tokens": 3}
+    tries, best = complete(client, n=3, logprobs=0, **options).choices, complete(client, best_of=3, **options)
+    assert [choice.text for choice in best.choices] == [max(tries, key=lambda c: c.cumulative_logprob).text]
+    assert (best.choices[0].logprobs, best.usage.completion_tokens) == (None, 9)
+    assert [c.cumulative_logprob for c in tries] == pytest.approx([sum(c.logprobs.token_logprobs) for c in tries])
+
+
+def test_tokens_can_be_banned_favoured_or_made_the_end(client, tokenizer):
+    [thursday], [comma], [cat] = (tokenizer.encode(text).ids for text in (" Thursday", ",", " cat"))
+    assert "Thursday" not in complete(client, extra_body={"bad_words": ["Thursday"]}).choices[0].text
+    assert "Thursday" not in complete(client, logit_bias={thursday: -100}).choices[0].text
+    assert complete(client, logit_bias={cat: 100}, max_tokens=2).choices[0].text == " cat cat"
+    assert both_ways(client, extra_body={"stop_token_ids": [comma]}) == (" Thursday", "stop")
+
+
+def test_min_tokens_puts_off_an_end_token_and_a_stop_string(client):
+    eager = complete(client, logit_bias={2: 100}, extra_body={"min_tokens": 3})
+    assert (eager.choices[0].text, eager.usage.completion_tokens) == (" Thursday, Friday", 4)
+    assert both_ways(client, stop=",", extra_body={"min_tokens": 2}) == (" Thursday, Friday", "stop")
+
+
+def test_beams_come_best_first_streamed_or_not(client):
+    options = {"prompt": "The best", "n": 3, "max_tokens": 4, "extra_body": {"beam_width": 3}}
+    answer = complete(client, **options)
+    totals = [choice.cumulative_logprob for choice in answer.choices]
+    assert totals == sorted(set(totals), reverse=True) and answer.usage.completion_tokens == 12
+    assert [chunk.choices[0] for chunk in complete(client, stream=True, **options)] == answer.choices
+
+
+def test_a_beam_ends_at_a_stop_string(client):
+    assert both_ways(client, stop="Friday", extra_body={"beam_width": 2, "length_penalty": 0}) == (
+        " Thursday, ",
+        "stop",
+    )
+
+
+def test_a_huge_prompt_is_refused_by_its_start(client):
+    with pytest.raises(openai.BadRequestError, match=r"has over \d+ tokens.*8192"):
+        complete(client, "word " * 1_500_000)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_long_prompt_is_refused_with_both_counts(client, stream):
     with pytest.raises(openai.BadRequestError, match=r"9000 tokens.*8192") as caught:
@@ -83,11 +136,26 @@ def test_a_long_prompt_is_refused_with_both_counts(client, stream):
         ({"prompt": [10**9]}, "ids run from 0 to 49151"),
         ({"prompt": [-1]}, "token id -1"),
         ({"prompt": 5}, "prompt: "),
+        ({"prompt": [1, "a"]}, "prompt.0.1: "),
+        ({"prompt": ["a"] * 257}, "at most 256"),
+        ({"prompt": ["a"] * 3, "n": 100}, "300 answers"),
+        ({"n": 129}, "n: .*128"),
+        ({"n": 3, "best_of": 2}, "best_of is less"),
+        ({"best_of": 2, "stream": True}, "best_of can.*t be streamed"),
+        ({"stop": list("abcdefghijklmnopq")}, "stop: .*at most 16"),
+        ({"suffix": "end"}, "not support suffix"),
+        ({"logit_bias": {"49152": 1}}, "logit_bias has token id 49152"),
+        ({"logit_bias": {"x": 1}}, "logit_bias.x: "),
+        ({"extra_body": {"stop_token_ids": [-2]}}, "stop_token_ids has token id -2"),
+        ({"extra_body": {"min_tokens": 7}}, "min_tokens is 7"),
+        ({"extra_body": {"beam_width": 4}}, "raise max_batch_size"),
+        ({"extra_body": {"beam_width": 2, "top_p": 0.5}}, "use top_p"),
+        ({"extra_body": {"beam_width": 2}, "n": 3}, "only 2 beams"),
         ({"temperature": -1}, "temperature is -1"),
         ({"max_tokens": "many"}, "max_tokens: "),
         ({"max_tokens": 10**400}, "max_tokens"),
         ({"logprobs": 99}, "from 0 to 20"),
-        ({"stop": ""}, "stop: "),
+        ({"stop": ""}, "stop.0: "),
     ],
 )
 def test_a_bad_value_is_named(client, options, reason):

@@ -1,9 +1,8 @@
-import json
 import signal
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from http.client import HTTPConnection
+from contextlib import closing
 
 import openai
 import pytest
@@ -38,16 +37,60 @@ def test_a_long_answer_does_not_hold_up_another(server, client):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_clients_that_leave_free_their_slots(server, client, stream):
-    # Left to run, these would hold both slots for minutes.
-    with ExitStack() as connections:
-        for _ in range(8):
-            connection = connections.enter_context(closing(HTTPConnection("127.0.0.1", server.port)))
-            connection.request("POST", "/v1/completions", json.dumps({**ENDLESS, **IGNORE_END, "stream": stream}))
-        server.request("/health")  # by now they have been read
-        with pytest.raises(openai.APITimeoutError):
-            complete(client.with_options(timeout=0.5), "1, 2, 3, 4,")
-    assert complete(client.with_options(timeout=20), "1, 2, 3, 4,") == " 5"
+def test_clients_that_leave_free_their_places_queued_or_running(server, stream):
+    # Left to run, these would hold every slot for minutes.
+    before = server.wait_for(answers_under_way=0)
+    body = {**ENDLESS, **IGNORE_END, "stream": stream}
+    with closing(server.send("/v1/completions", {**body, "n": 3})):
+        server.wait_for(requests_running=3)
+        with closing(server.send("/v1/completions", body)), closing(server.send("/v1/completions", body)):
+            server.wait_for(requests_waiting=2)
+        assert server.wait_for(requests_waiting=0, answers_under_way=3)["kv_blocks_used"] >= 3
+    after = server.wait_for(requests_running=0, kv_blocks_used=0)
+    assert after["answers_total cancelled"] - before["answers_total cancelled"] == 5
+
+
+def test_one_bad_prompt_of_a_batch_leaves_none_running(server):
+    assert server.request("/v1/completions", {**ENDLESS, **IGNORE_END, "prompt": ["Once", ""]})[0] == 400
+    server.wait_for(requests_running=0, answers_under_way=0)
+
+
+def patched(statements):
+    """`llama`, after these statements."""
+    return sys.executable, "-c", f"{statements}\nfrom llama_wizard.wizard.cli import main\nmain()"
+
+
+def test_a_dead_engine_fails_running_and_waiting_requests_and_health(tiny_llama, tmp_path):
+    dies_once_one_waits = patched(
+        "from llama_wizard.providers.reference.engine import Engine\n"
+        "Engine.step = lambda self: [] if len(self.scheduler.waiting) < 2 else 1 / 0"
+    )
+    with serving(tmp_path, tiny_llama, program=dies_once_one_waits, may_fail=True) as server, server.client() as client:
+        stream = client.completions.create(model="", prompt="Confidential", stream=True)
+        assert server.request("/health")[0] == 200
+        for _ in range(2):
+            status, answer = server.request("/v1/completions", {"prompt": "Hi"})
+            assert (status, answer["error"]["type"]) == (503, "server_error")
+        with pytest.raises(openai.APIError, match="engine stopped"):
+            list(stream)
+        for path in ("/health", "/v1/health", "/v2/health/live", "/v2/health/ready"):
+            status, answer = server.request(path)
+            assert status == 503 and "ZeroDivisionError" in str(answer)
+    assert "Confidential" not in server.log.read_text()
+
+
+@pytest.mark.slow
+def test_answers_that_outlast_the_drain_end_with_an_error(smol_folder, tmp_path):
+    impatient = patched("from llama_wizard.server import listener\nlistener.DRAIN_SECONDS = 0.2")
+    with serving(tmp_path, SMOL, "--max-seq-len", "8k", program=impatient) as server, server.client() as client:
+        stream = client.completions.create(**ENDLESS, extra_body=IGNORE_END, stream=True)
+        with closing(server.send("/v1/completions", ENDLESS)) as queued:
+            server.wait_for(requests_waiting=1)
+            server.process.terminate()
+            with pytest.raises(openai.APIError, match="server stopped before"):
+                list(stream)
+            assert queued.getresponse().status == 503
+        assert server.process.wait(30) == 0
 
 
 def test_a_busy_port_is_found_before_the_model_is_read(tmp_path):

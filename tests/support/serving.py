@@ -1,8 +1,9 @@
-"""A real `llama serve` process on a free loopback port."""
+"""Servers on a free loopback port: a real `llama serve` process, or the application over any provider."""
 
 import json
 import re
 import subprocess
+import threading
 import time
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -10,33 +11,68 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import openai
+import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
 
+from llama_wizard.generation import Chunk
+from llama_wizard.providers.protocol import UNKNOWN_LENGTH, ProviderInfo
+from llama_wizard.server.app import create_app
+from llama_wizard.server.config import ServerConfig
+from llama_wizard.server.listener import open_port
 from support.cli import PROGRAM, environment
 
 
 @dataclass
 class Server:
-    process: subprocess.Popen
+    process: subprocess.Popen | None
     port: int
-    log: Path
+    log: Path | None
 
-    def client(self, api_key="unused"):
+    def client(self, api_key="unused", **options):
         direct = openai.DefaultHttpxClient(trust_env=False)
         url = f"http://127.0.0.1:{self.port}/v1"
-        return openai.OpenAI(base_url=url, api_key=api_key, max_retries=0, timeout=90, http_client=direct)
+        return openai.OpenAI(base_url=url, api_key=api_key, max_retries=0, timeout=90, http_client=direct, **options)
+
+    def send(self, path, body=None, method=None, **headers):
+        """The open connection. A body that is not bytes goes as JSON."""
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=90)
+        raw = json.dumps(body) if isinstance(body, dict) else body
+        connection.request(method or ("GET" if body is None else "POST"), path, raw, headers)
+        return connection
+
+    def fetch(self, path, body=None, method=None, **headers):
+        with closing(self.send(path, body, method, **headers)) as connection:
+            response = connection.getresponse()
+            return response, response.read().decode()
 
     def request(self, path, body=None, **headers):
         """The status and JSON, for what the client would never send."""
-        with closing(HTTPConnection("127.0.0.1", self.port, timeout=90)) as connection:
-            connection.request("GET" if body is None else "POST", path, body, headers)
-            response = connection.getresponse()
-            return response.status, json.loads(response.read())
+        response, text = self.fetch(path, body, **headers)
+        return response.status, json.loads(text or "null")
+
+    def events(self, path, body):
+        response, text = self.fetch(path, body)
+        assert response.getheader("content-type") == "text/event-stream; charset=utf-8", text
+        payloads = [event.removeprefix("data: ") for event in text.split("\n\n") if event]
+        return [payload if payload == "[DONE]" else json.loads(payload) for payload in payloads]
+
+    def metrics(self):
+        samples = (s for family in text_string_to_metric_families(self.fetch("/metrics")[1]) for s in family.samples)
+        return {" ".join([s.name.removeprefix("llama_wizard_"), *s.labels.values()]): s.value for s in samples}
+
+    def wait_for(self, **expected):
+        """Until the metrics have these values."""
+        deadline = time.monotonic() + 60
+        while not expected.items() <= (metrics := self.metrics()).items():
+            assert time.monotonic() < deadline, {name: metrics[name] for name in expected}
+            time.sleep(0.01)
+        return metrics
 
 
 @contextmanager
-def serving(folder, *arguments, **variables):
+def serving(folder, *arguments, program=PROGRAM, may_fail=False, **variables):
     log = folder / "server.log"
-    command = [*PROGRAM, "serve", *map(str, arguments), "--port", "0"]
+    command = [*program, "serve", *map(str, arguments), "--port", "0"]
     env = environment(LLAMA_WIZARD_HOME=folder / "home", **variables)
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, env=env) as process:
         try:
@@ -47,4 +83,38 @@ def serving(folder, *arguments, **variables):
             yield Server(process, int(match[1]), log)
         finally:
             process.kill()
-    assert "Traceback" not in log.read_text(), log.read_text()
+    assert may_fail or not re.search("Traceback|A request failed", log.read_text()), log.read_text()
+
+
+@contextmanager
+def serving_provider(provider, key=None, **settings):
+    """In this process, and on loopback whatever `host` says."""
+    config = ServerConfig(**settings, api_key=key and "${env.UNREAD}")
+    server = uvicorn.Server(uvicorn.Config(create_app(provider, "demo", key, config), log_config=None, lifespan="off"))
+    with open_port("127.0.0.1", 0) as port:
+        thread = threading.Thread(target=server.run, args=([port],))
+        running = Server(None, port.getsockname()[1], None)
+        thread.start()
+        try:
+            yield running
+        finally:
+            server.should_exit = server.force_exit = True
+            thread.join()
+
+
+class Parrot:
+    """The least that a provider can be. It repeats a prompt, or does with the sink what it is told."""
+
+    info = ProviderInfo("acme/parrot", "a stand-in", UNKNOWN_LENGTH, True)
+
+    def __init__(self, answer=None):
+        self.requests, self.cancelled = [], []
+        self._answer = answer or (lambda request, sink: sink(Chunk(str(request.prompt), finish_reason="stop")))
+
+    def submit(self, request, sink):
+        self.requests.append(request)
+        self._answer(request, sink)
+        return lambda: self.cancelled.append(request)
+
+    def fault(self):
+        return None

@@ -1,0 +1,120 @@
+"""Admits answers up to the queue's limit, and brings their chunks from the provider's thread to the event loop."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from llama_wizard.errors import BusyError, OptionError
+from llama_wizard.generation import Chunk, Request
+from llama_wizard.providers.protocol import Provider
+from llama_wizard.server.metrics import Metrics
+
+Event = Chunk | Exception
+
+
+@dataclass
+class _Progress:
+    first_token_at: float | None = None
+    tokens: int = 0
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One HTTP request's answers. Their events wait here, so a slow reader holds up nobody."""
+
+    requests: list[Request]
+    unfinished: dict[int, _Progress]
+    started: float = field(default_factory=time.perf_counter)
+    events: list[tuple[int, Event]] = field(default_factory=list)
+    arrived: asyncio.Event = field(default_factory=asyncio.Event)
+    cancels: list[Callable[[], None]] = field(default_factory=list)
+    is_closed: bool = False
+
+    async def take(self) -> list[tuple[int, Event]]:
+        await self.arrived.wait()
+        self.arrived.clear()
+        events, self.events = self.events, []
+        return events
+
+
+class Dispatcher:
+    """Only `submit` may be called off the event loop."""
+
+    def __init__(self, provider: Provider, max_queue: int) -> None:
+        self.provider = provider
+        self.metrics = Metrics(provider, lambda: self._under_way)
+        self._capacity = max_queue + (provider.info.max_batch_size or 1)
+        self._under_way = 0
+        self._inbox: deque[tuple[Ticket, int, Event]] = deque()
+        self._is_waking = False
+
+    def admit(self, requests: list[Request]) -> Ticket:
+        if len(requests) > self._capacity:
+            problem = f"The request has {len(requests)} answers, and this server holds {self._capacity} at once."
+            raise OptionError("n", problem, "Split the request, or raise max_queue.")
+        if self._under_way + len(requests) > self._capacity:
+            self.metrics.answers.labels("refused").inc(len(requests))
+            raise BusyError("The queue is full (max_queue).", "Try again shortly.")
+        self._under_way += len(requests)
+        return Ticket(requests, {index: _Progress() for index in range(len(requests))})
+
+    def submit(self, ticket: Ticket, loop: asyncio.AbstractEventLoop) -> None:
+        for index, request in enumerate(ticket.requests):
+            cancel = self.provider.submit(request, partial(self._post, loop, ticket, index))
+            ticket.cancels.append(cancel)
+            if ticket.is_closed:  # meanwhile, and perhaps too early to see this one
+                cancel()
+                return
+
+    def close(self, ticket: Ticket, outcome: str) -> None:
+        """Cancels what is unfinished."""
+        ticket.is_closed = True
+        for cancel in ticket.cancels:
+            cancel()
+        for index in list(ticket.unfinished):
+            self._finish(ticket, index, outcome)
+
+    def _post(self, loop: asyncio.AbstractEventLoop, ticket: Ticket, index: int, event: Event) -> None:
+        """Waking the loop takes a system call, so the chunks of one step share one."""
+        self._inbox.append((ticket, index, event))
+        if not self._is_waking:
+            self._is_waking = True
+            loop.call_soon_threadsafe(self._sort_inbox)
+
+    def _sort_inbox(self) -> None:
+        self._is_waking = False
+        while self._inbox:
+            ticket, index, event = self._inbox.popleft()
+            if index not in ticket.unfinished:
+                continue
+            ticket.events.append((index, event))
+            ticket.arrived.set()
+            if isinstance(event, Exception):
+                self.close(ticket, "error")
+            else:
+                self._record(ticket, index, event)
+
+    def _record(self, ticket: Ticket, index: int, chunk: Chunk) -> None:
+        metrics, progress, now = self.metrics, ticket.unfinished[index], time.perf_counter()
+        # Not every provider counts tokens as they come, so the usage makes up the difference.
+        count = max(chunk.usage.completion_tokens - progress.tokens, 0) if chunk.usage else chunk.token_count
+        metrics.generated_tokens.inc(count)
+        progress.tokens += count
+        if progress.first_token_at is None:
+            progress.first_token_at = now
+            metrics.first_token.observe(now - ticket.started)
+        elif chunk.finish_reason and progress.tokens > 1 and now > progress.first_token_at:
+            metrics.token_rate.observe((progress.tokens - 1) / (now - progress.first_token_at))
+        if chunk.usage:
+            metrics.prompt_tokens.inc(chunk.usage.prompt_tokens)
+            metrics.cached_tokens.inc(chunk.usage.cached_tokens)
+        if chunk.finish_reason:
+            self._finish(ticket, index, chunk.finish_reason)
+
+    def _finish(self, ticket: Ticket, index: int, outcome: str) -> None:
+        del ticket.unfinished[index]
+        self._under_way -= 1
+        self.metrics.answers.labels(outcome).inc()
