@@ -11,6 +11,7 @@ Granularity = Literal["row", "tensor", "block", "group"]
 BITS: dict[Format, int] = {"e4m3": 8, "e5m2": 8, "int8": 8, "int4": 4, "bf16": 16, "fp16": 16, "fp32": 32}
 BLOCK_SIZE = 128
 GROUP_SIZES = (32, 64, 128, 256)
+SMALLEST_GROUP = 16  # that a checkpoint may bring
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Scheme:
     format: Format
     granularity: Granularity = "row"
     group_size: int = 0  # columns that share a scale, when the granularity is "group"
+    has_zeros: bool = False  # each scale has a zero point
 
     @property
     def is_fp8(self) -> bool:
@@ -31,9 +33,12 @@ class Scheme:
         return {"block": BLOCK_SIZE, "group": self.group_size}.get(self.granularity, columns)
 
     def __str__(self) -> str:
+        if not self.is_quantized:
+            return self.format
+        scales = f"groups of {self.group_size}" if self.granularity == "group" else f"by {self.granularity}"
         if self.is_fp8:
-            return f"fp8 ({self.format} by {self.granularity})"
-        return f"{self.format} (groups of {self.group_size})" if self.is_quantized else self.format
+            return f"fp8 ({self.format} {scales})"
+        return f"{self.format} ({scales}{', with zero points' * self.has_zeros})"
 
 
 DEFAULT_INT8 = Scheme("int8", "group", 64)

@@ -1,9 +1,10 @@
 """From the provider's config to its loaded models and their text handling."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llama_wizard import hub
+from llama_wizard.architecture import read_spec
 from llama_wizard.errors import BadInputError
 from llama_wizard.providers.protocol import Reporter
 from llama_wizard.providers.reference.config import ReferenceConfig
@@ -27,9 +28,12 @@ def engine_settings(config: ReferenceConfig, folder: Path) -> Settings:
     return Settings(
         limits=Limits(config.context_length(folder), config.max_batch_size),
         scheme=config.quantization.scheme(),
+        auto=config.quantization.type == "auto",
         device=config.device,
         kv_cache_format=config.kv_cache_format(),
         threads=config.threads,
+        adapter=hub.fetch_adapter(config.adapter) if config.adapter else None,
+        trust_remote_code=config.trust_remote_code,
     )
 
 
@@ -38,8 +42,9 @@ def _summary(loaded: LoadedModel, draft: LoadedModel | None) -> str:
     models = [loaded, draft] if draft else [loaded]
     threads = f" ({loaded.threads} thread{'s' * (loaded.threads > 1)})" if backend.device.type == "cpu" else ""
     cache_format = loaded.model.cache.format.replace("e4m3", "fp8")
+    kernel = backend.kernel_name(scheme) + (" under transformers" if loaded.model.spec.fallback else "")
     return (
-        f"device {backend.device}{threads} | kernel {backend.kernel_name(scheme)} | quantization {scheme} | "
+        f"device {backend.device}{threads} | kernel {kernel} | quantization {scheme} | "
         f"memory {format_bytes(sum(model.weights_bytes for model in models))} weights"
         f"{' with the draft' if draft else ''} + up to "
         f"{format_bytes(sum(model.kv_cache_bytes for model in models))} {cache_format} KV cache"
@@ -54,13 +59,25 @@ def _load_draft(name: str, text: ModelText, settings: Settings, reporter: Report
             f"draft_model {name} has a different vocabulary from the model.",
             "Choose a smaller model of the same family.",
         )
+    settings = replace(settings, adapter=None, trust_remote_code=False)  # both were given for the model alone
     return load_model(name, folder, settings, reporter.warn, reporter.progress)
 
 
-def assemble(config: ReferenceConfig, reporter: Reporter) -> Parts:
-    choose_device(config.device, warn=lambda message: None)  # an unusable one fails before the download
+def fetch_checked(config: ReferenceConfig, reporter: Reporter) -> Path:
+    """The model's folder. What only torch or transformers can tell is wrong fails before the download."""
+    choose_device(config.device, warn=lambda message: None)
+    config.check()
+    folder = hub.fetch_config(config.model, config.revision)
+    if read_spec(folder, config.model).fallback:
+        from llama_wizard.providers.reference.fallback.skeleton import require_known
+
+        require_known(config.model, folder, config.trust_remote_code)
     config.download(reporter)
-    folder = hub.fetch(config.model, config.revision)
+    return hub.fetch(config.model, config.revision)
+
+
+def assemble(config: ReferenceConfig, reporter: Reporter) -> Parts:
+    folder = fetch_checked(config, reporter)
     settings, text = engine_settings(config, folder), ModelText(folder)
     loaded = load_model(config.model, folder, settings, reporter.warn, reporter.progress)
     draft = _load_draft(config.draft_model, text, settings, reporter) if config.draft_model else None

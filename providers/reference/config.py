@@ -9,6 +9,10 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from llama_wizard import hub
 from llama_wizard.architecture import read_spec
+from llama_wizard.architecture.foreign import has_own_code
+from llama_wizard.checkpoint import read_config
+from llama_wizard.checkpoint.adapter import read_adapter_config
+from llama_wizard.checkpoint.inventory import take_inventory
 from llama_wizard.errors import BadInputError
 from llama_wizard.model_names import catalogue_entry
 from llama_wizard.providers.coercion import OPTIONAL, WHOLE, ModelName, Text, keyword, one_of
@@ -50,6 +54,10 @@ class ReferenceConfig(ProviderConfig):
         one_of("auto", "fp16", "bf16", "fp8", float16="fp16", bfloat16="bf16", e4m3="fp8", fp8_e4m3="fp8"),
     ] = Field("auto", description="auto, fp16, bf16 or fp8. fp8 halves the cache and is less exact.")
     revision: Annotated[Text | None, OPTIONAL] = Field(None, description="A Hub branch, tag or commit.")
+    adapter: Annotated[ModelName | None, OPTIONAL] = Field(
+        None, description="A PEFT LoRA adapter, as a folder or a Hub id, to merge before quantizing."
+    )
+    trust_remote_code: bool = Field(False, description="Run the Python code in the model's repository.")
     speculation: Annotated[
         Literal["auto", "none"], one_of("auto", "none", on="auto", true="auto", off="none", false="none")
     ] = Field("auto", description="auto guesses tokens ahead when that is faster; none never does.")
@@ -80,18 +88,28 @@ class ReferenceConfig(ProviderConfig):
         return self.max_seq_len or min(DEFAULT_CONTEXT, context)
 
     def context_length(self, folder: Path) -> int:
-        return self.length_within(read_spec(folder, self.model).context)
+        spec = read_spec(folder, self.model)
+        length = self.length_within(spec.context)
+        return length if self.max_seq_len else min(length, spec.short_context)
 
     def check(self) -> None:
         if entry := catalogue_entry(self.model):
             self.length_within(entry.context)
-        self.context_length(hub.fetch_config(self.model, self.revision))
+        folder = hub.fetch_config(self.model, self.revision)
+        self.context_length(folder)
+        take_inventory(folder, self.model, {})  # refuses a quantization that we don't read
+        if self.adapter and (adapter := hub.find_adapter(self.adapter)):
+            read_adapter_config(adapter)
         if self.draft_model:
             with suppress(hub.ModelUnreachableError):
                 read_spec(hub.fetch_config(self.draft_model), self.draft_model)
 
     def download(self, reporter: Reporter) -> None:
         self.check()
-        hub.fetch(self.model, self.revision, reporter.progress)
+        if self.adapter:
+            read_adapter_config(hub.fetch_adapter(self.adapter, reporter.progress))
+        folder = hub.fetch(self.model, self.revision, reporter.progress)
+        if self.trust_remote_code and has_own_code(read_config(folder, self.model)):
+            hub.fetch_code(self.model, folder, reporter.progress)
         if self.draft_model:
             hub.fetch(self.draft_model, progress=reporter.progress)

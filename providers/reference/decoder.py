@@ -1,5 +1,6 @@
 """The transformer, written once for every architecture and every back end."""
 
+import functools
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -18,6 +19,12 @@ class Linear:
     columns: int
     arrays: dict[str, Tensor]  # as the back end packed them
     bias: Tensor | None
+    # These two matter only where activations are held in FP8.
+    input_scale: float | None = None  # calibrated, in place of a scale for each token
+    input_ceiling: float | None = None  # caps the maximum from which a token's scale is found
+
+
+Fused = Linear | tuple[Linear, ...]  # several, side by side, when their rows can't share one matrix
 
 
 @dataclass(frozen=True)
@@ -27,13 +34,30 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class Attention:
+    index: int  # the layer in the cache
+    cos: Tensor  # [position, rotated dimensions / 2]
+    sin: Tensor
+    scale: float  # on the scores
+    window: int | None = None  # how many tokens each one sees, itself included
+    query_norm: Norm | None = None  # RMS over a head, before rotation
+    key_norm: Norm | None = None
+    key_scales: Tensor | None = None  # float32 [kv_heads]: an FP8 cache holds keys divided by these
+    value_scales: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Layer:
     attention_norm: Norm
-    qkv: Linear
+    qkv: Fused
+    attention: Attention
     attention_output: Linear
     mlp_norm: Norm
-    up: Linear
+    up: Fused
     down: Linear
+    # On each branch's result, before it joins the residual stream.
+    attention_result_norm: Norm | None = None
+    mlp_result_norm: Norm | None = None
 
 
 @dataclass(frozen=True)
@@ -45,26 +69,42 @@ class Weights:
 
 
 class Ops(Protocol[Rows]):
-    def norm(self, x: Rows, norm: Norm) -> Rows: ...
+    def norm(self, x: Rows, norm: Norm, residual: Rows | None = None) -> Rows: ...
 
     def linear(self, x: Rows, layer: Linear, residual: Rows | None = None) -> Rows: ...
 
+    def join(self, left: Rows, right: Rows) -> Rows:
+        """Each row of `left`, followed by that of `right`."""
+
     def activate(self, x: Rows) -> Rows: ...
 
-    def attend(self, qkv: Rows, layer: int) -> Rows:
+    def attend(self, qkv: Rows, attention: Attention) -> Rows:
         """Rotates q and k, adds k and v to the cache, and attends causally."""
 
     def select(self, x: Rows) -> Rows:
         """Keeps the rows whose logits are wanted."""
 
 
+def _project(ops: Ops[Rows], x: Rows, fused: Fused) -> Rows:
+    parts = fused if isinstance(fused, tuple) else (fused,)
+    return functools.reduce(ops.join, [ops.linear(x, part) for part in parts])
+
+
+def _add_branch(ops: Ops[Rows], x: Rows, layer: Linear, norm: Norm | None, residual: Rows) -> Rows:
+    return ops.norm(ops.linear(x, layer), norm, residual) if norm else ops.linear(x, layer, residual)
+
+
+def decode_layer(ops: Ops[Rows], spec: ModelSpec, layer: Layer, x: Rows, is_last: bool = False) -> Rows:
+    attended = ops.attend(_project(ops, ops.norm(x, layer.attention_norm), layer.qkv), layer.attention)
+    if is_last:  # the cache is complete, so the other rows have done their work
+        x, attended = ops.select(x), ops.select(attended)
+    mixed = _add_branch(ops, attended, layer.attention_output, layer.attention_result_norm, x)
+    hidden = _project(ops, ops.norm(x if spec.parallel_residual else mixed, layer.mlp_norm), layer.up)
+    return _add_branch(ops, ops.activate(hidden), layer.down, layer.mlp_result_norm, mixed)
+
+
 def decode(ops: Ops[Rows], spec: ModelSpec, weights: Weights, x: Rows) -> Rows:
-    """From embeddings to logits."""
+    """From embeddings, already multiplied by `spec.embedding_scale`, to logits."""
     for index, layer in enumerate(weights.layers):
-        attended = ops.attend(ops.linear(ops.norm(x, layer.attention_norm), layer.qkv), index)
-        if index == spec.layers - 1:  # the cache is complete, so the other rows have done their work
-            x, attended = ops.select(x), ops.select(attended)
-        mixed = ops.linear(attended, layer.attention_output, residual=x)
-        hidden = ops.linear(ops.norm(x if spec.parallel_residual else mixed, layer.mlp_norm), layer.up)
-        x = ops.linear(ops.activate(hidden), layer.down, residual=mixed)
+        x = decode_layer(ops, spec, layer, x, is_last=index == spec.layers - 1)
     return ops.linear(ops.norm(x, weights.final_norm), weights.head)

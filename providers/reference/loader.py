@@ -1,181 +1,175 @@
-"""Builds the decoder's weights from a checkpoint, strictly, holding one source tensor at a time."""
+"""Builds the decoder's weights from a checkpoint, holding one source tensor at a time."""
 
-import math
-import mmap
-import re
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from llama_wizard import checkpoint
-from llama_wizard.architecture import ModelSpec
-from llama_wizard.checkpoint import FETCH_AGAIN, StoredTensor
-from llama_wizard.errors import BadInputError
+from llama_wizard.architecture import Rope
+from llama_wizard.checkpoint.inventory import Holding, StoredNorm
+from llama_wizard.checkpoint.matrices import StoredMatrix
+from llama_wizard.checkpoint.stored import StoredTensor
 from llama_wizard.hub import Progress
-from llama_wizard.providers.reference.decoder import Layer, Linear, Norm, Weights
-from llama_wizard.providers.reference.kernels.choose import Choice
-from llama_wizard.providers.reference.pages import untouched
-from llama_wizard.providers.reference.quantize import DTYPES, join_rows, peak_of, quantize
+from llama_wizard.providers.reference.decoder import Attention, Fused, Layer, Linear, Norm, Weights
+from llama_wizard.providers.reference.formats.meta import halves_order
+from llama_wizard.providers.reference.formats.opened import Checkpoint
+from llama_wizard.providers.reference.kernels.interface import Backend
+from llama_wizard.providers.reference.quantize import join_rows
+from llama_wizard.providers.reference.rope import rotary_tables
 from llama_wizard.schemes import Scheme
-
-# Older checkpoints store these, though they follow from the config.
-_DERIVED = re.compile(r"\.(rotary_emb\.inv_freq|attention\.bias|attention\.masked_bias)$")
 
 Packed = dict[str, dict[str, Tensor]]  # each matrix's arrays, by its name
 
 
 @dataclass(frozen=True)
-class _MatrixPlan:
-    name: str
+class _Plan:
+    """Stored matrices that become one, each with the order to take its rows in."""
+
     scheme: Scheme
-    parts: list[StoredTensor]
-    biases: list[StoredTensor]
-    row_order: Tensor | None = None
+    column_order: Tensor | None
+    parts: list[tuple[StoredMatrix, Tensor | None]] = field(default_factory=list)
 
+    @property
+    def name(self) -> str:
+        return self.parts[0][0].name
 
-_NormPlan = tuple[StoredTensor, StoredTensor | None]
+    @property
+    def stored_bytes(self) -> int:
+        return sum(part.weight.size for part, _ in self.parts)
 
-
-def _dtype(tensor: StoredTensor) -> torch.dtype:
-    return DTYPES[checkpoint.FLOAT_FORMATS[tensor.dtype]]
-
-
-def _require_finite(values: Tensor, tensor: StoredTensor, scheme: Scheme | None = None) -> None:
-    peak = peak_of(values)
-    if not math.isfinite(peak):
-        raise BadInputError(f"In {tensor.file}, {tensor.name} holds NaN or infinity.", FETCH_AGAIN)
-    if scheme and scheme.format == "fp16" and peak > torch.finfo(torch.float16).max:
-        raise BadInputError(f"{tensor.name} holds {peak:g}, too large for fp16.", "Use `--quantization bf16`.")
-
-
-def _read(tensor: StoredTensor, scheme: Scheme | None = None) -> Tensor:
-    # Read, not mapped, and into pages of its own: neither the file nor the heap keeps it resident.
-    raw = untouched((tensor.size,), torch.uint8, huge=True)
-    with tensor.file.open("rb") as file:
-        file.seek(tensor.offset)
-        if file.readinto(raw.numpy().data) != tensor.size:
-            raise BadInputError(f"{tensor.file} was cut short while {tensor.name} was read.", FETCH_AGAIN)
-    values = raw.view(_dtype(tensor)).view(tensor.shape)
-    _require_finite(values, tensor, scheme)
-    return values
-
-
-def _map(tensor: StoredTensor) -> Tensor:
-    if tensor.offset % _dtype(tensor).itemsize:
-        return _read(tensor)
-    skipped = tensor.offset % mmap.ALLOCATIONGRANULARITY
-    with tensor.file.open("rb") as file:
-        pages = mmap.mmap(file.fileno(), skipped + tensor.size, access=mmap.ACCESS_COPY, offset=tensor.offset - skipped)
-    return torch.frombuffer(pages, dtype=_dtype(tensor), offset=skipped).view(tensor.shape)
+    def admits(self, scheme: Scheme, column_order: Tensor | None) -> bool:
+        if self.column_order is None or column_order is None:
+            return scheme == self.scheme and self.column_order is column_order
+        return scheme == self.scheme and torch.equal(self.column_order, column_order)
 
 
 class Loader:
-    """Checks every name and shape on construction, before any weight is read."""
+    """`length` is the most positions that will be run."""
 
-    def __init__(self, folder: Path, spec: ModelSpec, stored: dict[str, StoredTensor], choice: Choice) -> None:
-        self._folder, self._spec, self._choice = folder, spec, choice
-        self._unclaimed = dict(stored)
-        names = spec.names
-        self._embedding = self._claim(f"{names.embedding}.weight", spec.vocab_size, spec.hidden_size)
-        self._layers = [self._plan_layer(f"{names.layer}.{index}") for index in range(spec.layers)]
-        self._final_norm = self._plan_norm(names.final_norm)
-        # A head in the file wins over a config that says it is tied.
-        head = next((name for name in names.heads if f"{name}.weight" in stored), None)
-        if head is None and spec.tied_head:
-            self._head = _MatrixPlan("head", choice.head, [self._embedding], [])
-        else:
-            weight = self._claim(f"{head or names.heads[0]}.weight", spec.vocab_size, spec.hidden_size)
-            self._head = _MatrixPlan("head", choice.head, [weight], [])
-        for name, tensor in self._unclaimed.items():
-            if not _DERIVED.search(name):
-                raise BadInputError(
-                    f"{tensor.file} holds {name}, which the model in config.json has no place for.",
-                    "Ignoring it could give wrong answers. Check that the config belongs to these weights.",
-                )
-
-    def _claim(self, name: str, *shape: int) -> StoredTensor:
-        tensor = self._unclaimed.pop(name, None)
-        if tensor is None:
-            raise BadInputError(f"The checkpoint in {self._folder} has no tensor {name}.", FETCH_AGAIN)
-        if tensor.dtype not in checkpoint.FLOAT_FORMATS:
-            raise BadInputError(
-                f"In {tensor.file}, {name} is {tensor.dtype}; this version reads BF16, F16 and F32.",
-                "Use the original model: it is quantized as it loads.",
-            )
-        if tensor.shape != shape:
-            raise BadInputError(
-                f"In {tensor.file}, {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}.",
-                "Check that the config belongs to these weights.",
-            )
-        return tensor
-
-    def _plan_norm(self, name: str) -> _NormPlan:
-        size, has_bias = self._spec.hidden_size, self._spec.norm == "layer"
-        return self._claim(f"{name}.weight", size), self._claim(f"{name}.bias", size) if has_bias else None
-
-    def _plan_layer(self, prefix: str) -> tuple[list[_NormPlan], list[_MatrixPlan]]:
-        spec, names = self._spec, self._spec.names
-
-        def plan(
-            modules: tuple[str, ...],
-            rows: list[int],
-            columns: int,
-            has_bias: bool,
-            order: Tensor | None = None,
-        ) -> _MatrixPlan:
-            sizes = list(zip(modules, rows if len(modules) > 1 else [sum(rows)], strict=True))
-            parts = [self._claim(f"{prefix}.{module}.weight", count, columns) for module, count in sizes]
-            biases = [self._claim(f"{prefix}.{module}.bias", count) for module, count in sizes if has_bias]
-            return _MatrixPlan(f"{prefix}.{modules[0]}", self._choice.scheme, parts, biases, order)
-
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        order = None
-        if names.qkv_by_head:
-            order = torch.arange(3 * queries).view(spec.heads, 3, spec.head_dim).transpose(0, 1).flatten()
-        norms = [self._plan_norm(f"{prefix}.{name}") for name in (names.attention_norm, names.mlp_norm)]
-        return norms, [
-            plan(names.qkv, [queries, keys, keys], spec.hidden_size, spec.attention_bias, order),
-            plan((names.attention_output,), [spec.hidden_size], queries, spec.attention_bias),
-            plan(names.up, [spec.intermediate_size] * (1 + spec.gated), spec.hidden_size, spec.mlp_bias),
-            plan((names.down,), [spec.hidden_size], spec.intermediate_size, spec.mlp_bias),
+    def __init__(self, checkpoint: Checkpoint, holding: Holding, backend: Backend, length: int) -> None:
+        self._checkpoint, self._holding, self._backend, self._length = checkpoint, holding, backend, length
+        self._spec, self._model = checkpoint.spec, checkpoint.model
+        self._tables: dict[Rope, tuple[Tensor, Tensor]] = {}
+        orders = self._qkv_orders()
+        self._layers = [
+            [self._plan(each.qkv, orders), *map(self._plan, ([each.attention_output], each.up, [each.down]))]
+            for each in self._model.layers
         ]
+        (self._head,) = self._plan([self._model.head])
+
+    def _qkv_orders(self) -> list[Tensor]:
+        """For the first of the stored parts: what makes their rows all q, then k, then v, rotated by halves."""
+        spec = self._spec
+        if spec.names.qkv_by_head:
+            return [torch.arange(3 * spec.heads * spec.head_dim).view(spec.heads, 3, -1).transpose(0, 1).flatten()]
+        if spec.names.adjacent_pairs:
+            return [halves_order(heads, spec.head_dim, spec.rope.dimensions) for heads in (spec.heads, spec.kv_heads)]
+        return []
+
+    def _plan(self, matrices: list[StoredMatrix], row_orders: list[Tensor] | None = None) -> list[_Plan]:
+        plans: list[_Plan] = []
+        orders = iter(row_orders or ())
+        for matrix in matrices:
+            scheme = self._holding.scheme_of(matrix, is_head=matrix is self._model.head)
+            column_order = self._checkpoint.column_order(matrix, scheme)
+            if not plans or not plans[-1].admits(scheme, column_order):
+                plans.append(_Plan(scheme, column_order))
+            plans[-1].parts.append((matrix, next(orders, None)))
+        return plans
+
+    def _pack(self, plan: _Plan, threads: Executor | None) -> dict[str, Tensor]:
+        matrices = ((self._checkpoint.matrix(part, plan.scheme, threads), order) for part, order in plan.parts)
+        matrix = join_rows([each if order is None else each.take_rows(order) for each, order in matrices])
+        return self._backend.pack(matrix)
 
     def pack_matrices(self, threads: Executor, progress: Progress) -> Iterator[tuple[str, dict[str, Tensor]]]:
-        if self._embedding not in self._head.parts:
-            _read(self._embedding)  # only to check it
+        if self._model.embedding is not self._model.head.weight:
+            self._checkpoint.values(self._model.embedding)  # only to check it
         # The largest first, while nothing else is held.
-        plans = [self._head, *(plan for _, matrices in self._layers for plan in matrices)]
-        done, total = 0, sum(part.size for plan in plans for part in plan.parts)
-        task = "Quantizing" if self._choice.scheme.is_quantized else "Loading"
+        plans = [self._head, *(plan for layer in self._layers for fused in layer for plan in fused)]
+        done, total = 0, sum(plan.stored_bytes for plan in plans)
+        task = "Quantizing" if self._holding.scheme.is_quantized and not self._holding.as_stored else "Loading"
         for plan in plans:
             progress(task, done, total)
-            matrix = join_rows([quantize(_read(part, plan.scheme), plan.scheme, threads) for part in plan.parts])
-            if plan.row_order is not None:
-                matrix = matrix.take_rows(plan.row_order)
-            yield plan.name, self._choice.backend.pack(matrix)
-            done += sum(part.size for part in plan.parts)
+            yield plan.name, self._pack(plan, threads)
+            done += plan.stored_bytes
         progress(task, done, total)
 
+    def _vector(self, tensor: StoredTensor) -> Tensor:
+        return self._checkpoint.values(tensor).to(self._backend.device, torch.float32, copy=True)
+
+    def _norm(self, stored: StoredNorm) -> Norm:
+        weight = self._vector(stored[0])
+        return Norm(weight + 1 if self._spec.names.norms_from_zero else weight, stored[1] and self._vector(stored[1]))
+
+    def _linear(self, plan: _Plan, packed: Packed | None) -> Linear:
+        def bias_of(part: StoredMatrix, order: Tensor | None) -> Tensor:
+            values = self._vector(part.bias) if part.bias else torch.zeros(part.rows, device=self._backend.device)
+            return values if order is None else values[order]
+
+        parts = [part for part, _ in plan.parts]
+        scales = [float(self._checkpoint.scales(part.input_scale)) for part in parts if part.input_scale]
+        # The parts share their input, so the largest scale serves them all. Only FP8's are of use to FP8.
+        is_static = len(scales) == len(parts) and all(part.scheme.is_fp8 for part in parts)
+        return Linear(
+            plan.scheme,
+            sum(part.rows for part in parts),
+            parts[0].columns,
+            self._pack(plan, None) if packed is None else packed[plan.name],
+            torch.cat([bias_of(*each) for each in plan.parts]) if any(part.bias for part in parts) else None,
+            max(scales) if is_static else None,
+            self._checkpoint.inventory.quantization.input_ceiling,
+        )
+
+    def _attention(self, index: int, head_norms: list[Norm]) -> Attention:
+        def by_head(tensor: StoredTensor | None) -> Tensor | None:
+            return tensor and self._checkpoint.scales(tensor).expand(spec.kv_heads).contiguous().to(device)
+
+        spec, device, scales = self._spec, self._backend.device, self._model.layers[index].scales
+        if scales.query:
+            self._checkpoint.scales(scales.query)  # only to check it: queries are never held in FP8
+        is_windowed = index in spec.windowed_layers
+        rope = spec.window_rope if is_windowed and spec.window_rope else spec.rope
+        if rope not in self._tables:
+            cos, sin = rotary_tables(rope, self._length)
+            self._tables[rope] = cos.to(device), sin.to(device)
+        query_norm, key_norm = head_norms or (None, None)
+        return Attention(
+            index,
+            *self._tables[rope],
+            scale=spec.score_scale or spec.head_dim**-0.5,
+            window=spec.window if is_windowed else None,
+            query_norm=query_norm,
+            key_norm=key_norm,
+            key_scales=by_head(scales.key),
+            value_scales=by_head(scales.value),
+        )
+
+    def layer(self, index: int, packed: Packed | None = None) -> Layer:
+        """Without `packed`, its matrices are read now."""
+
+        def fused(linears: list[Linear]) -> Fused:
+            return linears[0] if len(linears) == 1 else tuple(linears)
+
+        names = self._spec.names
+        norms = {name: self._norm(stored) for name, stored in self._model.layers[index].norms.items()}
+        qkv, (output,), up, (down,) = ([self._linear(plan, packed) for plan in plans] for plans in self._layers[index])
+        after_attention, after_mlp = [norms[name] for name in names.result_norms] or (None, None)
+        return Layer(
+            attention_norm=norms[names.attention_norm],
+            qkv=fused(qkv),
+            attention=self._attention(index, [norms[name] for name in names.head_norms]),
+            attention_output=output,
+            mlp_norm=norms[names.mlp_norm],
+            up=fused(up),
+            down=down,
+            attention_result_norm=after_attention,
+            mlp_result_norm=after_mlp,
+        )
+
     def assemble(self, packed: Packed) -> Weights:
-        def vector(tensor: StoredTensor) -> Tensor:
-            return _read(tensor).to(self._choice.backend.device, torch.float32, copy=True)
-
-        def norm(plan: _NormPlan) -> Norm:
-            return Norm(vector(plan[0]), vector(plan[1]) if plan[1] else None)
-
-        def linear(plan: _MatrixPlan) -> Linear:
-            bias = torch.cat([vector(part) for part in plan.biases]) if plan.biases else None
-            if bias is not None and plan.row_order is not None:
-                bias = bias[plan.row_order]
-            rows = sum(part.shape[0] for part in plan.parts)
-            return Linear(plan.scheme, rows, plan.parts[0].shape[1], packed[plan.name], bias)
-
-        layers = [
-            Layer(norm(first), linear(qkv), linear(output), norm(second), linear(up), linear(down))
-            for (first, second), (qkv, output, up, down) in self._layers
-        ]
-        return Weights(_map(self._embedding), layers, norm(self._final_norm), linear(self._head))
+        layers = [self.layer(index, packed) for index in range(self._spec.layers)]
+        final_norm, head = self._norm(self._model.final_norm), self._linear(self._head, packed)
+        return Weights(self._checkpoint.mapped(self._model.embedding), layers, final_norm, head)

@@ -3,20 +3,24 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from llama_wizard import hub
+from llama_wizard.checkpoint.inventory import take_inventory
 from llama_wizard.providers.protocol import Reporter
 from llama_wizard.providers.reference.assembly import engine_settings
 from llama_wizard.providers.reference.batch import Batch, Span
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.scheduler import Limits
-from llama_wizard.providers.reference.startup import LoadedModel, load_model
+from llama_wizard.providers.reference.startup import LoadedModel, Settings, load_model
 from llama_wizard.providers.reference.text import ModelText
 
 MOST_TOKENS = 1024
+
+Variant = tuple[str, Path, Settings]  # a model's name and folder, and how to load it
 
 
 @dataclass(frozen=True)
@@ -39,16 +43,22 @@ def _logprobs(loaded: LoadedModel, limits: Limits, tokens: list[int]) -> Iterato
 
 
 def measure(config: ReferenceConfig, tokens: list[int], reporter: Reporter) -> Quality:
-    """The reference keeps the stored weights and a float32 KV cache. One model is held at a time."""
     folder = hub.fetch(config.model, config.revision)
-    settings = engine_settings(config, folder)
-    limits = Limits(min(settings.limits.max_seq_len, MOST_TOKENS, len(tokens)), 1)
+    if take_inventory(folder, config.model, {}).quantization.method:
+        reporter.warn(f"{config.model} is stored quantized, so accuracy is measured against that, not its original.")
+    variant = (config.model, folder, engine_settings(config, folder))
+    return compare(variant, variant, tokens, reporter)
+
+
+def compare(original: Variant, candidate: Variant, tokens: list[int], reporter: Reporter) -> Quality:
+    """The original keeps its stored weights and a float32 KV cache. One model is held at a time."""
+    exact = (*original[:2], replace(original[2], scheme=None, kv_cache_format="fp32"))
+    limits = Limits(min(candidate[2].limits.max_seq_len, MOST_TOKENS, len(tokens)), 1)
     inputs, targets = tokens[: limits.max_seq_len - 1], torch.tensor(tokens[1 : limits.max_seq_len])
-    settings = replace(settings, limits=limits)
 
     results = []
-    for variant in (replace(settings, scheme=None, kv_cache_format="fp32"), settings):
-        loaded = load_model(config.model, folder, variant, reporter.warn, reporter.progress)
+    for name, folder, settings in (exact, candidate):
+        loaded = load_model(name, folder, replace(settings, limits=limits), reporter.warn, reporter.progress)
         results.append(torch.cat(list(_logprobs(loaded, limits, inputs))))
         del loaded
     reference, ours = results

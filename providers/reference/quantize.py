@@ -1,14 +1,14 @@
 """The one internal form of a matrix, and quantization into it."""
 
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from llama_wizard.memory import round_up
-from llama_wizard.schemes import BLOCK_SIZE, Format, Scheme
+from llama_wizard.schemes import BITS, BLOCK_SIZE, Format, Scheme
 
 DTYPES: dict[Format, torch.dtype] = {
     "e4m3": torch.float8_e4m3fn,
@@ -27,30 +27,46 @@ _SLICE_ELEMENTS = 2**18  # float32 copies of this size stay in the processor's c
 
 @dataclass(frozen=True)
 class Matrix:
-    """value = code * scale. Codes are uint8 for FP8, int8 for both integer formats, or plain floats."""
+    """value = (code - zero) * scale. Codes are uint8 for FP8, int8 for both integer formats, or plain floats."""
 
     scheme: Scheme
     codes: Tensor  # [rows, columns]
     scales: Tensor | None  # [rows, groups of columns]: float32 for FP8, float16 for integers
+    zeros: Tensor | None = None  # int8, on the grid of the scales
+    column_order: Tensor | None = None  # int32: the product is x[:, column_order] @ values.T
 
     def take_rows(self, rows: Tensor | slice) -> "Matrix":
-        return Matrix(self.scheme, self.codes[rows], None if self.scales is None else self.scales[rows])
+        scales, zeros = (None if grid is None else grid[rows] for grid in (self.scales, self.zeros))
+        return replace(self, codes=self.codes[rows], scales=scales, zeros=zeros)
 
     def dequantize(self) -> Tensor:
+        """The weights in float32, with their columns in the order of the inputs."""
         if self.scales is None:
             return self.codes.float()
         columns = self.codes.shape[1]
         values = decode_fp8(self.codes, self.scheme.format) if self.scheme.is_fp8 else self.codes.float()
-        grouped = _grouped(values, self.scheme.columns_per_scale(columns)) * self.scales.float()[:, :, None]
-        return grouped.flatten(1)[:, :columns]
+        grouped = _grouped(values, self.scheme.columns_per_scale(columns))
+        if self.zeros is not None:
+            grouped = grouped - self.zeros[:, :, None]
+        values = (grouped * self.scales.float()[:, :, None]).flatten(1)[:, :columns]
+        return values if self.column_order is None else values[:, self.column_order.argsort()]
 
 
 def join_rows(parts: list[Matrix]) -> Matrix:
-    """Each part keeps its own scales."""
+    """The parts share a scheme and a column order. Each keeps its own scales."""
     if len(parts) == 1:
         return parts[0]
-    scales = [part.scales for part in parts if part.scales is not None]
-    return Matrix(parts[0].scheme, torch.cat([part.codes for part in parts]), torch.cat(scales) if scales else None)
+
+    def joined(grids: list[Tensor | None]) -> Tensor | None:
+        present = [grid for grid in grids if grid is not None]
+        return torch.cat(present) if present else None
+
+    return replace(
+        parts[0],
+        codes=torch.cat([part.codes for part in parts]),
+        scales=joined([part.scales for part in parts]),
+        zeros=joined([part.zeros for part in parts]),
+    )
 
 
 def decode_fp8(codes: Tensor, format: Format) -> Tensor:
@@ -71,10 +87,16 @@ def peak_of(values: Tensor) -> float:
     return max(-float(values.amin()), float(values.amax()))
 
 
+def portable_scales(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounded up to `dtype`, to which other programs cast them. Rounding down would clip the largest values."""
+    rounded = scales.clamp(min=_SMALLEST_FP16).to(dtype)
+    return torch.where(rounded < scales, rounded.nextafter(rounded * 2), rounded)
+
+
 def _grouped(values: Tensor, group: int) -> Tensor:
     rows, columns = values.shape
     padding = -columns % group
-    return (pad(values, (0, padding)) if padding else values).view(rows, -1, group)
+    return (pad(values, (0, padding)) if padding else values).reshape(rows, -1, group)
 
 
 def _best_stretch(sizes: Tensor, format: Format) -> Tensor:
@@ -88,34 +110,47 @@ def _best_stretch(sizes: Tensor, format: Format) -> Tensor:
     return factors[errors.argmin(1, keepdim=True)]
 
 
-def _fp8(groups: Tensor, scheme: Scheme, tensor_peak: float) -> tuple[Tensor, Tensor]:
+def _fp8_scales(groups: Tensor, scheme: Scheme, tensor_peak: float) -> Tensor:
     def scales_for(peaks: Tensor) -> Tensor:
         return (peaks / torch.finfo(DTYPES[scheme.format]).max).clamp(min=_SMALLEST_FP8_SCALE)
 
     if scheme.granularity == "tensor":
-        scales = scales_for(torch.full(groups.shape[:2], tensor_peak))
-    elif scheme.granularity == "block":
+        return scales_for(torch.full(groups.shape[:2], tensor_peak))
+    if scheme.granularity == "block":
         blocks = groups.abs().amax(2).split(BLOCK_SIZE)
-        scales = scales_for(torch.cat([block.amax(0).expand_as(block) for block in blocks]))
-    else:
-        largest = _grouped(groups[:, 0].abs(), _WEIGHTS_PER_SAMPLE).amax(2)
-        scales = scales_for(largest.amax(1, keepdim=True))
-        scales *= _best_stretch(largest / scales, scheme.format)
-    return encode_fp8(groups / scales[:, :, None], scheme.format), scales
+        return scales_for(torch.cat([block.amax(0).expand_as(block) for block in blocks]))
+    if scheme.granularity == "group":
+        return scales_for(groups.abs().amax(2))
+    largest = _grouped(groups[:, 0].abs(), _WEIGHTS_PER_SAMPLE).amax(2)
+    scales = scales_for(largest.amax(1, keepdim=True))
+    return scales * _best_stretch(largest / scales, scheme.format)
 
 
-def _integers(groups: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
-    lowest = -128 if scheme.format == "int8" else -8
-    # Scales are signed, so that each group's extreme lands on the one code that has no opposite.
+def _integer_scales(groups: Tensor, scheme: Scheme, signed: bool) -> Tensor:
+    lowest = -(2 ** (BITS[scheme.format] - 1))
     low, high = groups.amin(2), groups.amax(2)
+    if not signed:
+        return torch.maximum(low / lowest, high / (-lowest - 0.5))
+    # With its sign, a scale puts each group's extreme on the one code that has no opposite.
     ideal = torch.where(-low > high, low, high) / lowest
-    scales = ideal.abs().clamp(_SMALLEST_FP16, torch.finfo(torch.float16).max).copysign(ideal).half()
-    codes = (groups / scales.float()[:, :, None]).round_().clamp_(lowest, -lowest - 1)
-    return codes.to(torch.int8), scales
+    return ideal.abs().clamp(_SMALLEST_FP16, torch.finfo(torch.float16).max).copysign(ideal).half()
 
 
-def quantize(weight: Tensor, scheme: Scheme, threads: Executor | None = None) -> Matrix:
-    """Works through slices of rows, so that no float32 copy of the whole tensor is made."""
+def encode(scaled: Tensor, format: Format) -> Tensor:
+    """The nearest codes to values that are already divided by their scales."""
+    if format in DTYPES:
+        return encode_fp8(scaled, format)
+    lowest = -(2 ** (BITS[format] - 1))
+    return scaled.round_().clamp_(lowest, -lowest - 1).to(torch.int8)
+
+
+def quantize(
+    weight: Tensor, scheme: Scheme, threads: Executor | None = None, export_dtype: torch.dtype | None = None
+) -> Matrix:
+    """Works through slices of rows, so that no float32 copy of the whole tensor is made.
+
+    With `export_dtype`, scales are positive and of that type, as other programs expect them.
+    """
     if not scheme.is_quantized:
         return Matrix(scheme, weight.to(DTYPES[scheme.format]), None)
     rows, columns = weight.shape
@@ -125,8 +160,13 @@ def quantize(weight: Tensor, scheme: Scheme, threads: Executor | None = None) ->
 
     def quantize_slice(start: int) -> Tensor:
         groups = _grouped(weight[start : start + step].float(), scheme.columns_per_scale(columns))
-        part, scales = _fp8(groups, scheme, tensor_peak) if scheme.is_fp8 else _integers(groups, scheme)
-        codes[start : start + step] = part.flatten(1)[:, :columns]
+        if scheme.is_fp8:
+            scales = _fp8_scales(groups, scheme, tensor_peak)
+        else:
+            scales = _integer_scales(groups, scheme, signed=export_dtype is None)
+        if export_dtype:
+            scales = portable_scales(scales, export_dtype)
+        codes[start : start + step] = encode(groups / scales.float()[:, :, None], scheme.format).flatten(1)[:, :columns]
         return scales
 
     starts = range(0, rows, step)

@@ -6,19 +6,21 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import torch
 
-from llama_wizard import checkpoint, hardware, memory, weight_cache
-from llama_wizard.architecture import ModelSpec, read_spec
+from llama_wizard import hardware, memory, weight_cache
+from llama_wizard.architecture import ModelSpec
+from llama_wizard.checkpoint.inventory import Holding
 from llama_wizard.errors import MachineError
 from llama_wizard.hub import Progress, ignore_progress
 from llama_wizard.providers.reference.cached_weights import CachedWeights
+from llama_wizard.providers.reference.formats.opened import Checkpoint
 from llama_wizard.providers.reference.kernels.choose import Choice, choose_device, choose_kernels
 from llama_wizard.providers.reference.kernels.interface import Forward, Model
 from llama_wizard.providers.reference.kv_cache import KVCache
 from llama_wizard.providers.reference.loader import Loader
-from llama_wizard.providers.reference.rope import rotary_tables
 from llama_wizard.providers.reference.scheduler import Limits
 from llama_wizard.schemes import CacheFormat, Scheme
 from llama_wizard.units import format_bytes
@@ -31,14 +33,35 @@ _GPU_WORKSPACE_BYTES = 2**30
 class Settings:
     limits: Limits
     scheme: Scheme | None  # None keeps the stored precision
+    auto: bool = False  # `scheme` is only for a checkpoint that is not quantized
     device: str = "auto"
     kv_cache_format: CacheFormat | None = None
     threads: int | None = None
+    adapter: Path | None = None
+    trust_remote_code: bool = False
+    caches_weights: bool = True
+
+
+class Cache(Protocol):
+    @property
+    def format(self) -> CacheFormat: ...
+
+    def copy_block(self, source: int, target: int) -> None: ...
+
+
+class Running(Protocol):
+    """What our decoder's `Model` and a model of transformers have in common."""
+
+    @property
+    def spec(self) -> ModelSpec: ...
+
+    @property
+    def cache(self) -> Cache: ...
 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    model: Model
+    model: Running
     forward: Forward
     choice: Choice
     threads: int
@@ -65,19 +88,33 @@ def _check_fit(name: str, device: torch.device, weights: int, cache: int, warn: 
 
 
 def _cache_format(
-    name: str, spec: ModelSpec, wanted: CacheFormat | None, choice: Choice, warn: Callable[[str], None]
+    checkpoint: Checkpoint, wanted: CacheFormat | None, choice: Choice, warn: Callable[[str], None]
 ) -> CacheFormat:
-    if wanted is None:
-        return "fp32" if choice.scheme.format == "fp32" else "fp16" if spec.needs_fp16_keys else choice.half
-    if wanted == "e4m3" and choice.backend.device.type == "mps":
-        raise MachineError("torch can't round to FP8 on an Apple GPU.", "Set kv_cache_dtype to auto.")
-    if spec.needs_fp16_keys and wanted in ("e4m3", "bf16"):
-        warn(f"The architecture of {name} loses much accuracy in this KV cache. Set kv_cache_dtype to auto.")
-    return wanted
+    spec, asks_for_fp8 = checkpoint.spec, checkpoint.inventory.quantization.fp8_cache
+    format = wanted or memory.default_cache_format(spec, choice.scheme, choice.half, asks_for_fp8)
+    fix = f"Set kv_cache_dtype to {'fp16' if asks_for_fp8 else 'auto'}."
+    if format == "e4m3" and choice.backend.device.type == "mps":
+        raise MachineError("torch can't round to FP8 on an Apple GPU.", fix)
+    if spec.needs_fp16_keys and format in ("e4m3", "bf16"):
+        warn(f"The architecture of {checkpoint.name} loses much accuracy in this KV cache. {fix}")
+    return format
+
+
+def warn_of_rounding(checkpoint: Checkpoint, stored: Scheme | None, held: Scheme, warn: Callable[[str], None]) -> None:
+    if stored and held != stored and held.is_quantized:
+        warn(
+            f"{checkpoint.name} is stored in {stored}, so {held} rounds it a second time. "
+            "Set quantization to auto, or use the original model."
+        )
+    elif stored and held == stored and checkpoint.adapter:
+        warn(
+            f"{checkpoint.name} is already quantized, so the layers that the adapter changes are rounded again, "
+            "to 8 bits. The original model is more exact."
+        )
 
 
 @contextmanager
-def _loading_threads(count: int) -> Iterator[Executor]:
+def loading_threads(count: int) -> Iterator[Executor]:
     """Threads of our own. torch's meet after every operation, which on a busy machine takes 20 times as long."""
     torch.set_num_threads(1)
     try:
@@ -87,6 +124,28 @@ def _loading_threads(count: int) -> Iterator[Executor]:
         torch.set_num_threads(count)
 
 
+def _load_with_transformers(
+    checkpoint: Checkpoint, settings: Settings, threads: int, warn: Callable[[str], None], progress: Progress
+) -> LoadedModel:
+    from llama_wizard.providers.reference.fallback.model import ForeignModel  # transformers takes seconds to import
+
+    name, device = checkpoint.name, choose_device(settings.device, warn)
+    foreign = ForeignModel(checkpoint, settings.adapter, settings.trust_remote_code)
+    warn(f"{name} runs through transformers, which is slower: {checkpoint.spec.fallback}.")
+    scheme = foreign.main_scheme(settings.scheme, settings.auto)
+    choice = choose_kernels(device, scheme, checkpoint.inventory.stored, threads, warn)
+    warn_of_rounding(checkpoint, foreign.scheme, choice.scheme, warn)
+    format = foreign.cache_format(choice)
+    if (settings.kv_cache_format or ("e4m3" if checkpoint.inventory.quantization.fp8_cache else format)) != format:
+        warn(f"transformers keeps the KV cache in {format}, whatever kv_cache_dtype or the checkpoint says.")
+    weights_bytes = foreign.weights_bytes(choice)
+    cache_bytes = memory.kv_cache_bytes(foreign.spec, settings.limits.blocks, format)
+    _check_fit(name, device, weights_bytes, cache_bytes, warn)
+    with loading_threads(threads) as pool:
+        sessions = foreign.load(choice, settings.limits, pool, warn, progress)
+    return LoadedModel(sessions, sessions.forward, choice, threads, weights_bytes, cache_bytes)
+
+
 def load_model(
     name: str,
     folder: Path,
@@ -94,15 +153,24 @@ def load_model(
     warn: Callable[[str], None],
     progress: Progress = ignore_progress,
 ) -> LoadedModel:
-    spec, tensors, limits = read_spec(folder, name), checkpoint.read_headers(folder), settings.limits
-    stored = checkpoint.stored_format(tensors)
+    checkpoint = Checkpoint(name, folder, settings.adapter, settings.trust_remote_code)
+    spec, inventory, limits = checkpoint.spec, checkpoint.inventory, settings.limits
     threads = settings.threads or hardware.usable_threads()
-    device = choose_device(settings.device, warn)
-    choice = choose_kernels(device, settings.scheme or Scheme(stored), stored, threads, warn)
-    loader = Loader(folder, spec, tensors, choice)
+    if spec.fallback:
+        return _load_with_transformers(checkpoint, settings, threads, warn, progress)
+    device, scheme = choose_device(settings.device, warn), inventory.main_scheme(settings.scheme, settings.auto)
+    choice = choose_kernels(device, scheme, inventory.stored, threads, warn)
+    warn_of_rounding(checkpoint, inventory.scheme, choice.scheme, warn)
+    if spec.short_context < min(limits.max_seq_len, spec.context):
+        warn(
+            f"With max_seq_len above {spec.short_context}, {name} uses its long-context rotary factors at every "
+            "position, which is a little less exact for short texts."
+        )
+    holding = Holding(choice.scheme, choice.head, choice.scheme == inventory.scheme, checkpoint.adapted)
+    loader = Loader(checkpoint, holding, choice.backend, limits.max_seq_len)
 
-    cache_format = _cache_format(name, spec, settings.kv_cache_format, choice, warn)
-    weights_bytes = memory.weights_bytes(spec, choice.scheme, choice.head)
+    cache_format = _cache_format(checkpoint, settings.kv_cache_format, choice, warn)
+    weights_bytes = inventory.weights_bytes(choice.scheme, choice.head, checkpoint.adapted)
     cache_bytes = memory.kv_cache_bytes(spec, limits.blocks, cache_format)
     _check_fit(name, device, weights_bytes, cache_bytes, warn)
 
@@ -110,16 +178,14 @@ def load_model(
         cache = KVCache(spec, limits.blocks, cache_format, device)
     except (OSError, OverflowError, torch.OutOfMemoryError) as error:
         raise MachineError(f"Can't reserve {format_bytes(cache_bytes)} for the KV cache.", _SHRINK) from error
-    with _loading_threads(threads) as pool:
+    with loading_threads(threads) as pool:
         build = functools.partial(loader.pack_matrices, pool, progress)
-        if choice.backend.layout and choice.scheme.is_quantized:
-            fingerprint = weight_cache.fingerprint(checkpoint.weight_files(folder), (spec, choice.head))
-            cached = CachedWeights(name, folder, str(choice.scheme), choice.backend.layout, fingerprint, threads)
-            packed = cached.load(build, warn)
+        if choice.backend.layout and choice.scheme.is_quantized and settings.caches_weights:
+            fingerprint = weight_cache.fingerprint(checkpoint.files, (spec, inventory.quantization, choice.head))
+            label = f"{choice.scheme} with {settings.adapter}" if settings.adapter else str(choice.scheme)
+            packed = CachedWeights(name, folder, label, choice.backend.layout, fingerprint, threads).load(build, warn)
         else:
             packed = dict(build())
 
-    cos, sin = rotary_tables(spec.rope, limits.max_seq_len)
-    model = Model(spec, loader.assemble(packed), cache, cos.to(device), sin.to(device))
-    forward = choice.backend.compile(model, limits.max_step_tokens)
-    return LoadedModel(model, forward, choice, threads, weights_bytes, cache_bytes)
+    model = Model(spec, loader.assemble(packed), cache)
+    return LoadedModel(model, choice.backend.compile(model, limits), choice, threads, weights_bytes, cache_bytes)

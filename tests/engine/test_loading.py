@@ -6,15 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from llama_wizard import hardware, weight_cache
 from llama_wizard.errors import BadInputError, MachineError
-from llama_wizard.providers.reference import loader
+from llama_wizard.providers.reference.formats import opened
 from llama_wizard.providers.reference.scheduler import Limits
 from llama_wizard.schemes import DEFAULT_INT8, Scheme
 from support.engine import FP8, load, logits_of, random_tokens
-from support.models import edit_json
+from support.models import edit_json, edit_tensors
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -27,15 +26,9 @@ def folder(tiny_llama, tmp_path):
 @pytest.fixture
 def quantized(monkeypatch):
     """The shape of each tensor that gets quantized."""
-    shapes, real = [], loader.quantize
-    monkeypatch.setattr(loader, "quantize", lambda weight, *rest: shapes.append(weight.shape) or real(weight, *rest))
+    shapes, real = [], opened.quantize
+    monkeypatch.setattr(opened, "quantize", lambda weight, *rest: shapes.append(weight.shape) or real(weight, *rest))
     return shapes
-
-
-def edit_tensors(folder, changes):
-    tensors = {**load_file(folder / "model.safetensors"), **changes}
-    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / "new")
-    (folder / "new").replace(folder / "model.safetensors")
 
 
 def logits(folder, scheme=FP8, **options):
@@ -49,7 +42,8 @@ def logits(folder, scheme=FP8, **options):
         ("lm_head.weight", None, "has no tensor"),
         (f"{UP}_scale", torch.ones(1), "no place for"),
         (UP, torch.ones(300, 145), r"shape \[300, 145\]"),
-        (UP, torch.ones(300, 144, dtype=torch.int8), "is I8"),
+        (UP, torch.ones(300, 144, dtype=torch.int32), "is I32"),
+        (UP, torch.ones(300, 144, dtype=torch.int8), "has no tensor .*weight_scale"),
         (UP, torch.full((300, 144), torch.nan), "NaN"),
         ("model.norm.weight", torch.full((144,), -torch.inf), "infinity"),
         ("model.embed_tokens.weight", torch.full((263, 144), torch.nan), "NaN"),
@@ -59,7 +53,7 @@ def test_a_bad_tensor_is_refused_by_name(folder, name, tensor, cause):
     edit_tensors(folder, {name: tensor})
     with pytest.raises(BadInputError, match=cause) as refusal:
         load(folder)
-    assert name in str(refusal.value)
+    assert name in str(refusal.value) and "model.safetensors" in str(refusal.value)
     assert all(file.scheme for file in weight_cache.cached_files()), "a partial file was left"
 
 
@@ -82,20 +76,22 @@ def test_a_damaged_file_is_refused_by_name(folder, damage, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "mamba"}, "'mamba'.*llama, gpt_neox"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "'yarn'"),
-        ({"hidden_act": "mish"}, "hidden_act"),
+        ({"model_type": "wombat"}, "'wombat'.*Upgrade transformers"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "a causal language model"),
+        ({"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
+        ({"hidden_act": "snake"}, "snake"),
+        ({"is_causal": False}, "is_causal"),
         ({"hidden_size": None}, "has no hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"num_key_value_heads": 4}, "divisor"),
         ({"partial_rotary_factor": 0.5}, "rotates 12"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "already quantized"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes'.*does not read"),
     ],
 )
 def test_a_config_that_we_do_not_implement_is_refused(folder, changes, cause):
     edit_json(folder / "config.json", **changes)
     with pytest.raises(BadInputError, match=cause):
-        load(folder)
+        load(folder, warn=lambda message: None)
 
 
 def test_weights_beyond_fp16_are_refused_in_fp16(folder):

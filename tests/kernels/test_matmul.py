@@ -8,6 +8,7 @@ import torch
 
 from llama_wizard.providers.reference.batch import Batch, Span
 from llama_wizard.providers.reference.decoder import Linear
+from llama_wizard.providers.reference.kernels import torch_linear
 from llama_wizard.providers.reference.kernels.cpu import layout, library
 from llama_wizard.providers.reference.kernels.cpu.program import Program, Value, make_step, matmul_fields
 from llama_wizard.providers.reference.quantize import DTYPES, Matrix, quantize
@@ -45,6 +46,24 @@ def test_odd_shapes_match_float64(isa, scheme):
         x, bias, weights = inputs(tokens, columns), torch.randn(rows), matrix.dequantize().double()
         error = multiply(isa, matrix, x, bias) - (x.double() @ weights.t() + bias)
         assert (error.abs() <= 1e-6 * (x.double().abs() @ weights.abs().t() + bias.abs())).all()
+
+
+@pytest.mark.parametrize(("format", "group"), [("int4", 16), ("int4", 128), ("int8", 32), ("int8", 0)])
+def test_zero_points_and_a_column_order(isa, format, group):
+    scheme, limit = Scheme(format, "group" if group else "row", group, has_zeros=True), 8 if format == "int4" else 128
+    for tokens, rows, columns in [(1, 33, 40), (29, 65, 777)]:
+        groups = torch.arange(columns) // scheme.columns_per_scale(columns)
+        grid = (rows, int(groups[-1]) + 1)
+        codes, zeros = (torch.randint(-limit, limit, shape, dtype=torch.int8) for shape in ((rows, columns), grid))
+        scales = (torch.randn(grid) * 10.0 ** torch.randint(-7, 0, grid)).half()
+        matrix, x = Matrix(scheme, codes, scales, zeros, torch.randperm(columns).int()), inputs(tokens, columns)
+        weights = (codes.double() - zeros[:, groups]) * scales[:, groups]
+        expected = x.double()[:, matrix.column_order] @ weights.t()
+        layer = Linear(scheme, rows, columns, torch_linear.pack(matrix, False), None)
+        ours = multiply(isa, matrix, x)
+        for result in (ours, torch_linear.weight_only(x, layer, torch.float32), x @ matrix.dequantize().t()):
+            assert (result - expected).abs().max() < 1e-5 * expected.abs().max()
+        assert torch.equal(multiply(isa, matrix, x[:1]), ours[:1])
 
 
 @pytest.mark.parametrize(("format", "finite"), [("e4m3", 254), ("e5m2", 248), ("int8", 256), ("int4", 16)])

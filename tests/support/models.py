@@ -23,6 +23,26 @@ SIZES = {
 }
 
 
+_GROUPED = {"num_key_value_heads": 2}
+# What each architecture needs beside those, with its own features switched on.
+FAMILIES = {
+    "llama": _GROUPED,
+    "mistral": {**_GROUPED, "sliding_window": 21},
+    "qwen2": _GROUPED,
+    "qwen3": {**_GROUPED, "head_dim": 40},
+    "phi3": {**_GROUPED, "pad_token_id": 1},
+    "gemma3_text": {
+        **_GROUPED,
+        "head_dim": 40,
+        "sliding_window": 21,
+        "query_pre_attn_scalar": 50,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "gpt_neox": {},
+    "gptj": {"rotary_dim": 16, "n_inner": 300},
+}
+
+
 def save_byte_tokenizer(folder):
     """<s>, </s>, then a token for each byte."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -47,7 +67,7 @@ def save_tiny_model(folder, family, dtype="bfloat16", seed=0, shard_size="1GB", 
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    extra = {"num_key_value_heads": 2} if family == "llama" else {}
+    extra = FAMILIES.get(family, {})
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **{**SIZES, **extra, **settings}))
     with torch.no_grad():
@@ -57,6 +77,16 @@ def save_tiny_model(folder, family, dtype="bfloat16", seed=0, shard_size="1GB", 
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     save_byte_tokenizer(folder)
     return folder
+
+
+def edit_tensors(folder, changes, filename="model.safetensors"):
+    """None removes a tensor."""
+    from safetensors.torch import load_file, save_file
+
+    tensors = {**load_file(folder / filename), **changes}
+    kept = {name: tensor.contiguous().clone() for name, tensor in tensors.items() if tensor is not None}
+    save_file(kept, folder / "new", {"format": "pt"})
+    (folder / "new").replace(folder / filename)
 
 
 def edit_json(path, **changes):

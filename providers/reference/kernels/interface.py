@@ -14,6 +14,7 @@ from llama_wizard.providers.reference.batch import Batch
 from llama_wizard.providers.reference.decoder import Weights
 from llama_wizard.providers.reference.kv_cache import KVCache
 from llama_wizard.providers.reference.quantize import Matrix
+from llama_wizard.providers.reference.scheduler import Limits
 from llama_wizard.schemes import Scheme
 
 Logits = npt.NDArray[np.float32]
@@ -26,8 +27,6 @@ class Model:
     spec: ModelSpec
     weights: Weights
     cache: KVCache
-    cos: Tensor
-    sin: Tensor
 
 
 class Backend(Protocol):
@@ -42,5 +41,5 @@ class Backend(Protocol):
 
     def pack(self, matrix: Matrix) -> dict[str, Tensor]: ...
 
-    def compile(self, model: Model, max_tokens: int) -> Forward:
-        """A forward pass for batches of up to `max_tokens` rows."""
+    def compile(self, model: Model, limits: Limits) -> Forward:
+        """A forward pass for batches of up to `limits.max_step_tokens` rows."""

@@ -9,10 +9,11 @@ from torch.nn import functional
 from llama_wizard.architecture import Activation
 from llama_wizard.memory import BLOCK_TOKENS, ceil_div
 from llama_wizard.providers.reference.batch import Batch
-from llama_wizard.providers.reference.decoder import Linear, Norm, decode
+from llama_wizard.providers.reference.decoder import Attention, Linear, Norm, decode
 from llama_wizard.providers.reference.kernels import torch_linear
 from llama_wizard.providers.reference.kernels.interface import Forward, Logits, Model
 from llama_wizard.providers.reference.quantize import Matrix, decode_fp8, encode_fp8
+from llama_wizard.providers.reference.scheduler import Limits
 from llama_wizard.schemes import Scheme
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -47,10 +48,21 @@ class TorchBackend:
         arrays = torch_linear.pack(matrix, self.uses_fp8_cores(matrix.scheme))
         return {name: array.to(self.device) for name, array in arrays.items()}
 
-    def compile(self, model: Model, max_tokens: int) -> Forward:
+    def multiply(self, x: Tensor, layer: Linear, is_head: bool = False) -> Tensor:
+        if not len(x):
+            return x.new_empty(0, layer.rows)
+        if self.uses_fp8_cores(layer.scheme):
+            result = torch_linear.scaled_mm(x, layer)
+        else:
+            # Pythia's logits are near 800, where 16 bits can't tell the likely tokens apart.
+            result = torch_linear.weight_only(x, layer, torch.float32 if is_head else self.compute_dtype)
+        return result if layer.bias is None else result + layer.bias
+
+    def compile(self, model: Model, limits: Limits) -> Forward:
         @torch.inference_mode()
         def forward(batch: Batch) -> Logits:
             embedded = model.weights.embedding[torch.tensor(batch.tokens)].to(self.device, torch.float32)
+            embedded *= model.spec.embedding_scale
             return decode(TorchOps(self, model, batch), model.spec, model.weights, embedded).cpu().numpy()
 
         return forward
@@ -66,26 +78,21 @@ class TorchOps:
         slots = indices(batch.slots)
         self.blocks, self.offsets = slots // BLOCK_TOKENS, slots % BLOCK_TOKENS
         self.tables = [indices(span.blocks) for span in batch.spans]
-        self.cos, self.sin = model.cos[self.positions, None], model.sin[self.positions, None]
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         spec = self.model.spec
         if spec.norm == "layer":
-            return functional.layer_norm(x, (spec.hidden_size,), norm.weight, norm.bias, spec.norm_epsilon)
-        return x * torch.rsqrt(x.square().mean(1, keepdim=True) + spec.norm_epsilon) * norm.weight
+            result = functional.layer_norm(x, (spec.hidden_size,), norm.weight, norm.bias, spec.norm_epsilon)
+        else:
+            result = self._rms(x, norm)
+        return result if residual is None else result + residual
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
-        if not len(x):
-            return x.new_empty(0, layer.rows)
-        if self.backend.uses_fp8_cores(layer.scheme):
-            result = torch_linear.scaled_mm(x, layer)
-        else:
-            # Pythia's logits are near 800, where 16 bits can't tell the likely tokens apart.
-            is_head = layer is self.model.weights.head
-            result = torch_linear.weight_only(x, layer, torch.float32 if is_head else self.backend.compute_dtype)
-        if layer.bias is not None:
-            result += layer.bias
+        result = self.backend.multiply(x, layer, is_head=layer is self.model.weights.head)
         return result if residual is None else result + residual
+
+    def join(self, left: Tensor, right: Tensor) -> Tensor:
+        return torch.cat([left, right], dim=1)
 
     def activate(self, x: Tensor) -> Tensor:
         activation = ACTIVATIONS[self.model.spec.activation]
@@ -97,43 +104,58 @@ class TorchOps:
     def select(self, x: Tensor) -> Tensor:
         return x[self.output_rows]
 
-    def attend(self, qkv: Tensor, layer: int) -> Tensor:
-        spec, cache = self.model.spec, self.model.cache
+    def split_heads(self, qkv: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries and keys, normed and rotated, and values: each [token, head, head_dim]."""
+        spec = self.model.spec
         heads = qkv.reshape(len(qkv), -1, spec.head_dim)
         queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        if attention.query_norm and attention.key_norm:
+            queries, keys = self._rms(queries, attention.query_norm), self._rms(keys, attention.key_norm)
+        return self._rotate(queries, attention), self._rotate(keys, attention), values
+
+    def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
+        cache = self.model.cache
+        queries, keys, values = self.split_heads(qkv, attention)
         cached_keys, cached_values = (
-            cache.keys[layer].transpose(2, 3),
-            cache.values[layer, ..., : spec.head_dim],
+            cache.keys[attention.index].transpose(2, 3),
+            cache.values[attention.index, ..., : self.model.spec.head_dim],
         )
-        cached_keys[self.blocks, :, self.offsets] = self._encode(self._rotate(keys))
-        cached_values[self.blocks, :, self.offsets] = self._encode(values)
-        queries = self._rotate(queries)
+        cached_keys[self.blocks, :, self.offsets] = self._encode(keys, attention.key_scales)
+        cached_values[self.blocks, :, self.offsets] = self._encode(values, attention.value_scales)
 
         results = []
         for span, table, first in zip(self.batch.spans, self.tables, self.batch.starts, strict=False):
             rows, length = slice(first, first + len(span.tokens)), span.start + len(span.tokens)
+            ages = self.positions[rows, None] - torch.arange(length, device=qkv.device)
             result = functional.scaled_dot_product_attention(
                 queries[rows].transpose(0, 1)[None],
-                self._gather(cached_keys, table, length),
-                self._gather(cached_values, table, length),
-                attn_mask=torch.arange(length, device=qkv.device) <= self.positions[rows, None],
+                self._gather(cached_keys, table, length, attention.key_scales),
+                self._gather(cached_values, table, length, attention.value_scales),
+                attn_mask=(ages >= 0) & (ages < (attention.window or length)),
+                scale=attention.scale,
                 enable_gqa=True,
             )
             results.append(result[0].transpose(0, 1).flatten(1))
         return torch.cat(results)
 
-    def _rotate(self, heads: Tensor) -> Tensor:
-        half = self.cos.shape[-1]
-        first, second, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
-        return torch.cat([first * self.cos - second * self.sin, second * self.cos + first * self.sin, rest], dim=-1)
+    def _rms(self, x: Tensor, norm: Norm) -> Tensor:
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.model.spec.norm_epsilon) * norm.weight
 
-    def _encode(self, values: Tensor) -> Tensor:
+    def _rotate(self, heads: Tensor, attention: Attention) -> Tensor:
+        cos, sin = attention.cos[self.positions, None], attention.sin[self.positions, None]
+        half = cos.shape[-1]
+        first, second, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+    def _encode(self, values: Tensor, scales: Tensor | None) -> Tensor:
         if self.model.cache.format == "e4m3":
-            return encode_fp8(values, "e4m3")
+            return encode_fp8(values if scales is None else values / scales[:, None], "e4m3")
         dtype = self.model.cache.keys.dtype
         return values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
 
-    def _gather(self, storage: Tensor, table: Tensor, length: int) -> Tensor:
+    def _gather(self, storage: Tensor, table: Tensor, length: int, scales: Tensor | None) -> Tensor:
         """[1, kv head, position, head_dim] in float32."""
         stored = storage[table[: ceil_div(length, BLOCK_TOKENS)]].transpose(0, 1).flatten(1, 2)[None, :, :length]
-        return decode_fp8(stored, "e4m3") if self.model.cache.format == "e4m3" else stored.float()
+        if self.model.cache.format != "e4m3":
+            return stored.float()
+        return decode_fp8(stored, "e4m3") * (1 if scales is None else scales[:, None, None])

@@ -1,5 +1,7 @@
 """Matrix products in plain torch, for every scheme."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
@@ -15,7 +17,7 @@ _GPU_SLICE_ELEMENTS = 2**25
 
 
 def suits_fp8_cores(scheme: Scheme) -> bool:
-    return scheme.is_fp8 and scheme.granularity != "block"
+    return scheme.is_fp8 and scheme.granularity in ("row", "tensor")
 
 
 def pack(matrix: Matrix, for_fp8_cores: bool) -> dict[str, Tensor]:
@@ -26,11 +28,14 @@ def pack(matrix: Matrix, for_fp8_cores: bool) -> dict[str, Tensor]:
     elif matrix.scheme.format == "int4":
         codes = pad(codes, (0, columns % 2))
         codes = (codes[:, 0::2] & 15) | (codes[:, 1::2] << 4)
-    return {"codes": codes} if matrix.scales is None else {"codes": codes, "scales": matrix.scales}
+    arrays = {"codes": codes, "scales": matrix.scales, "zeros": matrix.zeros, "column_order": matrix.column_order}
+    return {name: array for name, array in arrays.items() if array is not None}
 
 
 def weight_only(x: Tensor, layer: Linear, dtype: torch.dtype) -> Tensor:
-    stored = Matrix(layer.scheme, layer.arrays["codes"], layer.arrays.get("scales"))
+    stored = Matrix(layer.scheme, layer.arrays["codes"], layer.arrays.get("scales"), layer.arrays.get("zeros"))
+    if "column_order" in layer.arrays:
+        x = x[:, layer.arrays["column_order"]]
     x = x.to(dtype)
     if stored.codes.dtype == dtype:
         return linear(x, stored.codes).float()
@@ -40,19 +45,23 @@ def weight_only(x: Tensor, layer: Linear, dtype: torch.dtype) -> Tensor:
         part = stored.take_rows(slice(start, start + step))
         if layer.scheme.format == "int4":
             codes = torch.stack([part.codes << 4 >> 4, part.codes >> 4], dim=2).flatten(1)
-            part = Matrix(part.scheme, codes[:, : layer.columns], part.scales)
+            part = replace(part, codes=codes[:, : layer.columns])
         results.append(linear(x, part.dequantize().to(dtype)))
     return torch.cat(results, dim=1).float()
 
 
 def scaled_mm(x: Tensor, layer: Linear) -> Tensor:
-    """FP8 tensor cores, with activations in e4m3 and a scale for each token.
+    """FP8 tensor cores, with activations in e4m3: at the checkpoint's static scale, or else one for each token.
 
     Scales are applied afterwards. torch's own row-wise scaling is missing on some cards and can't
     return float32; unit scales work on all of them.
     """
     codes = layer.arrays["codes"].view(DTYPES[layer.scheme.format])
-    token_scales = (x.abs().amax(1, keepdim=True) / torch.finfo(torch.float8_e4m3fn).max).clamp(min=1e-30)
+    if layer.input_scale is None:
+        peaks = x.abs().amax(1, keepdim=True).clamp(1e-30, layer.input_ceiling)
+        token_scales = peaks / torch.finfo(torch.float8_e4m3fn).max
+    else:
+        token_scales = x.new_full((1, 1), layer.input_scale)
     inputs = encode_fp8(pad(x / token_scales, (0, codes.shape[1] - layer.columns)), "e4m3")
     one = x.new_ones(())
     product = torch._scaled_mm(inputs.view(torch.float8_e4m3fn), codes.t(), one, one, out_dtype=torch.float32)

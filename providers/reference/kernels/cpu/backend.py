@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from llama_wizard.providers.reference.batch import Batch
-from llama_wizard.providers.reference.decoder import decode
+from llama_wizard.providers.reference.decoder import Linear, decode
 from llama_wizard.providers.reference.kernels.cpu import layout
-from llama_wizard.providers.reference.kernels.cpu.program import Program, Recorder, Value
+from llama_wizard.providers.reference.kernels.cpu.program import Program, Recorder, Value, multiply
 from llama_wizard.providers.reference.kernels.interface import Forward, Logits, Model
 from llama_wizard.providers.reference.quantize import Matrix
+from llama_wizard.providers.reference.scheduler import Limits
 from llama_wizard.schemes import Scheme
 
 
@@ -26,16 +27,21 @@ class NativeBackend:
     def pack(self, matrix: Matrix) -> dict[str, Tensor]:
         return layout.pack(matrix, self.isa)
 
-    def compile(self, model: Model, max_tokens: int) -> Forward:
+    def multiply(self, x: Tensor, layer: Linear, is_head: bool = False) -> Tensor:
+        return multiply(self.isa, self.threads, x, layer)
+
+    def compile(self, model: Model, limits: Limits) -> Forward:
         recorder = Recorder(model)
         decode(recorder, model.spec, model.weights, Value(model.spec.hidden_size))
-        program = Program(recorder.steps, max_tokens)
-        logits = program.output.numpy()
+        program = Program(recorder.steps, limits.max_step_tokens)
+        embedded, logits = program.input.numpy(), program.output.numpy()
 
         def forward(batch: Batch) -> Logits:
             # Row by row, since a larger copy would wake torch's threads to spin against ours.
             for row, token in enumerate(batch.tokens):
                 program.input[row] = model.weights.embedding[token]
+            if model.spec.embedding_scale != 1:
+                embedded[: len(batch.tokens)] *= model.spec.embedding_scale
             program.run(self.isa, self.threads, batch)
             return logits[: len(batch.output_rows)]
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.kernels.cpu.library import COLUMN_MULTIPLE, PANEL_ROWS
 from llama_wizard.providers.reference.pages import untouched
 from llama_wizard.providers.reference.quantize import Matrix
@@ -47,6 +48,10 @@ def pack(matrix: Matrix, isa: str) -> dict[str, Tensor]:
             pairs = pairs.view(len(panels), 2, 4, 4, -1).transpose(1, 2).reshape(pairs.shape)
         packed = pairs.transpose(1, 2)
     arrays = {"codes": packed}
-    if matrix.scales is not None:
-        arrays["scales"] = _panels(matrix.scales, 1).transpose(1, 2)
+    groups = ceil_div(panels.shape[2], matrix.scheme.columns_per_scale(panels.shape[2]))
+    for name, grid in (("scales", matrix.scales), ("zeros", matrix.zeros)):
+        if grid is not None:
+            arrays[name] = _panels(grid, groups).transpose(1, 2)
+    if matrix.column_order is not None:
+        arrays["column_order"] = matrix.column_order
     return {name: _flat_copy(array) for name, array in arrays.items()}

@@ -18,7 +18,7 @@ HOW_TO_BUILD = (
 PANEL_ROWS = 32
 COLUMN_MULTIPLE = 32
 FORMATS = ("e4m3", "e5m2", "int8", "int4", "bf16", "fp16", "fp32")
-KINDS = ("matmul", "norm", "activate", "attend", "select")
+KINDS = ("matmul", "norm", "activate", "attend", "select", "join")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 
 
@@ -32,10 +32,13 @@ class Op(ctypes.Structure):
         ("out_width", c_int64),
         ("weight", c_void_p),
         ("bias", c_void_p),
+        ("residual", c_void_p),
         ("format", c_int64),
         ("scales", c_void_p),
         ("group", c_int64),
-        ("residual", c_void_p),
+        ("zeros", c_void_p),
+        ("column_order", c_void_p),
+        ("right", c_void_p),
         ("epsilon", c_double),
         ("centred", c_int64),
         ("activation", c_int64),
@@ -47,6 +50,12 @@ class Op(ctypes.Structure):
         ("kv_heads", c_int64),
         ("head_dim", c_int64),
         ("rotary_dim", c_int64),
+        ("window", c_int64),
+        ("score_scale", c_double),
+        ("query_norm", c_void_p),
+        ("key_norm", c_void_p),
+        ("key_scales", c_void_p),
+        ("value_scales", c_void_p),
     )
 
 

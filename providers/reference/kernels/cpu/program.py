@@ -9,7 +9,7 @@ from torch import Tensor
 
 from llama_wizard.memory import round_up
 from llama_wizard.providers.reference.batch import Batch
-from llama_wizard.providers.reference.decoder import Linear, Norm
+from llama_wizard.providers.reference.decoder import Attention, Linear, Norm
 from llama_wizard.providers.reference.kernels.cpu import library
 from llama_wizard.providers.reference.kernels.interface import Model
 from llama_wizard.providers.reference.pages import untouched
@@ -30,6 +30,8 @@ def matmul_fields(layer: Linear) -> Step:
     return {
         "weight": layer.arrays["codes"],
         "scales": layer.arrays.get("scales"),
+        "zeros": layer.arrays.get("zeros"),
+        "column_order": layer.arrays.get("column_order"),
         "bias": layer.bias,
         "format": library.FORMATS.index(layer.scheme.format),
         "group": layer.scheme.columns_per_scale(round_up(layer.columns, library.COLUMN_MULTIPLE)),
@@ -53,32 +55,42 @@ class Recorder:
         self.steps.append(make_step(kind, source, result, fields))
         return result
 
-    def norm(self, x: Value, norm: Norm) -> Value:
+    def norm(self, x: Value, norm: Norm, residual: Value | None = None) -> Value:
         spec = self.model.spec
-        settings: Step = {"epsilon": spec.norm_epsilon, "centred": spec.norm == "layer"}
+        settings: Step = {"epsilon": spec.norm_epsilon, "centred": spec.norm == "layer", "residual": residual}
         return self._record("norm", x, x.width, {"weight": norm.weight, "bias": norm.bias, **settings})
 
     def linear(self, x: Value, layer: Linear, residual: Value | None = None) -> Value:
         return self._record("matmul", x, layer.rows, {**matmul_fields(layer), "residual": residual})
+
+    def join(self, left: Value, right: Value) -> Value:
+        return self._record("join", left, left.width + right.width, {"right": right})
 
     def activate(self, x: Value) -> Value:
         spec = self.model.spec
         activation = library.ACTIVATIONS.index(spec.activation)
         return self._record("activate", x, spec.intermediate_size, {"activation": activation})
 
-    def attend(self, qkv: Value, layer: int) -> Value:
+    def attend(self, qkv: Value, attention: Attention) -> Value:
         model, spec = self.model, self.model.spec
         fields: Step = {
             "format": library.FORMATS.index(model.cache.format),
-            "keys": model.cache.keys[layer],
-            "values": model.cache.values[layer],
-            "cos": model.cos,
-            "sin": model.sin,
+            "keys": model.cache.keys[attention.index],
+            "values": model.cache.values[attention.index],
+            "cos": attention.cos,
+            "sin": attention.sin,
             "heads": spec.heads,
             "kv_heads": spec.kv_heads,
             "head_dim": spec.head_dim,
-            "rotary_dim": spec.rope.dimensions,
+            "rotary_dim": 2 * attention.cos.shape[1],
+            "window": attention.window or 0,
+            "score_scale": attention.scale,
+            "epsilon": spec.norm_epsilon,
+            "query_norm": attention.query_norm.weight if attention.query_norm else None,
+            "key_norm": attention.key_norm.weight if attention.key_norm else None,
         }
+        if model.cache.format == "e4m3":
+            fields |= {"key_scales": attention.key_scales, "value_scales": attention.value_scales}
         return self._record("attend", qkv, spec.heads * spec.head_dim, fields)
 
     def select(self, x: Value) -> Value:
@@ -100,6 +112,16 @@ def _assign_buffers(steps: list[Step], max_tokens: int) -> dict[Value, Tensor]:
             if last_use[value] == index:
                 spare[value.width].append(buffers[value])
     return buffers
+
+
+def multiply(isa: str, threads: int, x: Tensor, layer: Linear) -> Tensor:
+    """One product, outside any program."""
+    x, result, ops = x.contiguous(), torch.empty(len(x), layer.rows, dtype=torch.float32), (library.Op * 1)()
+    step = make_step("matmul", Value(layer.columns), Value(layer.rows), matmul_fields(layer))
+    for name, field in (step | {"input": x, "output": result}).items():
+        setattr(ops[0], name, field.data_ptr() if isinstance(field, Tensor) else field)
+    library.run(isa, threads, ops, library.BatchView(tokens=len(x)))
+    return result
 
 
 class Program:

@@ -12,6 +12,20 @@ INLINE void rotate(const lw_op *op, const float *restrict head, int position, fl
     for (int i = 2 * half; i < op->head_dim; i++) rotated[i] = head[i] * factor;
 }
 
+/* The head after its RMS norm, in `normed`, or the head itself if it has none. */
+INLINE const float *norm_head(const lw_op *op, const float *head, const float *weight, float *normed) {
+    if (!weight) return head;
+    int dim = op->head_dim;
+    vec squares = {0};
+    for (int i = 0; i < dim; i += LANES) {
+        vec part = load_some(head + i, dim - i);
+        squares = multiply_add(part, part, squares);
+    }
+    float factor = 1 / sqrtf(sum_lanes(squares) / dim + (float)op->epsilon);
+    for (int i = 0; i < dim; i++) normed[i] = head[i] * factor * weight[i];
+    return normed;
+}
+
 /* Rounds to nearest even, and saturates. */
 INLINE uvec to_e4m3(vec values) {
     vec size = magnitude(clamp(values, 448));
@@ -47,9 +61,11 @@ INLINE void store_format(int format, const lw_op *op, const float *qkv, int kv_h
     int dim = op->head_dim, padded = ROUND_UP(dim, 32), size = format_bits(format) / 8;
     int block = slot / BLOCK_TOKENS, offset = slot % BLOCK_TOKENS;
     memset(scratch + dim, 0, (padded - dim) * sizeof(float));
-    rotate(op, qkv + (op->heads + kv_head) * dim, position, 1, scratch);
+    rotate(op, norm_head(op, qkv + (op->heads + kv_head) * dim, op->key_norm, scratch + padded), position, 1, scratch);
+    if (op->key_scales) for (int i = 0; i < dim; i++) scratch[i] /= op->key_scales[kv_head];
     encode(format, scratch, dim, cache_block(op, op->keys, dim, block, kv_head) + offset * size, BLOCK_TOKENS);
     memcpy(scratch, qkv + (op->heads + op->kv_heads + kv_head) * dim, dim * sizeof(float));
+    if (op->value_scales) for (int i = 0; i < dim; i++) scratch[i] /= op->value_scales[kv_head];
     encode(format, scratch, padded, cache_block(op, op->values, padded, block, kv_head) + offset * padded * size, 1);
 }
 
@@ -125,10 +141,11 @@ static void store(const lw_op *op, const float *qkv, int kv_head, int position, 
     }
 }
 
-/* Turns a row's first `visible` scores into unnormalised weights, zeroes the rest, and returns the sum. */
-static float exponentiate(float *scores, int slab_stride, int visible, int total) {
+/* Turns a row's scores from `first` up to `visible` into unnormalised weights, zeroes the rest, and returns the sum. */
+static float exponentiate(float *scores, int slab_stride, int first, int visible, int total) {
 #define SCORE(i) (scores + (unsigned)(i) / SLAB * slab_stride + (unsigned)(i) % SLAB)
     int end = ROUND_UP(visible, LANES);
+    for (int i = 0; i < first; i++) *SCORE(i) = -INFINITY;
     for (int i = visible; i < end; i++) *SCORE(i) = -INFINITY;
     vec peaks = LOAD(vec, scores), sums = {0};
     for (int i = LANES; i < end; i += LANES) peaks = larger(peaks, LOAD(vec, SCORE(i)));
@@ -146,11 +163,15 @@ static float exponentiate(float *scores, int slab_stride, int visible, int total
 #undef SCORE
 }
 
+INLINE int first_visible(const lw_op *op, int position) {
+    return op->window ? MAX(position + 1 - op->window, 0) : 0;
+}
+
 /* The blocks in the order that they are read: all of the keys, then all of the values. */
-INLINE const uint8_t *nth_block(const attention_tile *tile, int blocks, int index) {
+INLINE const uint8_t *nth_block(const attention_tile *tile, const int32_t *table, int blocks, int index) {
     const lw_op *op = tile->op;
-    if (index < blocks) return cache_block(op, op->keys, op->head_dim, tile->table[index], tile->kv_head);
-    int block = tile->table[MIN(index - blocks, blocks - 1)];
+    if (index < blocks) return cache_block(op, op->keys, op->head_dim, table[index], tile->kv_head);
+    int block = table[MIN(index - blocks, blocks - 1)];
     return cache_block(op, op->values, ROUND_UP(op->head_dim, 32), block, tile->kv_head);
 }
 
@@ -158,16 +179,23 @@ static void attend(const attention_tile *tile) {
     enum { BLOCKS_AHEAD = 2 }; /* blocks lie far apart, so the processor can't foresee the next */
     const lw_op *op = tile->op;
     int dim = op->head_dim, padded = ROUND_UP(dim, 32), rows = tile->rows;
-    int length = tile->positions[rows - 1] + 1, blocks = CEIL_DIV(length, BLOCK_TOKENS);
+    /* Blocks that lie before every row's window are never read. */
+    int skipped = first_visible(op, tile->positions[0]) / BLOCK_TOKENS * BLOCK_TOKENS;
+    const int32_t *table = tile->table + skipped / BLOCK_TOKENS;
+    int length = tile->positions[rows - 1] + 1 - skipped, blocks = CEIL_DIV(length, BLOCK_TOKENS);
     float *queries = tile->scratch, *mixed = queries + rows * padded, *scores = mixed + rows * padded;
     float factor = op->format == FORMAT_E4M3 ? E4M3_FACTOR : 1, sums[MAX_TILE_ROWS];
+    float key_factor = op->key_scales ? factor * op->key_scales[tile->kv_head] : factor;
+    float value_factor = op->value_scales ? factor * op->value_scales[tile->kv_head] : factor;
 
     for (int r = 0; r < rows; r++) {
-        rotate(op, tile->queries[r], tile->positions[r], factor / sqrtf(dim), mixed);
+        const float *query = norm_head(op, tile->queries[r], op->query_norm, mixed + padded);
+        rotate(op, query, tile->positions[r], key_factor * (float)op->score_scale, mixed);
         for (int d = 0; d < dim; d += SLAB) memcpy(queries + d * rows + r * SLAB, mixed + d, SLAB * sizeof(float));
     }
     for (int b = 0; b < blocks; b++) {
-        const uint8_t *keys = nth_block(tile, blocks, b), *ahead = nth_block(tile, blocks, b + BLOCKS_AHEAD);
+        const uint8_t *keys = nth_block(tile, table, blocks, b);
+        const uint8_t *ahead = nth_block(tile, table, blocks, b + BLOCKS_AHEAD);
         for (int d = 0; d < dim; d += SLAB) {
             int offset = d * BLOCK_TOKENS * format_bits(op->format) / 8;
             multiply_block(op->format, &(block_product){
@@ -178,13 +206,15 @@ static void attend(const attention_tile *tile) {
     }
 
     for (int r = 0; r < rows; r++)
-        sums[r] = exponentiate(scores + r * SLAB, rows * SLAB, tile->positions[r] + 1, blocks * BLOCK_TOKENS);
+        sums[r] = exponentiate(scores + r * SLAB, rows * SLAB, first_visible(op, tile->positions[r]) - skipped,
+                               tile->positions[r] + 1 - skipped, blocks * BLOCK_TOKENS);
     for (int b = 0; b < blocks; b++)
         multiply_block(op->format, &(block_product){
             .rows = rows, .depth = MIN(BLOCK_TOKENS, length - b * BLOCK_TOKENS), .width = padded, .accumulate = b > 0,
             .factors = scores + b * rows * SLAB, .results = mixed,
-            .block = nth_block(tile, blocks, blocks + b), .ahead = nth_block(tile, blocks, blocks + b + BLOCKS_AHEAD)});
+            .block = nth_block(tile, table, blocks, blocks + b),
+            .ahead = nth_block(tile, table, blocks, blocks + b + BLOCKS_AHEAD)});
 
     for (int r = 0; r < rows; r++)
-        for (int i = 0; i < dim; i++) tile->outputs[r][i] = mixed[r * padded + i] * (factor / sums[r]);
+        for (int i = 0; i < dim; i++) tile->outputs[r][i] = mixed[r * padded + i] * (value_factor / sums[r]);
 }

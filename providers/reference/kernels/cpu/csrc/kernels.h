@@ -7,7 +7,7 @@
 
 enum { PANEL_ROWS = 32, BLOCK_TOKENS = 32 };
 enum lw_format { FORMAT_E4M3, FORMAT_E5M2, FORMAT_INT8, FORMAT_INT4, FORMAT_BF16, FORMAT_FP16, FORMAT_FP32 };
-enum lw_kind { OP_MATMUL, OP_NORM, OP_ACTIVATE, OP_ATTEND, OP_SELECT };
+enum lw_kind { OP_MATMUL, OP_NORM, OP_ACTIVATE, OP_ATTEND, OP_SELECT, OP_JOIN };
 enum lw_activation { ACT_SILU, ACT_GELU, ACT_GELU_TANH, ACT_RELU };
 enum lw_status { STATUS_OK, STATUS_NO_MEMORY, STATUS_BAD_ISA };
 
@@ -21,15 +21,19 @@ typedef struct {
 
     /* matmul and norm */
     const void *weight;
-    const float *bias;
+    const float *bias, *residual;
 
     /* matmul; `format` is also that of attend's cache */
     int64_t format;
     const void *scales; /* float32 for FP8, float16 for integers, NULL for 16-bit weights */
     int64_t group;      /* input columns that share a scale */
-    const float *residual;
+    const int8_t *zeros;         /* laid out as the scales, or NULL */
+    const int32_t *column_order; /* the input that each column multiplies, or NULL */
 
-    /* norm */
+    /* join */
+    const float *right; /* rows of out_width - in_width */
+
+    /* norm; `epsilon` is also that of attend's norms */
     double epsilon;
     int64_t centred;
 
@@ -41,6 +45,10 @@ typedef struct {
     void *values; /* [block][kv head][BLOCK_TOKENS][head_dim, padded to 32] */
     const float *cos, *sin; /* [position][rotary_dim / 2] */
     int64_t heads, kv_heads, head_dim, rotary_dim;
+    int64_t window; /* how many tokens each one sees, or 0 for all */
+    double score_scale;
+    const float *query_norm, *key_norm;     /* [head_dim], or NULL */
+    const float *key_scales, *value_scales; /* [kv_heads], or NULL */
 } lw_op;
 
 /* What changes from one run of a program to the next. */

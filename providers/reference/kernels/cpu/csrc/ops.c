@@ -12,7 +12,7 @@ typedef struct { uint8_t *data; size_t size; } buffer;
 
 /* Guarded by the pool's ownership. A worker that lags from a wider run may still take a task,
    so there is scratch for every thread that has ever run. */
-static buffer packed_inputs, scratches[MAX_THREADS];
+static buffer packed_inputs, group_sums, scratches[MAX_THREADS];
 static int most_threads;
 
 typedef struct {
@@ -48,10 +48,34 @@ static uint8_t *packed_at(const job *work, int64_t column, int64_t row) {
     return packed_inputs.data + (column * work->rows + row * CHUNK) * work->matmul->input_bytes;
 }
 
+static int64_t scale_groups(const lw_op *op) {
+    return CEIL_DIV(ROUND_UP(op->in_width, COLUMN_MULTIPLE), op->group);
+}
+
+static void sum_groups(const lw_op *op, const float *source, float *sums) {
+    enum { PARTS = 8 }; /* independent sums, which the compiler may put in a vector */
+    for (int64_t group = 0, groups = scale_groups(op); group < groups; group++) {
+        int64_t column = group * op->group, end = MIN(column + op->group, op->in_width);
+        float parts[PARTS] = {0}, sum = 0;
+        for (; column + PARTS <= end; column += PARTS)
+            for (int i = 0; i < PARTS; i++) parts[i] += source[column + i];
+        for (; column < end; column++) sum += source[column];
+        for (int i = 0; i < PARTS; i++) sum += parts[i];
+        sums[group] = sum;
+    }
+}
+
 static void pack_row(const void *context, int64_t row, int thread) {
     const job *work = context;
-    int64_t width = work->op->in_width;
-    const float *source = work->op->input + row * width;
+    const lw_op *op = work->op;
+    int64_t width = op->in_width;
+    const float *source = op->input + row * width;
+    if (op->column_order) {
+        float *gathered = (float *)scratches[thread].data;
+        for (int64_t column = 0; column < width; column++) gathered[column] = source[op->column_order[column]];
+        source = gathered;
+    }
+    if (op->zeros) sum_groups(op, source, (float *)group_sums.data + row * scale_groups(op));
     for (int64_t column = 0; column < width; column += CHUNK) {
         if (width - column >= CHUNK) {
             work->matmul->pack_inputs(source + column, packed_at(work, column, row), CHUNK);
@@ -63,10 +87,31 @@ static void pack_row(const void *context, int64_t row, int thread) {
     }
 }
 
+/* Of a finite fp16. Its bits, moved into a float's places, are 2^-112 of its value. */
+INLINE float widen_fp16(uint16_t half) {
+    union { uint32_t bits; float value; } moved = {(uint32_t)(half & 0x8000) << 16 | (uint32_t)(half & 0x7FFF) << 13};
+    return moved.value * 0x1p112f;
+}
+
+/* The kernels multiply by codes. A group's zero point takes off zero * scale * the sum of its inputs. */
+static void subtract_zeros(const job *work, int64_t panel, float *restrict totals) {
+    int64_t groups = scale_groups(work->op);
+    const uint16_t *scales = (const uint16_t *)work->op->scales + panel * groups * PANEL_ROWS;
+    const int8_t *zeros = work->op->zeros + panel * groups * PANEL_ROWS;
+    for (int64_t group = 0; group < groups; group++, scales += PANEL_ROWS, zeros += PANEL_ROWS) {
+        float offsets[PANEL_ROWS];
+        for (int i = 0; i < PANEL_ROWS; i++) offsets[i] = widen_fp16(scales[i]) * zeros[i];
+        for (int64_t row = 0; row < work->rows; row++) {
+            float sum = ((const float *)group_sums.data)[row * groups + group];
+            for (int i = 0; i < PANEL_ROWS; i++) totals[row * PANEL_ROWS + i] -= offsets[i] * sum;
+        }
+    }
+}
+
 static void multiply_panel(const void *context, int64_t panel, int thread) {
     const job *work = context;
     const lw_op *op = work->op;
-    int64_t columns = ROUND_UP(op->in_width, COLUMN_MULTIPLE), groups = CEIL_DIV(columns, op->group);
+    int64_t columns = ROUND_UP(op->in_width, COLUMN_MULTIPLE), groups = scale_groups(op);
     int64_t column_bytes = PANEL_ROWS * format_bits(op->format) / 8;
     matmul_chunk chunk = {
         .format = op->format,
@@ -84,6 +129,7 @@ static void multiply_panel(const void *context, int64_t panel, int thread) {
         chunk.inputs = packed_at(work, column, 0);
         work->matmul->multiply(&chunk);
     }
+    if (op->zeros) subtract_zeros(work, panel, chunk.totals);
 
     int64_t first = panel * PANEL_ROWS, count = MIN(PANEL_ROWS, op->out_width - first);
     for (int64_t row = 0; row < work->rows; row++) {
@@ -99,7 +145,8 @@ static int run_matmul(job *work) {
     const lw_op *op = work->op;
     work->matmul = op->format == FORMAT_FP16 ? work->isa->matmul_fp16 : work->isa->matmul;
     if (!reserve(&packed_inputs, work->rows * ROUND_UP(op->in_width, CHUNK) * work->matmul->input_bytes) ||
-        !reserve_scratch((CHUNK + work->rows) * PANEL_ROWS * sizeof(float)))
+        !reserve(&group_sums, op->zeros ? work->rows * scale_groups(op) * sizeof(float) : 0) ||
+        !reserve_scratch(MAX((CHUNK + work->rows) * PANEL_ROWS, op->in_width) * sizeof(float)))
         return 0;
     run_light(pack_row, work, work->rows);
     pool_run(multiply_panel, work, CEIL_DIV(op->out_width, PANEL_ROWS));
@@ -109,7 +156,9 @@ static int run_matmul(job *work) {
 static void norm_row(const void *context, int64_t row, int thread) {
     const job *work = context;
     const lw_op *op = work->op;
-    work->isa->norm(op, op->input + row * op->in_width, op->output + row * op->out_width);
+    float *restrict output = op->output + row * op->out_width;
+    work->isa->norm(op, op->input + row * op->in_width, output);
+    if (op->residual) for (int64_t i = 0; i < op->out_width; i++) output[i] += op->residual[row * op->out_width + i];
 }
 
 static void activate_slice(const void *context, int64_t index, int thread) {
@@ -126,6 +175,14 @@ static void select_row(const void *context, int64_t row, int thread) {
     const lw_op *op = work->op;
     memcpy(op->output + row * op->out_width, op->input + work->batch->output_rows[row] * op->in_width,
            op->out_width * sizeof(float));
+}
+
+static void join_row(const void *context, int64_t row, int thread) {
+    const lw_op *op = ((const job *)context)->op;
+    int64_t right_width = op->out_width - op->in_width;
+    float *output = op->output + row * op->out_width;
+    memcpy(output, op->input + row * op->in_width, op->in_width * sizeof(float));
+    memcpy(output + op->in_width, op->right + row * right_width, right_width * sizeof(float));
 }
 
 static void store_head(const void *context, int64_t kv_head, int thread) {
@@ -184,6 +241,7 @@ static int run_op(job *work) {
     case OP_ATTEND: return run_attend(work);
     case OP_NORM: run_light(norm_row, work, work->rows); break;
     case OP_SELECT: run_light(select_row, work, work->rows); break;
+    case OP_JOIN: run_light(join_row, work, work->rows); break;
     case OP_ACTIVATE: run_light(activate_slice, work, work->rows * CEIL_DIV(work->op->out_width, ACTIVATE_SLICE));
     }
     return 1;

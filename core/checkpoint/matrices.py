@@ -1,0 +1,181 @@
+"""Recognises how one linear layer is stored, from the names, types and shapes of its tensors."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from llama_wizard.checkpoint.claims import CHECK_CONFIG, Claims
+from llama_wizard.checkpoint.quantization import QuantizationConfig
+from llama_wizard.checkpoint.stored import FLOAT_FORMATS, TYPES, StoredTensor
+from llama_wizard.memory import ceil_div
+from llama_wizard.schemes import BLOCK_SIZE, GROUP_SIZES, SMALLEST_GROUP, Format, Scheme
+
+Packing = Literal["plain", "bytes", "uncompressed", "words", "gptq", "awq"]
+
+WEIGHT_NAMES = ("weight", "weight_packed", "qweight")
+
+_BYTE_FORMATS: dict[str, Format] = {"F8_E4M3": "e4m3", "F8_E4M3FNUZ": "e4m3", "F8_E5M2": "e5m2", "I8": "int8"}
+_EXPONENT_TYPES = ("F8_E8M0", "U8")  # FP8 scales may be bare powers of two
+_WORDS = ("I32",)
+_INDICES = ("I32", "I64")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredMatrix:
+    name: str
+    rows: int
+    columns: int
+    packing: Packing
+    scheme: Scheme  # that holds it exactly
+    weight: StoredTensor
+    bits: int = 8  # of each code in a word
+    scales: StoredTensor | None = None
+    tile: tuple[int, int] = (1, 1)  # the rows and columns that share a stored scale
+    zeros: StoredTensor | None = None
+    groups: StoredTensor | None = None  # the group of each column
+    shape: StoredTensor | None = None
+    input_scale: StoredTensor | None = None
+    bias: StoredTensor | None = None
+
+
+def _span(size: int, count: int, config: QuantizationConfig) -> int | None:
+    """How many of `size` rows or columns share each of `count` scales."""
+    if count == 1:
+        return size
+    even = [size // count] if count and size % count == 0 else []
+    spans = [*config.group_sizes, *even, BLOCK_SIZE, *GROUP_SIZES]
+    return next((span for span in spans if ceil_div(size, span) == count), None)
+
+
+def _with_scales(matrix: StoredMatrix, scales: StoredTensor, config: QuantizationConfig) -> StoredMatrix:
+    shape, rows, columns = scales.shape, matrix.rows, matrix.columns
+    if len(shape) == 4 and shape[1] == shape[3] == 1:  # ModelOpt's blocks
+        shape = shape[::2]
+    grid = shape[::-1] if matrix.packing in ("gptq", "awq") else (*shape, 1, 1)[: max(len(shape), 2)]
+    # Only a grid of blocks may have fewer rows than the matrix.
+    fits = len(grid) == 2 and (grid[0] == rows or grid == (1, 1) or (len(shape) == 2 and matrix.scheme.is_fp8))
+    tall, wide = (_span(rows, grid[0], config), _span(columns, grid[1], config)) if fits else (None, None)
+    if tall is None or wide is None or (1 < tall < rows and tall not in (*config.group_sizes, BLOCK_SIZE)):
+        raise scales.refuse(f"has shape {list(scales.shape)}, which fits no {rows} by {columns} matrix", CHECK_CONFIG)
+
+    if tall > 1 and matrix.scheme.is_fp8 and wide in (BLOCK_SIZE, columns) and _is_blocked(grid, config):
+        scheme = replace(matrix.scheme, granularity="block")
+    elif grid[1] == 1:
+        scheme = replace(matrix.scheme, granularity="tensor" if grid[0] == 1 and matrix.scheme.is_fp8 else "row")
+    else:
+        # The kernels know only some group sizes, so the scale of any other is repeated.
+        if (group := math.gcd(wide, max(GROUP_SIZES))) < SMALLEST_GROUP:
+            raise scales.refuse(f"has groups of {wide} columns", f"Use a copy whose groups divide by {SMALLEST_GROUP}.")
+        scheme = replace(matrix.scheme, granularity="group", group_size=group)
+    return replace(matrix, scheme=scheme, scales=scales, tile=(tall, wide))
+
+
+def _is_blocked(grid: tuple[int, ...], config: QuantizationConfig) -> bool:
+    return grid != (1, 1) or BLOCK_SIZE in config.group_sizes
+
+
+def _packed(name: str, rows: int, columns: int, packing: Packing, weight: StoredTensor) -> StoredMatrix | None:
+    for bits in (4,) if packing == "awq" else (4, 8, 2):
+        shapes = {
+            "words": (rows, ceil_div(columns * bits, 32)),
+            "gptq": (ceil_div(columns * bits, 32), rows),
+            "awq": (columns, ceil_div(rows * bits, 32)),
+        }
+        if weight.shape == shapes[packing]:
+            scheme = Scheme("int8" if bits == 8 else "int4")
+            return StoredMatrix(
+                name=name, rows=rows, columns=columns, packing=packing, scheme=scheme, weight=weight, bits=bits
+            )
+    return None
+
+
+def _misshapen(weight: StoredTensor, rows: int, columns: int) -> Exception:
+    fault = f"has shape {list(weight.shape)}, which is no {rows} by {columns} matrix of 2, 4 or 8 bits"
+    return weight.refuse(fault, CHECK_CONFIG)
+
+
+def _with_zeros(matrix: StoredMatrix, zeros: StoredTensor | None, symmetric: bool) -> StoredMatrix:
+    return replace(matrix, zeros=zeros, scheme=replace(matrix.scheme, has_zeros=zeros is not None and not symmetric))
+
+
+def _gptq_or_awq(claims: Claims, name: str, rows: int, columns: int, config: QuantizationConfig) -> StoredMatrix:
+    weight = claims.take(f"{name}.qweight", dtypes=_WORDS)
+    if config.method is None:
+        raise weight.refuse("is quantized, and the config does not say how", "Restore its quantization_config.")
+    matrix = _packed(name, rows, columns, "gptq", weight) or _packed(name, rows, columns, "awq", weight)
+    if matrix is None:
+        raise _misshapen(weight, rows, columns)
+    matrix = _with_scales(matrix, claims.take(f"{name}.scales"), config)
+    zeros_shape = (ceil_div(columns, matrix.tile[1]), ceil_div(rows * matrix.bits, 32))
+    matrix = _with_zeros(matrix, claims.take(f"{name}.qzeros", zeros_shape, _WORDS), config.symmetric)
+    return replace(matrix, groups=claims.take_if_there(f"{name}.g_idx", (columns,), _INDICES))
+
+
+def _words(claims: Claims, name: str, rows: int, columns: int, config: QuantizationConfig) -> StoredMatrix:
+    weight = claims.take(f"{name}.weight_packed", dtypes=_WORDS)
+    if (matrix := _packed(name, rows, columns, "words", weight)) is None:
+        raise _misshapen(weight, rows, columns)
+    matrix = _with_scales(matrix, claims.take(f"{name}.weight_scale"), config)
+    return replace(matrix, shape=claims.take_if_there(f"{name}.weight_shape", (2,), _INDICES))
+
+
+def _unpacked(claims: Claims, name: str, rows: int, columns: int, config: QuantizationConfig) -> StoredMatrix:
+    weight = claims.take(f"{name}.weight", (rows, columns), [*FLOAT_FORMATS, *_BYTE_FORMATS])
+    scales = f"{name}.weight_scale_inv" if f"{name}.weight_scale_inv" in claims else f"{name}.weight_scale"
+    packing: Packing
+    if weight.dtype in _BYTE_FORMATS:
+        packing, format = "bytes", _BYTE_FORMATS[weight.dtype]
+    elif config.uncompressed and scales in claims:
+        packing, format = "uncompressed", config.uncompressed
+    else:
+        packing, format = "plain", FLOAT_FORMATS[weight.dtype]
+    matrix = StoredMatrix(name=name, rows=rows, columns=columns, packing=packing, scheme=Scheme(format), weight=weight)
+    if packing == "plain":
+        return matrix
+    dtypes = [*FLOAT_FORMATS, *(_EXPONENT_TYPES if matrix.scheme.is_fp8 else ())]
+    return _with_scales(matrix, claims.take(scales, dtypes=dtypes), config)
+
+
+def _with_compressed_tensors_extras(claims: Claims, matrix: StoredMatrix) -> StoredMatrix:
+    assert matrix.scales is not None
+    name, zeros = f"{matrix.name}.weight_zero_point", None
+    if name in claims and claims.unclaimed[name].dtype == "I32" and matrix.packing == "words":
+        grid = (ceil_div(matrix.rows * matrix.bits, 32), ceil_div(matrix.columns, matrix.tile[1]))
+        zeros = claims.take(name, grid, _WORDS)
+    elif name in claims:
+        zeros = claims.take(name, matrix.scales.shape, TYPES if matrix.scheme.is_fp8 else ("I8",))
+    groups = claims.take_if_there(f"{matrix.name}.weight_g_idx", (matrix.columns,), _INDICES)
+    return replace(_with_zeros(matrix, zeros, symmetric=matrix.scheme.is_fp8), groups=groups)
+
+
+def require_declared_groups(matrices: list[StoredMatrix], config: QuantizationConfig) -> None:
+    """If all of the tensors contradict the config, they win. If only some do, those are damaged."""
+    odd, usual = [], []
+    for matrix in matrices:
+        if matrix.scales and config.only_groups:
+            declared = matrix.tile[1] in (min(size, matrix.columns) for size in config.group_sizes)
+            (usual if declared else odd).append(matrix.scales)
+    if odd and len(odd) < len(usual):
+        raise odd[0].refuse(f"has shape {list(odd[0].shape)}, unlike the config and the other layers", CHECK_CONFIG)
+
+
+def is_stored(claims: Claims, name: str) -> bool:
+    return any(f"{name}.{weight}" in claims for weight in WEIGHT_NAMES)
+
+
+def claim_matrix(
+    claims: Claims, name: str, rows: int, columns: int, config: QuantizationConfig, needs_bias: bool = False
+) -> StoredMatrix:
+    if f"{name}.qweight" in claims or (f"{name}.qzeros" in claims and not is_stored(claims, name)):
+        matrix = _gptq_or_awq(claims, name, rows, columns, config)
+    else:
+        is_packed = f"{name}.weight_packed" in claims or f"{name}.weight_shape" in claims
+        matrix = (_words if is_packed else _unpacked)(claims, name, rows, columns, config)
+        if matrix.scales:
+            matrix = _with_compressed_tensors_extras(claims, matrix)
+    if matrix.scales:
+        # Activations are never held in integers, so their zero point has nothing to act on.
+        claims.take_if_there(f"{name}.input_zero_point", dtypes=TYPES)
+        matrix = replace(matrix, input_scale=claims.take_scale([f"{name}.input_scale", f"{name}.activation_scale"]))
+    take = claims.take if needs_bias else claims.take_if_there
+    return replace(matrix, bias=take(f"{name}.bias", (rows,)))

@@ -1,0 +1,111 @@
+"""A checkpoint in any container and any quantization, with its adapter, behind one way of reading it."""
+
+from concurrent.futures import Executor
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from llama_wizard.architecture import spec_from
+from llama_wizard.architecture.foreign import has_own_code
+from llama_wizard.checkpoint import containers
+from llama_wizard.checkpoint.inventory import Inventory, StoredModel
+from llama_wizard.checkpoint.matrices import StoredMatrix
+from llama_wizard.checkpoint.quantization import read_quantization
+from llama_wizard.checkpoint.stored import StoredTensor
+from llama_wizard.providers.reference.formats import readers
+from llama_wizard.providers.reference.formats.lora import Adapter
+from llama_wizard.providers.reference.formats.meta import MetaSource
+from llama_wizard.providers.reference.formats.sources import Source, open_files, require_finite
+from llama_wizard.providers.reference.quantize import Matrix, peak_of, quantize
+from llama_wizard.schemes import Scheme
+
+
+class Checkpoint:
+    """Checks every name and shape on construction, before any weight is read."""
+
+    def __init__(self, name: str, folder: Path, adapter: Path | None = None, trust_remote_code: bool = False) -> None:
+        self.name, self.folder = name, folder
+        self.config = containers.read_config(folder, name)
+        self.spec = spec_from(self.config, name)
+        if trust_remote_code and has_own_code(self.config):
+            self.spec = replace(self.spec, fallback="trust_remote_code runs the code that it brings")
+        quantization = read_quantization(self.config, folder, name)
+        if not containers.weight_names(filenames := containers.list_folder(folder)):
+            raise containers.no_weights_error(str(folder), filenames)
+        self.files = containers.weight_files(folder)
+        self.source: Source
+        if containers.meta_folder(folder):
+            self.source = MetaSource(self.files, self.config)
+            self.config = self.source.settled_config()
+            self.spec = spec_from(self.config, name)
+        else:
+            self.source = open_files(self.files)
+        if not self.source.tensors:
+            raise containers.no_weights_error(str(folder), [])
+        self.inventory = Inventory(self.spec, quantization, self.source.tensors)
+        self.adapter: Adapter | None = None
+        if adapter and (model := self.inventory.model):
+            self.adapt(adapter, [*model.matrices, model.head], self.spec.names.roots)
+
+    @property
+    def model(self) -> StoredModel:
+        assert self.inventory.model is not None, "only our own decoder's models have one"
+        return self.inventory.model
+
+    @property
+    def adapted(self) -> frozenset[str]:
+        return frozenset(self.adapter.changes if self.adapter else ())
+
+    def adapt(self, folder: Path, matrices: list[StoredMatrix], roots: tuple[str, ...]) -> None:
+        def spelling(name: str) -> str:
+            module, _, parameter = name.rpartition(".")
+            if module in self.spec.names.heads:
+                return f"lm_head.{parameter}"
+            return name.removeprefix(next((root for root in roots if name.startswith(root)), ""))
+
+        shapes = {name: tensor.shape for name, tensor in self.source.tensors.items()}
+        shapes |= {f"{matrix.name}.weight": (matrix.rows, matrix.columns) for matrix in matrices}
+        self.adapter = Adapter(folder, shapes, spelling)
+        self.files = [*self.files, *self.adapter.files]
+
+    def _merged(self, name: str, values: Tensor) -> Tensor:
+        return self.adapter.merge(name, values) if self.adapter else values
+
+    def values(self, tensor: StoredTensor) -> Tensor:
+        return self._merged(tensor.name, require_finite(self.source.read(tensor), tensor))
+
+    def mapped(self, tensor: StoredTensor) -> Tensor:
+        """Unchecked, since that would read all of it."""
+        return self._merged(tensor.name, self.source.map(tensor))
+
+    def scales(self, tensor: StoredTensor) -> Tensor:
+        """Of activations, as a float32 vector."""
+        values = self.values(tensor).flatten().to(torch.float32, copy=True)
+        if values.min() <= 0:
+            raise tensor.refuse(f"holds {float(values.min()):g}, and a scale must be positive")
+        return values
+
+    def weight(self, stored: StoredMatrix) -> Tensor:
+        """As floats."""
+        if stored.scales:
+            values = readers.read_matrix(self.source, stored, self.inventory.quantization).dequantize()
+        else:
+            values = require_finite(self.source.read(stored.weight), stored.weight)
+        return self._merged(f"{stored.name}.weight", values)
+
+    def _keeps_codes(self, stored: StoredMatrix, scheme: Scheme) -> bool:
+        return scheme.is_quantized and scheme == stored.scheme and f"{stored.name}.weight" not in self.adapted
+
+    def column_order(self, stored: StoredMatrix, scheme: Scheme) -> Tensor | None:
+        """That of `matrix(stored, scheme)`."""
+        return readers.read_column_order(self.source, stored) if self._keeps_codes(stored, scheme) else None
+
+    def matrix(self, stored: StoredMatrix, scheme: Scheme, threads: Executor | None = None) -> Matrix:
+        if self._keeps_codes(stored, scheme):
+            return readers.read_matrix(self.source, stored, self.inventory.quantization)
+        weight = self.weight(stored)
+        if scheme.format == "fp16" and (peak := peak_of(weight)) > torch.finfo(torch.float16).max:
+            raise stored.weight.refuse(f"holds {peak:g}, too large for fp16", "Use `--quantization bf16`.")
+        return quantize(weight, scheme, threads)
