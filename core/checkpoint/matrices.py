@@ -150,7 +150,8 @@ def _with_compressed_tensors_extras(claims: Claims, matrix: StoredMatrix) -> Sto
 
 def require_declared_groups(matrices: list[StoredMatrix], config: QuantizationConfig) -> None:
     """If all of the tensors contradict the config, they win. If only some do, those are damaged."""
-    odd, usual = [], []
+    odd: list[StoredTensor] = []
+    usual: list[StoredTensor] = []
     for matrix in matrices:
         if matrix.scales and config.only_groups:
             declared = matrix.tile[1] in (min(size, matrix.columns) for size in config.group_sizes)

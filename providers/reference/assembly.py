@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llama_wizard import hub
+from llama_wizard import gpu_kernels, hub
 from llama_wizard.architecture import read_spec
 from llama_wizard.errors import BadInputError
 from llama_wizard.providers.protocol import Reporter
@@ -25,8 +25,15 @@ class Parts:
 
 
 def engine_settings(config: ReferenceConfig, folder: Path) -> Settings:
+    limits = Limits(config.context_length(folder), config.max_batch_size)
+    if choose_device(config.device, warn=lambda message: None).type == "cuda":
+        limits = replace(
+            limits,
+            prefill_tokens=gpu_kernels.PREFILL_TOKENS,
+            prefill_tokens_beside_decoding=gpu_kernels.PREFILL_TOKENS_BESIDE_DECODING,
+        )
     return Settings(
-        limits=Limits(config.context_length(folder), config.max_batch_size),
+        limits=limits,
         scheme=config.quantization.scheme(),
         auto=config.quantization.type == "auto",
         device=config.device,

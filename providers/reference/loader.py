@@ -101,8 +101,8 @@ class Loader:
         return self._checkpoint.values(tensor).to(self._backend.device, torch.float32, copy=True)
 
     def _norm(self, stored: StoredNorm) -> Norm:
-        weight = self._vector(stored[0])
-        return Norm(weight + 1 if self._spec.names.norms_from_zero else weight, stored[1] and self._vector(stored[1]))
+        weight, bias = self._vector(stored[0]), self._vector(stored[1]) if stored[1] else None
+        return Norm(weight + 1 if self._spec.names.norms_from_zero else weight, bias)
 
     def _linear(self, plan: _Plan, packed: Packed | None) -> Linear:
         def bias_of(part: StoredMatrix, order: Tensor | None) -> Tensor:
@@ -125,7 +125,7 @@ class Loader:
 
     def _attention(self, index: int, head_norms: list[Norm]) -> Attention:
         def by_head(tensor: StoredTensor | None) -> Tensor | None:
-            return tensor and self._checkpoint.scales(tensor).expand(spec.kv_heads).contiguous().to(device)
+            return self._checkpoint.scales(tensor).expand(spec.kv_heads).contiguous().to(device) if tensor else None
 
         spec, device, scales = self._spec, self._backend.device, self._model.layers[index].scales
         if scales.query:

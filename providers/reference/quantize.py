@@ -127,7 +127,7 @@ def _fp8_scales(groups: Tensor, scheme: Scheme, tensor_peak: float) -> Tensor:
 
 
 def _integer_scales(groups: Tensor, scheme: Scheme, signed: bool) -> Tensor:
-    lowest = -(2 ** (BITS[scheme.format] - 1))
+    lowest = -(1 << (BITS[scheme.format] - 1))
     low, high = groups.amin(2), groups.amax(2)
     if not signed:
         return torch.maximum(low / lowest, high / (-lowest - 0.5))

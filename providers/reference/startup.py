@@ -10,7 +10,7 @@ from typing import Protocol
 
 import torch
 
-from llama_wizard import hardware, memory, weight_cache
+from llama_wizard import gpu_kernels, hardware, memory, weight_cache
 from llama_wizard.architecture import ModelSpec
 from llama_wizard.checkpoint.inventory import Holding
 from llama_wizard.errors import MachineError
@@ -26,7 +26,6 @@ from llama_wizard.schemes import CacheFormat, Scheme
 from llama_wizard.units import format_bytes
 
 _SHRINK = "Lower max_seq_len or max_batch_size."
-_GPU_WORKSPACE_BYTES = 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,9 +68,15 @@ class LoadedModel:
     kv_cache_bytes: int
 
 
-def _check_fit(name: str, device: torch.device, weights: int, cache: int, warn: Callable[[str], None]) -> None:
-    on_card = device.type == "cuda"
-    free = max(torch.cuda.mem_get_info(device)[0] - _GPU_WORKSPACE_BYTES, 0) if on_card else hardware.available_memory()
+def _free_bytes(device: torch.device, spec: ModelSpec, limits: Limits) -> int:
+    if device.type != "cuda":
+        return hardware.available_memory()
+    return max(torch.cuda.mem_get_info(device)[0] - gpu_kernels.workspace_bytes(spec, limits.max_batch_size), 0)
+
+
+def _check_fit(
+    name: str, device: torch.device, free: int, weights: int, cache: int, warn: Callable[[str], None]
+) -> None:
     if weights > free:
         raise MachineError(
             f"The weights of {name} need {format_bytes(weights)}, and {device} has {format_bytes(free)} free.",
@@ -140,7 +145,7 @@ def _load_with_transformers(
         warn(f"transformers keeps the KV cache in {format}, whatever kv_cache_dtype or the checkpoint says.")
     weights_bytes = foreign.weights_bytes(choice)
     cache_bytes = memory.kv_cache_bytes(foreign.spec, settings.limits.blocks, format)
-    _check_fit(name, device, weights_bytes, cache_bytes, warn)
+    _check_fit(name, device, _free_bytes(device, foreign.spec, settings.limits), weights_bytes, cache_bytes, warn)
     with loading_threads(threads) as pool:
         sessions = foreign.load(choice, settings.limits, pool, warn, progress)
     return LoadedModel(sessions, sessions.forward, choice, threads, weights_bytes, cache_bytes)
@@ -172,7 +177,7 @@ def load_model(
     cache_format = _cache_format(checkpoint, settings.kv_cache_format, choice, warn)
     weights_bytes = inventory.weights_bytes(choice.scheme, choice.head, checkpoint.adapted)
     cache_bytes = memory.kv_cache_bytes(spec, limits.blocks, cache_format)
-    _check_fit(name, device, weights_bytes, cache_bytes, warn)
+    _check_fit(name, device, _free_bytes(device, spec, limits), weights_bytes, cache_bytes, warn)
 
     try:
         cache = KVCache(spec, limits.blocks, cache_format, device)

@@ -49,7 +49,7 @@ def read_text_config(folder: Path, filename: str) -> dict[str, Any]:
 
 def _add_listed_tokens(tokenizer: Tokenizer, folder: Path, config: dict[str, Any]) -> None:
     older = read_model_json(folder / "added_tokens.json", required=False)
-    listed = {number: {"content": text, "special": True} for text, number in older.items()}
+    listed: dict[int, Any] = {number: {"content": text, "special": True} for text, number in older.items()}
     listed |= {int(number): token for number, token in config.get("added_tokens_decoder", {}).items()}
     for number, token in sorted(listed.items()):
         options = {key: bool(token.get(key)) for key in ("special", "lstrip", "rstrip", "single_word", "normalized")}

@@ -3,6 +3,7 @@
 import pytest
 
 from support.cli import spawn
+from support.exports import save_meta_layout, save_pickles
 from support.fake_hub import COMMIT, unreachable_hub
 from support.models import save_tiny_model
 
@@ -82,3 +83,29 @@ def test_a_shard_that_the_hub_lacks_is_not_called_a_missing_model(fake_hub):
     del files["model.safetensors"]
     files["model.safetensors.index.json"] = b'{"weight_map": {"weight": "lost.safetensors"}}'
     assert "lacks a file that acme/tiny needs" in spawn("pull", "acme/tiny", env=fake_hub.env, code=1).err
+
+
+def test_pickles_metas_layout_and_adapters_are_fetched_too(fake_hub, tiny_llama, tmp_path):
+    def fetched(*arguments):
+        fake_hub.downloads.clear()
+        spawn("pull", *arguments, env=fake_hub.env)
+        return set(fake_hub.downloads)
+
+    files = fake_hub.publish("acme/pickles", save_pickles(tiny_llama, tmp_path / "pickles", shards=2))
+    files["hf_quant_config.json"] = b"{}"
+    adapter = fake_hub.models["acme/lora"] = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"weights"}
+    assert fetched("acme/pickles", "--adapter", "acme/lora") == {*files, *adapter}
+
+    save_meta_layout(tiny_llama, tmp_path / "meta" / "original", shards=2)
+    files = fake_hub.publish("acme/meta", tmp_path / "meta")
+    fake_hub.failing = {"original/consolidated.00.pth"}
+    spawn("pull", "acme/meta", env=fake_hub.env, code=1)
+    fake_hub.failing = set()
+    assert fetched("acme/meta") == {"original/consolidated.00.pth"}
+    assert {file.name for file in fake_hub.cache.glob("*meta/snapshots/*/*/*")} == {name[9:] for name in files}
+    assert fetched("acme/meta") == set()
+
+
+def test_a_gguf_repository_points_to_the_remote_provider(fake_hub):
+    fake_hub.models["acme/gguf"] = {"model-Q4_0.gguf": b"GGUF"}
+    assert "--provider remote" in spawn("pull", "acme/gguf", env=fake_hub.env, code=2).err

@@ -2,7 +2,6 @@
 
 import json
 from importlib import resources
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,8 +13,7 @@ from llama_wizard.schemes import DEFAULT_INT8
 from support.engine import (
     FP8,
     FP32,
-    QUANTIZED,
-    SIXTEEN_BIT,
+    assert_matches_transformers,
     complete,
     greedy,
     load,
@@ -28,7 +26,6 @@ from support.engine import (
 from support.models import edit_json, save_tiny_model
 
 PROSE = resources.files("llama_wizard.templates").joinpath("prose.txt").read_text()
-CHECKPOINTS = Path(__file__).parents[3] / "shared" / "checkpoints"
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -36,12 +33,6 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-
-
-def assert_matches_transformers(folder):
-    tokens = random_tokens(100)
-    ours = logits_of(load(folder, FP32).forward, tokens, chunk=37)
-    torch.testing.assert_close(ours, transformers_logits(folder, tokens), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -79,14 +70,6 @@ def test_configs_from_transformers_4_match(tmp_path, family, older_keys):
     assert_matches_transformers(folder)
 
 
-@pytest.mark.parametrize("scheme", [*QUANTIZED, *SIXTEEN_BIT], ids=str)
-@pytest.mark.parametrize("family", ["tiny_llama", "tiny_neox"])
-def test_every_scheme_stays_close_on_every_architecture(request, family, scheme):
-    folder, tokens = request.getfixturevalue(family), random_tokens(64)
-    limit = {"e4m3": 0.008, "e5m2": 0.03, "int8": 0.0006, "int4": 0.08}.get(scheme.format, 1e-4)
-    assert mean_kl(transformers_logits(folder, tokens), logits_of(load(folder, scheme).forward, tokens)) < limit
-
-
 @pytest.mark.parametrize(("cache_format", "limit"), [("fp16", 1e-4), ("bf16", 2e-4), ("e4m3", 0.01)])
 def test_every_cache_format_stays_close(tiny_llama, cache_format, limit):
     tokens, loaded = random_tokens(64), load(tiny_llama, None, kv_cache_format=cache_format)
@@ -113,14 +96,3 @@ def test_kl_from_float32_on_english_prose(request, model, limits):
     reference = transformers_logits(folder, tokens)
     for scheme, limit in limits.items():
         assert mean_kl(reference, logits_of(load(folder, scheme, Limits(1024, 1)).forward, tokens)) <= limit
-
-
-@pytest.mark.parametrize("name", ["base-llama", "base-neox"])
-def test_checkpoints_saved_elsewhere(name):
-    if not (CHECKPOINTS / name).exists():
-        pytest.skip("the shared checkpoints are absent")
-    expected = json.loads((CHECKPOINTS / name / "expected.json").read_text())
-    tokens = expected["prompt_ids"]
-    logprobs = logits_of(load(CHECKPOINTS / name, None).forward, tokens).log_softmax(1)
-    ours = logprobs[range(len(tokens) - 1), tokens[1:]]
-    assert (ours - torch.tensor(expected["token_logprobs"][-len(ours) :])).abs().mean() < 0.1

@@ -80,3 +80,9 @@ def complete(engine, prompt, sampling):
     sequence = engine.add(prompt, sampling)
     run_to_end(engine)
     return generated(sequence)
+
+
+def assert_matches_transformers(folder, reference=None, **settings):
+    tokens = random_tokens(100)
+    ours = logits_of(load(folder, FP32, **settings).forward, tokens, chunk=37)
+    torch.testing.assert_close(ours, transformers_logits(reference or folder, tokens), atol=1e-4, rtol=1e-4)

@@ -81,7 +81,8 @@ class FakeHub(ThreadingHTTPServer):
         self.env = hub_environment(f"http://127.0.0.1:{self.server_port}", folder)
 
     def publish(self, model, folder):
-        self.models[model] = {file.name: file.read_bytes() for file in folder.iterdir()}
+        files = [file for file in folder.rglob("*") if file.is_file()]
+        self.models[model] = {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
         return self.models[model]
 
     def __enter__(self):

@@ -91,3 +91,22 @@ def edit_tensors(folder, changes, filename="model.safetensors"):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def save_adapter(source, folder, safe_serialization=True, **settings):
+    """A random LoRA adapter for the model in `source`. Returns PEFT's model."""
+    import warnings
+
+    import peft
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(1)
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 10, "target_modules": "all-linear", **settings})
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32), config)
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter += 0.03 * torch.randn_like(parameter)
+        model.save_pretrained(folder, safe_serialization=safe_serialization)
+    return model.eval()

@@ -60,7 +60,7 @@ class ForeignModel:
                 self.stored[name] = claim_matrix(claims, on_disk, rows, columns, config, module.bias is not None)
         # Experts, which transformers gathers into one tensor.
         self._widened = [
-            claim_matrix(claims, name.removesuffix(".weight"), *tensor.shape, config)  # type: ignore[call-arg,arg-type]
+            claim_matrix(claims, name.removesuffix(".weight"), *tensor.shape, config)
             for name, tensor in list(claims.unclaimed.items())
             if len(tensor.shape) == 2 and any(name.removesuffix("weight") + scale in claims for scale in _SCALE_NAMES)
         ]

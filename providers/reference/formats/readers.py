@@ -23,7 +23,7 @@ def _unpack(words: Tensor, bits: int, count: int | None = None) -> Tensor:
     """Along the last axis, low bits first, and centred on zero."""
     octets = words.contiguous().view(torch.uint8)
     fields = torch.stack([(octets >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], dim=2).flatten(1)
-    return (fields[:, :count] - 2 ** (bits - 1)).view(torch.int8)
+    return (fields[:, :count] - (1 << (bits - 1))).view(torch.int8)
 
 
 def _grid(values: Tensor, stored: StoredMatrix) -> Tensor:
@@ -94,7 +94,7 @@ def _gptq(source: Source, stored: StoredMatrix, config: QuantizationConfig) -> _
 def _awq(source: Source, stored: StoredMatrix, config: QuantizationConfig) -> _Codes:
     def unpack(tensor: StoredTensor) -> Tensor:
         evens_then_odds = _unpack(source.read(tensor), 4).unflatten(1, (-1, 2, 4))
-        return evens_then_odds.transpose(2, 3).flatten(1)[:, : stored.rows].t()
+        return torch.transpose(evens_then_odds, 2, 3).flatten(1)[:, : stored.rows].t()
 
     assert stored.zeros is not None
     return unpack(stored.weight), unpack(stored.zeros)
