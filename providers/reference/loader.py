@@ -16,6 +16,7 @@ from llama_wizard.providers.reference.decoder import Attention, Fused, Layer, Li
 from llama_wizard.providers.reference.formats.meta import halves_order
 from llama_wizard.providers.reference.formats.opened import Checkpoint
 from llama_wizard.providers.reference.kernels.interface import Backend
+from llama_wizard.providers.reference.pages import release_heap
 from llama_wizard.providers.reference.quantize import join_rows
 from llama_wizard.providers.reference.rope import rotary_tables
 from llama_wizard.schemes import Scheme
@@ -94,6 +95,7 @@ class Loader:
         for plan in plans:
             progress(task, done, total)
             yield plan.name, self._pack(plan, threads)
+            release_heap()
             done += plan.stored_bytes
         progress(task, done, total)
 

@@ -21,6 +21,7 @@ from llama_wizard.providers.reference.kernels.choose import Choice, choose_devic
 from llama_wizard.providers.reference.kernels.interface import Forward, Model
 from llama_wizard.providers.reference.kv_cache import KVCache
 from llama_wizard.providers.reference.loader import Loader
+from llama_wizard.providers.reference.pages import release_heap
 from llama_wizard.providers.reference.scheduler import Limits
 from llama_wizard.schemes import CacheFormat, Scheme
 from llama_wizard.units import format_bytes
@@ -148,6 +149,7 @@ def _load_with_transformers(
     _check_fit(name, device, _free_bytes(device, foreign.spec, settings.limits), weights_bytes, cache_bytes, warn)
     with loading_threads(threads) as pool:
         sessions = foreign.load(choice, settings.limits, pool, warn, progress)
+    release_heap()
     return LoadedModel(sessions, sessions.forward, choice, threads, weights_bytes, cache_bytes)
 
 
@@ -193,4 +195,5 @@ def load_model(
             packed = dict(build())
 
     model = Model(spec, loader.assemble(packed), cache)
+    release_heap()
     return LoadedModel(model, choice.backend.compile(model, limits), choice, threads, weights_bytes, cache_bytes)
