@@ -39,9 +39,9 @@ class Exchange(Response):
             await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:  # the time to drain is over
             answering.cancel()
-            with suppress(TimeoutError):
-                stopping = ApiError(503, "The server stopped before the answer was complete.")
-                await asyncio.wait_for(self._fail(stopping, scope["path"]), 1)
+            with suppress(TimeoutError, asyncio.CancelledError):
+                async with asyncio.timeout(1):
+                    await self._fail(ApiError(503, "The server stopped before the answer was complete."), scope["path"])
         finally:
             answering.cancel()
             leaving.cancel()

@@ -30,7 +30,7 @@ QUIZ = [
 @pytest.fixture(scope="module")
 def exact(tmp_path_factory, smol_folder):
     flags = ("--quantization", "fp32", "--max-batch-size", 4, "--max-seq-len", 512, "--speculation", "none")
-    with serving(tmp_path_factory.mktemp("exact"), SMOL, *flags) as running:
+    with serving(tmp_path_factory.mktemp("exact"), SMOL, *flags, "--threads", 1) as running:
         yield running
 
 
@@ -83,10 +83,10 @@ def test_lm_eval_scores_the_server_as_it_scores_transformers(exact, smol_folder,
         "metric_list": [{"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}],
     }
 
-    def evaluate(model, **arguments):
+    def evaluate(backend, **arguments):
         tasks = [{"task": "choosing", **common, **choosing}, {"task": "writing", **common, **writing}]
         manager = TaskManager(include_defaults=False)
-        report = lm_eval.simple_evaluate(model, arguments, tasks, batch_size=4, device="cpu", task_manager=manager)
+        report = lm_eval.simple_evaluate(backend, arguments, tasks, batch_size=4, device="cpu", task_manager=manager)
         answers = {task: [s["filtered_resps"] for s in samples] for task, samples in report["samples"].items()}
         return report["results"], answers["writing"], [pair for row in answers["choosing"] for pair in row]
 
