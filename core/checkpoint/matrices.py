@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from llama_wizard.checkpoint.claims import CHECK_CONFIG, Claims
-from llama_wizard.checkpoint.quantization import QuantizationConfig
+from llama_wizard.checkpoint.quantization import INTEGER_BITS, QuantizationConfig
 from llama_wizard.checkpoint.stored import FLOAT_FORMATS, TYPES, StoredTensor
 from llama_wizard.memory import ceil_div
 from llama_wizard.schemes import BLOCK_SIZE, GROUP_SIZES, SMALLEST_GROUP, Format, Scheme
@@ -42,8 +42,16 @@ def _span(size: int, count: int, config: QuantizationConfig) -> int | None:
     """How many of `size` rows or columns share each of `count` scales."""
     if count == 1:
         return size
+    if count == size:
+        return 1
     even = [size // count] if count and size % count == 0 else []
-    spans = [*config.group_sizes, *even, BLOCK_SIZE, *GROUP_SIZES]
+    spans = [
+        *config.group_sizes,
+        *(span for span in even if span % SMALLEST_GROUP == 0),
+        BLOCK_SIZE,
+        *GROUP_SIZES,
+        *even,
+    ]
     return next((span for span in spans if ceil_div(size, span) == count), None)
 
 
@@ -75,14 +83,14 @@ def _is_blocked(grid: tuple[int, ...], config: QuantizationConfig) -> bool:
 
 
 def _packed(name: str, rows: int, columns: int, packing: Packing, weight: StoredTensor) -> StoredMatrix | None:
-    for bits in (4,) if packing == "awq" else (4, 8, 2):
+    for bits in (4,) if packing == "awq" else INTEGER_BITS:
         shapes = {
             "words": (rows, ceil_div(columns * bits, 32)),
             "gptq": (ceil_div(columns * bits, 32), rows),
             "awq": (columns, ceil_div(rows * bits, 32)),
         }
         if weight.shape == shapes[packing]:
-            scheme = Scheme("int8" if bits == 8 else "int4")
+            scheme = Scheme("int8" if bits > 4 else "int4")
             return StoredMatrix(
                 name=name, rows=rows, columns=columns, packing=packing, scheme=scheme, weight=weight, bits=bits
             )
@@ -90,7 +98,7 @@ def _packed(name: str, rows: int, columns: int, packing: Packing, weight: Stored
 
 
 def _misshapen(weight: StoredTensor, rows: int, columns: int) -> Exception:
-    fault = f"has shape {list(weight.shape)}, which is no {rows} by {columns} matrix of 2, 4 or 8 bits"
+    fault = f"has shape {list(weight.shape)}, which is no {rows} by {columns} matrix of packed integers"
     return weight.refuse(fault, CHECK_CONFIG)
 
 

@@ -13,6 +13,7 @@ from llama_wizard.errors import BadInputError
 from llama_wizard.files import read_model_json
 from llama_wizard.schemes import Format
 
+INTEGER_BITS = (4, 8, 2, 3, 5, 6, 7)  # the commonest first
 MODELOPT_FILE = "hf_quant_config.json"
 # Older exporters keep their settings out of config.json. Each file implies a method.
 SIDE_FILES = {MODELOPT_FILE: "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -61,12 +62,12 @@ def _compressed_tensors(settings: Values) -> QuantizationConfig:
     # A group may be a preset's name and its targets, or quantize attention and have no weights.
     spelled_out = [groups.section(name) for name in groups.written if isinstance(groups.get(name), dict)]
     weights = [group.section("weights") for group in spelled_out if group.get("weights")]
-    formats: set[Format] = set()
+    formats: set[Format | None] = set()
     for each in weights:
         is_float, bits = each.get("type") == "float", each.count("num_bits", 8)
-        if each.get("type", "int") not in ("int", "float") or bits not in ((8,) if is_float else (2, 4, 8)):
+        if each.get("type", "int") not in ("int", "float") or bits not in ((8,) if is_float else INTEGER_BITS):
             raise _unsupported(Values({"weights": f"{each.get('type', 'int')}{bits}"}, settings.source), "weights")
-        formats.add("e4m3" if is_float else "int8" if bits == 8 else "int4")
+        formats.add("e4m3" if is_float else "int8" if bits == 8 else "int4" if bits == 4 else None)
     is_compressed = settings.get("quantization_status") == "compressed" or settings.get("format") != "dense"
     return QuantizationConfig(
         group_sizes=_sizes(*(each.get(key) for each in weights for key in ("group_size", "block_structure"))),
@@ -91,7 +92,7 @@ def _modelopt(settings: Values) -> QuantizationConfig:
 
 
 def _integers(settings: Values, symmetric: bool, zeros_less_one: bool) -> QuantizationConfig:
-    if settings.get("bits", settings.get("w_bit", 4)) not in (2, 4, 8):
+    if settings.get("bits", settings.get("w_bit", 4)) not in INTEGER_BITS:
         raise _unsupported(settings, "bits" if settings.get("bits") else "w_bit")
     exceptions = [*settings.section("dynamic").written.values(), *settings.section("extra_config").written.values()]
     layers = [settings.written, *(layer for layer in exceptions if isinstance(layer, dict))]

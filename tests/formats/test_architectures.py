@@ -56,7 +56,7 @@ def test_every_architecture_with_every_quantization(tiny, family, scheme):
         ("qwen3", {"attention_bias": True, "rope_parameters": {**YARN, "attention_factor": 1.3, "beta_fast": 4.0}}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}}),
         ("phi3", {"sliding_window": 33}),
-        ("gptj", {"rotary_dim": 24, "n_inner": None}),
+        ("gptj", {"rotary_dim": 24, "n_inner": None, "intermediate_size": 576}),
     ],
 )
 def test_optional_features(tmp_path, family, settings):

@@ -23,7 +23,7 @@ from llama_wizard.providers.reference.kernels.interface import Logits
 from llama_wizard.providers.reference.scheduler import Limits
 from llama_wizard.schemes import CacheFormat
 
-_STATE_NAMES = ("past_key_values", "cache_params", "state")
+_STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class TokenBlocks:
@@ -49,7 +49,7 @@ class Sessions:
     def __init__(self, model: Any, spec: ModelSpec, limits: Limits, format: CacheFormat, device: torch.device) -> None:
         self._model, self._device, self._limits = model, device, limits
         self._parameters = inspect.signature(model.forward).parameters
-        self._state_name = next((name for name in _STATE_NAMES if name in self._parameters), _STATE_NAMES[0])
+        self._state_name = next((name for name in _STATE_NAMES if name in self._parameters), "")
         self._idle: list[_Session] = []  # least recently used first
         self._can_rewind = False
         self.spec, self.cache = spec, TokenBlocks(limits.blocks, format)
@@ -74,7 +74,8 @@ class Sessions:
         }
         given = {name: value for name, value in optional.items() if name in self._parameters}
         result = self._model(input_ids=torch.tensor([tokens], device=self._device), **given)
-        session.tokens, session.state = session.tokens + tokens, result.get(self._state_name)
+        # A model that takes no state is given the whole text each time.
+        session.tokens, session.state = session.tokens + tokens, getattr(result, self._state_name, None)
         logits: Tensor = result.logits[0]
         return logits[len(logits) - outputs :].float()
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from llama_wizard.checkpoint.claims import CHECK_CONFIG
 from llama_wizard.checkpoint.matrices import StoredMatrix
@@ -22,8 +23,13 @@ _Codes = tuple[Tensor, Tensor | None]
 def _unpack(words: Tensor, bits: int, count: int | None = None) -> Tensor:
     """Along the last axis, low bits first, and centred on zero."""
     octets = words.contiguous().view(torch.uint8)
-    fields = torch.stack([(octets >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], dim=2).flatten(1)
-    return (fields[:, :count] - (1 << (bits - 1))).view(torch.int8)
+    # Eight fields fill `bits` bytes, and some of them straddle two.
+    runs = pad(octets, (0, -octets.shape[1] % bits)).view(len(octets), -1, bits)
+    fields = []
+    for byte, shift in (divmod(index * bits, 8) for index in range(8)):
+        low = runs[:, :, byte] >> shift
+        fields.append((low | runs[:, :, byte + 1] << (8 - shift) if shift + bits > 8 else low) & ((1 << bits) - 1))
+    return (torch.stack(fields, dim=2).flatten(1)[:, :count] - (1 << (bits - 1))).view(torch.int8)
 
 
 def _grid(values: Tensor, stored: StoredMatrix) -> Tensor:
@@ -83,12 +89,13 @@ def _words(source: Source, stored: StoredMatrix, config: QuantizationConfig) -> 
 
 def _gptq(source: Source, stored: StoredMatrix, config: QuantizationConfig) -> _Codes:
     assert stored.zeros is not None
-    zeros = source.read(stored.zeros)
-    if config.zeros_less_one:
+    words, bits = source.read(stored.zeros), stored.bits
+    if config.zeros_less_one and 32 % bits == 0:
         # Added to whole words, which returns what a zero point of 0 borrowed from its neighbour.
-        zeros = zeros + sum(1 << shift for shift in range(0, 32, stored.bits))
-    codes = _unpack(source.read(stored.weight).t(), stored.bits, stored.columns)
-    return codes, _unpack(zeros, stored.bits, stored.rows).t()
+        zeros = _unpack(words + sum(1 << shift for shift in range(0, 32, bits)), bits, stored.rows)
+    else:
+        zeros = _unpack(words, bits, stored.rows) + int(config.zeros_less_one)
+    return _unpack(source.read(stored.weight).t(), bits, stored.columns), zeros.t()
 
 
 def _awq(source: Source, stored: StoredMatrix, config: QuantizationConfig) -> _Codes:
