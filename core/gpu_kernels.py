@@ -2,7 +2,7 @@
 
 from llama_wizard.architecture import ModelSpec
 from llama_wizard.hardware import Gpu
-from llama_wizard.schemes import Scheme
+from llama_wizard.schemes import FloatFormat, Scheme
 
 WEIGHT_ONLY = "triton-weight-only"
 FP8_CORES = "triton-fp8-cores"
@@ -23,6 +23,16 @@ def has_fp8_cores(gpu: Gpu) -> bool:
 
 def has_bf16(gpu: Gpu) -> bool:
     return gpu.platform == "rocm" or gpu.capability >= (8, 0)
+
+
+def precisions(gpu: Gpu, scheme: Scheme, stored: FloatFormat) -> tuple[Scheme, Scheme, FloatFormat]:
+    """How the layers and the head are held, and the 16-bit format for everything else."""
+    if scheme.format == "bf16" and not has_bf16(gpu):
+        scheme = Scheme("fp16")
+    # A model trained in fp16 can depend on its extra precision.
+    is_fp16 = scheme.format == "fp16" or (stored == "fp16" and scheme.format != "bf16")
+    half: FloatFormat = "bf16" if has_bf16(gpu) and not is_fp16 else "fp16"
+    return scheme, Scheme(half) if scheme.is_quantized else scheme, half
 
 
 def suits_triton(gpu: Gpu, scheme: Scheme) -> bool:

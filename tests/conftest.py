@@ -1,9 +1,14 @@
 import os
 
 import pytest
+import torch
 
 from llama_wizard import hub
 from support.models import PYTHIA, SMOL, save_tiny_model
+
+# Triton reads this when it is imported, which transformers may do in any test.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

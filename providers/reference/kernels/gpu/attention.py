@@ -1,0 +1,92 @@
+"""Launches attention: rotate and store, attend, and merge if a long context was split among programs."""
+
+import torch
+import triton
+from torch import Tensor
+
+from llama_wizard import gpu_kernels
+from llama_wizard.architecture import ModelSpec
+from llama_wizard.hardware import Gpu
+from llama_wizard.memory import ceil_div
+from llama_wizard.providers.reference.decoder import Attention
+from llama_wizard.providers.reference.kernels.gpu.card import Card
+from llama_wizard.providers.reference.kernels.gpu.step import Step
+from llama_wizard.providers.reference.kernels.gpu.triton_kernels import OPTIONS
+from llama_wizard.providers.reference.kernels.gpu.triton_kernels import attention as kernels
+from llama_wizard.providers.reference.kernels.interface import Model
+
+_SMALLEST_DOT = 16
+_HEADS_IN_A_PROGRAM = 8
+_PROGRAMS_FOR_EACH_PROCESSOR = 2
+_NO_WINDOW = 2**30
+
+
+def _padded(size: int) -> int:
+    return max(int(triton.next_power_of_2(size)), _SMALLEST_DOT)
+
+
+def tile_tokens(spec: ModelSpec, gpu: Gpu, for_prefill: bool) -> int:
+    queries = 64 if spec.head_dim <= 128 else 32
+    if not for_prefill or not gpu_kernels.has_bf16(gpu):
+        queries = _SMALLEST_DOT
+    return max(queries // (spec.heads // spec.kv_heads), 1)
+
+
+def attend(qkv: Tensor, attention: Attention, model: Model, step: Step, card: Card) -> Tensor:
+    spec, tokens, dim = model.spec, len(qkv), _padded(model.spec.head_dim)
+    keys, values = model.cache.keys[attention.index], model.cache.values[attention.index]
+    is_fp8 = model.cache.format == "e4m3"
+    scales = (attention.key_scales, attention.value_scales) if is_fp8 else (None, None)
+    sizes = {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "HEAD_DIM": spec.head_dim, "VALUE_DIM": values.shape[-1]}
+
+    queries = qkv.new_empty(tokens, spec.heads * spec.head_dim, dtype=torch.float16 if is_fp8 else keys.dtype)
+    kernels.rotate_and_store[tokens, ceil_div(spec.heads + 2 * spec.kv_heads, _HEADS_IN_A_PROGRAM)](
+        qkv,
+        step.positions,
+        step.slots,
+        attention.cos,
+        attention.sin,
+        attention.query_norm.weight if attention.query_norm else None,
+        attention.key_norm.weight if attention.key_norm else None,
+        *scales,
+        queries,
+        keys,
+        values,
+        float(spec.norm_epsilon),
+        **sizes,
+        HALF_ROTARY=attention.cos.shape[1],
+        TILE_HEADS=_HEADS_IN_A_PROGRAM,
+        DIM=dim,
+        **OPTIONS,
+    )
+
+    # A few sequences would leave most of the card idle, so each one's blocks are shared out.
+    wanted = _PROGRAMS_FOR_EACH_PROCESSOR * card.processors // (step.shape.tiles * spec.kv_heads)
+    splits = min(max(wanted, 1), kernels.MOST_SPLITS.value)
+    parts = qkv.new_empty(tokens, spec.heads * splits * spec.head_dim)
+    masses = qkv.new_empty(tokens, spec.heads * splits) if splits > 1 else None
+    kernels.attend[step.shape.tiles, spec.kv_heads, splits](
+        queries,
+        keys,
+        values,
+        *scales,
+        step.tiles,
+        step.tables,
+        parts,
+        masses,
+        float(attention.scale),
+        min(attention.window or _NO_WINDOW, _NO_WINDOW),
+        splits,
+        **sizes,
+        QUERIES=_padded(step.shape.tile_tokens * spec.heads // spec.kv_heads),
+        DIM=dim,
+        **OPTIONS,
+        num_stages=3 if dim <= 128 and card.gpu.platform == "cuda" else 1,
+    )
+    if masses is None:
+        return parts
+    result = qkv.new_empty(queries.shape)
+    kernels.merge_splits[(tokens * spec.heads,)](
+        parts, masses, result, splits, HEAD_DIM=spec.head_dim, DIM=dim, **OPTIONS
+    )
+    return result

@@ -1,0 +1,74 @@
+"""The GPU back end. It keeps plain torch's layout, so that torch can stand in for any kernel."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from llama_wizard.errors import MachineError
+from llama_wizard.hub import Progress, ignore_progress
+from llama_wizard.providers.reference.kernels.gpu import products
+from llama_wizard.providers.reference.kernels.gpu.card import Card
+from llama_wizard.providers.reference.kernels.gpu.checks import KERNEL_VARIABLE, Check, Findings, describe_error
+from llama_wizard.providers.reference.kernels.gpu.ops import Kernels
+from llama_wizard.providers.reference.kernels.gpu.runner import Runner
+from llama_wizard.providers.reference.kernels.gpu.self_check import SelfCheck
+from llama_wizard.providers.reference.kernels.gpu.tuning import Tuner
+from llama_wizard.providers.reference.kernels.interface import Model
+from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
+from llama_wizard.providers.reference.quantize import Matrix
+from llama_wizard.providers.reference.scheduler import Limits
+from llama_wizard.schemes import Scheme
+
+_TASK = "Compiling, tuning and checking GPU kernels"
+
+
+class TritonBackend(TorchBackend):
+    def __init__(
+        self, card: Card, compute_dtype: torch.dtype, warn: Callable[[str], None], progress: Progress = ignore_progress
+    ) -> None:
+        super().__init__(card.device, compute_dtype)
+        self.checks: list[Check] = []
+        self._card, self._warn, self._progress = card, warn, progress
+        self._kernels = Kernels()
+        self._has_graphs = False
+
+    def kernel_name(self, scheme: Scheme) -> str:
+        plain = super().kernel_name(scheme)
+        tiles = [tile for product, tile in self._kernels.tiles.items() if product[0] == scheme]
+        names = dict.fromkeys(products.kernel_of(scheme, tile) if tile else plain for tile in tiles)
+        return " + ".join(names or [plain]) + (", CUDA graphs" if self._has_graphs else "")
+
+    def pack(self, matrix: Matrix) -> dict[str, Tensor]:
+        return {name: array.contiguous() for name, array in super().pack(matrix).items()}
+
+    @torch.inference_mode()
+    def compile(self, model: Model, limits: Limits) -> Runner:
+        findings, tuner = Findings(f"{self.device} ({self._card.gpu.name})"), Tuner(self._card)
+        self._progress(_TASK, 0, 2)
+        try:
+            with self._card.active():
+                self._kernels = SelfCheck(model, self._card, tuner, findings, limits.max_step_tokens).run()
+                tuner.save(self._warn)
+                self._progress(_TASK, 1, 2)
+                runner = Runner(model, self._card, self._kernels, self)
+                if not self._kernels.needs_torch:  # whose shapes follow the batch
+                    runner.capture_graphs(limits, findings)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # after a kernel has faulted, CUDA refuses all further work
+            raise MachineError(
+                f"The GPU failed while its kernels were being checked: {describe_error(error)}.",
+                f"Set {KERNEL_VARIABLE}=torch to run without Triton.",
+            ) from error
+        finally:
+            self.checks = findings.checks()
+        self._progress(_TASK, 2, 2)
+        self._has_graphs = runner.has_graphs
+        for check in self.checks:
+            if not check.passed:
+                self._warn(
+                    f"{check.kernel} failed its self-check on {check.device}: {check.detail}. "
+                    "The next best takes its place, which is slower. `llama doctor` lists every kernel."
+                )
+        return runner

@@ -1,0 +1,56 @@
+"""What a self-check found."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+KERNEL_VARIABLE = "LLAMA_WIZARD_GPU_KERNEL"
+
+
+@dataclass(frozen=True)
+class Check:
+    device: str
+    kernel: str
+    passed: bool
+    detail: str
+
+
+def describe_error(error: Exception) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    # Triton's compiler quotes the source first, and says what is wrong last.
+    line = lines[-1] if "Compil" in type(error).__name__ else lines[0]
+    return f"{type(error).__name__}: {line.strip()[:200]}"
+
+
+class Findings:
+    """For each kernel, its first fault, or else its largest error."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._errors: dict[str, list[float]] = {}
+        self._faults: dict[str, str] = {}
+
+    def agrees(self, kernel: str, run: Callable[[], Tensor], expected: Tensor, tolerance: float) -> bool:
+        """`tolerance` is a share of each row's largest value."""
+        errors = self._errors.setdefault(kernel, [])
+        try:
+            error = float(((run() - expected).abs().amax(-1) / expected.abs().amax(-1).clamp(min=1e-30)).max())
+        except Exception as failure:  # a compiler, a driver or a kernel may raise anything
+            self._faults.setdefault(kernel, describe_error(failure))
+            return False
+        errors.append(error)
+        if not error <= tolerance:
+            self._faults.setdefault(kernel, f"its results are off by {error:.1%}")
+        return error <= tolerance
+
+    def checks(self) -> list[Check]:
+        return [
+            Check(
+                self._device,
+                kernel,
+                kernel not in self._faults,
+                self._faults.get(kernel) or f"within {max(errors):.2%} in {len(errors)} trials",
+            )
+            for kernel, errors in self._errors.items()
+        ]

@@ -1,0 +1,74 @@
+"""Every kernel on every card, for `llama doctor`."""
+
+from dataclasses import replace
+
+import torch
+
+from llama_wizard import hardware
+from llama_wizard.errors import UserError
+from llama_wizard.providers.reference.batch import Batch, Span
+from llama_wizard.providers.reference.kernels import choose
+from llama_wizard.providers.reference.kernels.gpu.checks import Check, Findings
+from llama_wizard.providers.reference.kernels.gpu.synthetic import random_llama
+from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
+from llama_wizard.providers.reference.quantize import DTYPES
+from llama_wizard.providers.reference.scheduler import Limits
+from llama_wizard.schemes import DEFAULT_INT4, DEFAULT_INT8, CacheFormat, Scheme
+
+__all__ = ["Check", "check_devices"]
+
+SCHEMES = [Scheme("e4m3"), Scheme("e4m3", "block"), Scheme("e5m2"), DEFAULT_INT8, DEFAULT_INT4]
+_LIMITS = Limits(64, 1, prefill_tokens=64)
+# Every matrix is 256 columns wide, so that they share their compiled kernels.
+_CONFIG = {
+    "vocab_size": 256,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+
+
+def _check_scheme(device: torch.device, scheme: Scheme) -> list[Check]:
+    notes: list[str] = []
+    choice = choose.choose_kernels(device, scheme, "bf16", 1, notes.append)
+    setbacks = [Check(str(device), "kernel choice", False, note) for note in notes]
+    cache_format: CacheFormat = "e4m3" if scheme == SCHEMES[0] and device.type != "mps" else choice.half
+    loaded = random_llama(_CONFIG, choice, _LIMITS, cache_format)
+
+    # Whatever was chosen must also agree as a whole with plain torch.
+    plain = replace(choice, backend=TorchBackend(device, DTYPES[choice.half]))
+    batch, findings = Batch([Span(list(range(9)), 0, [0], 9)]), Findings(str(device))
+    expected = torch.tensor(random_llama(_CONFIG, plain, _LIMITS, cache_format).forward(batch))
+    findings.agrees(f"whole model, {scheme}", lambda: torch.tensor(loaded.forward(batch)), expected, 0.2)
+    return [*setbacks, *getattr(choice.backend, "checks", []), *findings.checks()]
+
+
+def check_device(device: torch.device) -> list[Check]:
+    """A row for each kernel: its first failure, if it had one."""
+    table: dict[str, Check] = {}
+    for scheme in SCHEMES:
+        try:
+            checks = _check_scheme(device, scheme)
+        except (UserError, RuntimeError, TypeError) as error:
+            checks = [Check(str(device), f"whole model, {scheme}", False, str(error).partition("\n")[0])]
+        for check in checks:
+            if table.setdefault(check.kernel, check).passed:
+                table[check.kernel] = check
+    return list(table.values())
+
+
+def check_devices() -> list[Check]:
+    """Empty on a machine with no GPU."""
+    if torch.backends.mps.is_available():
+        names = ["mps"]
+    else:
+        names = [f"cuda:{index}" for index in range(torch.cuda.device_count() or len(hardware.gpus()[:1]))]
+    checks = []
+    for name in names:
+        try:
+            checks += check_device(choose.choose_device(name, warn=lambda message: None))
+        except UserError as error:
+            checks.append(Check(name, "torch", False, str(error)))
+    return checks

@@ -1,0 +1,167 @@
+"""Paged attention over a 16-bit or FP8 cache, laid out as kv_cache.py describes."""
+
+import triton
+import triton.language as tl
+
+from llama_wizard import memory
+from llama_wizard.providers.reference.kernels.gpu.triton_kernels.fp8 import (
+    E4M3_FACTOR,
+    FP16_MAX,
+    decode_e4m3,
+    encode_e4m3,
+)
+
+BLOCK = tl.constexpr(memory.BLOCK_TOKENS)
+MOST_SPLITS = tl.constexpr(16)
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row with nothing to see yet gives no NaN
+
+
+@triton.jit
+def _narrow(x: tl.tensor, target: tl.tensor) -> tl.tensor:
+    if target.dtype.element_ty == tl.uint8:
+        x = encode_e4m3(x)
+    elif target.dtype.element_ty == tl.float16:
+        x = tl.where(x > FP16_MAX, FP16_MAX, tl.where(x < -FP16_MAX, -FP16_MAX, x))
+    return x
+
+
+@triton.jit
+def rotate_and_store(
+    qkv: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,  # -1 for a row of padding
+    cos: tl.tensor,
+    sin: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    epsilon: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    HALF_ROTARY: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    """A program takes some of a token's heads, which run queries, keys, values."""
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
+    dim = tl.arange(0, DIM)[None, :]
+    inside = (head < HEADS + 2 * KV_HEADS) & (dim < HEAD_DIM)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    turns = dim < 2 * HALF_ROTARY
+    partner = tl.where(dim < HALF_ROTARY, dim + HALF_ROTARY, dim - HALF_ROTARY)
+
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
+    raw = tl.load(source + dim, inside, 0.0)
+    x, other = raw, tl.load(source + partner, inside & turns, 0.0)
+    if query_norm is not None:
+        inverse = tl.rsqrt(tl.sum(raw * raw, 1, keep_dims=True) / HEAD_DIM + epsilon)
+        valid = dim < HEAD_DIM
+        x *= inverse * tl.where(is_query, tl.load(query_norm + dim, valid), tl.load(key_norm + dim, valid))
+        other *= inverse * tl.where(is_query, tl.load(query_norm + partner, turns), tl.load(key_norm + partner, turns))
+    angle = tl.load(positions + token) * HALF_ROTARY + dim % HALF_ROTARY
+    turned = x * tl.load(cos + angle) + tl.where(dim < HALF_ROTARY, -other, other) * tl.load(sin + angle)
+    x = tl.where(is_value, raw, tl.where(turns, turned, x))
+    tl.store(queries + (token * HEADS + head) * HEAD_DIM + dim, _narrow(x, queries), inside & is_query)
+
+    kv_head = (head + KV_HEADS - HEADS % KV_HEADS) % KV_HEADS
+    if key_scales is not None:
+        x /= tl.where(is_value, tl.load(value_scales + kv_head), tl.load(key_scales + kv_head))
+    slot = tl.load(slots + token).to(tl.int64)
+    page, offset = slot // BLOCK * KV_HEADS + kv_head, slot % BLOCK
+    stored, kept = _narrow(x, keys), tl.where(inside, slot, -1) >= 0
+    tl.store(keys + (page * HEAD_DIM + dim) * BLOCK + offset, stored, kept & ~is_query & ~is_value)
+    tl.store(values + (page * BLOCK + offset) * VALUE_DIM + dim, stored, kept & is_value)
+
+
+@triton.jit(do_not_specialize=["window", "splits"])
+def attend(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
+    tiles: tl.tensor,  # four numbers each: first row, tokens, first position, start in `tables`
+    tables: tl.tensor,
+    target: tl.tensor,  # [token, head, split, dim]
+    masses: tl.tensor,  # [token, head, split]: log2 of the split's total weight, or None for a single split
+    scale: tl.tensor,
+    window: tl.tensor,
+    splits: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    QUERIES: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    """A program takes the queries that read one KV head for a tile of tokens, over one share of the blocks."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    FP8: tl.constexpr = keys.dtype.element_ty == tl.uint8
+    tile, kv_head, split = tiles + 4 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    first_row, count, first_position, table = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+    query, dim, offset = tl.arange(0, QUERIES), tl.arange(0, DIM), tl.arange(0, BLOCK)
+    is_query, is_dim = query < count * GROUP, dim < HEAD_DIM
+    position = first_position + query // GROUP
+    head = (first_row + query // GROUP).to(tl.int64) * HEADS + kv_head * GROUP + query % GROUP
+    q = tl.load(queries + head[:, None] * HEAD_DIM + dim[None, :], is_query[:, None] & is_dim[None, :], 0.0)
+
+    value_factor = tl.full((), E4M3_FACTOR if FP8 else 1.0, tl.float32)
+    score_factor = value_factor * scale * _LOG2_E
+    if key_scales is not None:
+        score_factor *= tl.load(key_scales + kv_head)
+        value_factor *= tl.load(value_scales + kv_head)
+
+    length = first_position + count
+    oldest, blocks = tl.maximum(first_position + 1 - window, 0) // BLOCK, tl.cdiv(length, BLOCK)
+    share = tl.cdiv(blocks - oldest, splits)
+    start = oldest + split * share
+    best, mass = tl.full((QUERIES,), _NO_SCORE, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    total = tl.zeros((QUERIES, DIM), tl.float32)
+    for block in range(start, tl.minimum(start + share, blocks)):
+        page = tl.load(tables + table + block).to(tl.int64) * KV_HEADS + kv_head
+        at = block * BLOCK + offset
+        k = tl.load(keys + (page * HEAD_DIM + dim[:, None]) * BLOCK + offset[None, :], is_dim[:, None], 0.0)
+        # Past the end, a block holds what some other request left, and no weight is small enough for NaN.
+        written = (at[:, None] < length) & is_dim[None, :]
+        v = tl.load(values + (page * BLOCK + offset[:, None]) * VALUE_DIM + dim[None, :], written, 0.0)
+        if FP8:
+            k, v = decode_e4m3(k), decode_e4m3(v)
+        age = position[:, None] - at[None, :]
+        scores = tl.where((age >= 0) & (age < window), tl.dot(q, k) * score_factor, -float("inf"))
+        higher = tl.maximum(best, tl.max(scores, 1))
+        weights, fading = tl.exp2(scores - higher[:, None]), tl.exp2(best - higher)
+        best, mass = higher, mass * fading + tl.sum(weights, 1)
+        total = tl.dot(weights.to(v.dtype), v, total * fading[:, None])
+
+    mass = tl.maximum(mass, 1e-30)
+    result = total * (value_factor / mass)[:, None]
+    place = head * splits + split
+    tl.store(target + place[:, None] * HEAD_DIM + dim[None, :], result, is_query[:, None] & is_dim[None, :])
+    if masses is not None:
+        tl.store(masses + place, best + tl.log2(mass), is_query)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_splits(
+    parts: tl.tensor,
+    masses: tl.tensor,
+    target: tl.tensor,
+    splits: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    """A program for each head of each token."""
+    head, split, dim = tl.program_id(0).to(tl.int64), tl.arange(0, MOST_SPLITS), tl.arange(0, DIM)
+    place, is_split, is_dim = head * splits + split, split < splits, dim < HEAD_DIM
+    mass = tl.load(masses + place, is_split, -float("inf"))
+    weights = tl.exp2(mass - tl.max(mass))
+    part = tl.load(parts + place[:, None] * HEAD_DIM + dim[None, :], is_split[:, None] & is_dim[None, :], 0.0)
+    tl.store(target + head * HEAD_DIM + dim, tl.sum(part * weights[:, None], 0) / tl.sum(weights), is_dim)

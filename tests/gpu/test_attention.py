@@ -1,0 +1,61 @@
+import dataclasses
+
+import pytest
+import torch
+
+from llama_wizard.architecture import read_spec
+from llama_wizard.providers.reference.batch import Batch, Span
+from llama_wizard.providers.reference.decoder import Attention, Norm
+from llama_wizard.providers.reference.kernels.gpu import attention as paged
+from llama_wizard.providers.reference.kernels.gpu.step import Shape, Step, encode
+from llama_wizard.providers.reference.kernels.interface import Model
+from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend, TorchOps
+from llama_wizard.providers.reference.kv_cache import KVCache
+
+FIRST, SECOND = [5, 1, 3], [2, 4]
+STEPS = [
+    [Span([0] * 40, 0, FIRST, 1), Span([0], 0, SECOND, 1)],
+    [Span([0] * 25, 40, FIRST, 1), Span([0] * 31, 1, SECOND, 1)],
+    [Span([0], 32, SECOND, 1), Span([0] * 3, 65, FIRST, 3)],
+]
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "rotated", "format", "extras"),
+    [
+        (3, 1, 24, 24, "fp16", ()),
+        (2, 2, 80, 20, "fp16", ("window",)),
+        (4, 2, 8, 8, "e4m3", ()),
+        (6, 2, 32, 32, "e4m3", ("scales", "norms", "window")),
+        (20, 1, 16, 16, "fp16", ("norms", "scales")),
+        (4, 1, 128, 128, "bf16", ()),
+    ],
+)
+def test_attention_matches_torch_through_prefill_and_decoding(
+    card, tiny_llama, heads, kv_heads, head_dim, rotated, format, extras
+):
+    if format == "bf16" and (card.device.type == "cpu" or card.gpu.capability < (8, 0)):
+        pytest.skip("Needs a card with bf16, which the interpreter can't multiply.")
+    device = card.device
+    spec = dataclasses.replace(read_spec(tiny_llama, ""), heads=heads, kv_heads=kv_heads, head_dim=head_dim)
+    angles = 6 * torch.rand(70, rotated // 2, device=device)
+    norms = [Norm(0.5 + torch.rand(head_dim, device=device), None) if "norms" in extras else None for _ in "qk"]
+    scales = [0.01 + torch.rand(kv_heads, device=device) if "scales" in extras else None for _ in "kv"]
+    window = 7 if "window" in extras else None
+    attention = Attention(1, angles.cos(), angles.sin(), 1.3 * head_dim**-0.5, window, *norms, *scales)
+    ours, theirs = (Model(spec, None, KVCache(spec, 6, format, device)) for _ in range(2))
+    for storage in (ours.cache.keys, ours.cache.values):
+        storage.view(torch.uint8).fill_(255)  # the NaN that a failed request may leave
+    card.processors = 8 * kv_heads
+
+    for spans in STEPS:
+        batch, is_last = Batch(spans), spans is STEPS[-1]
+        shape = Shape.of(batch, paged.tile_tokens(spec, card.gpu, for_prefill=not is_last))
+        if is_last:  # padded, as in a graph
+            shape = dataclasses.replace(shape, tokens=6, tiles=5)
+        qkv, tokens = torch.randn(shape.tokens, (heads + 2 * kv_heads) * head_dim, device=device), len(batch.tokens)
+        result = paged.attend(qkv, attention, ours, Step(card.upload(encode(batch, shape)), shape), card)
+        expected = TorchOps(TorchBackend(device), theirs, batch).attend(qkv[:tokens], attention)
+        torch.testing.assert_close(result[:tokens], expected, rtol=0, atol=0.004 if format == "fp16" else 0.04)
+    for storage in (ours.cache.keys, ours.cache.values):
+        assert (storage.view(torch.uint8)[0] == 255).all() and (storage.view(torch.uint8)[1, 0] == 255).all()

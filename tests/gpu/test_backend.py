@@ -1,0 +1,205 @@
+"""The whole back end, from a checkpoint to tokens."""
+
+import re
+import warnings
+
+import pytest
+import torch
+
+from llama_wizard.errors import MachineError
+from llama_wizard.generation import Sampling
+from llama_wizard.providers.reference import startup
+from llama_wizard.providers.reference.batch import Batch, Draw, Span
+from llama_wizard.providers.reference.engine import Engine
+from llama_wizard.providers.reference.kernels import choose
+from llama_wizard.providers.reference.kernels.gpu import attention, inputs, products, report, sampling
+from llama_wizard.providers.reference.kernels.gpu.backend import TritonBackend
+from llama_wizard.providers.reference.kernels.gpu.tiles import Tile
+from llama_wizard.providers.reference.kernels.gpu.tuning import Tuner
+from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
+from llama_wizard.providers.reference.scheduler import Limits
+from llama_wizard.schemes import DEFAULT_INT4, Scheme
+from support.engine import FP8, generated, load, logits_of, mean_kl, random_tokens, refuse_warning, run_to_end
+from support.gpu import T4, SimulatedCard
+from support.models import save_tiny_model
+
+LIMITS = Limits(96, 3, 66, 7)
+SIZES = {"hidden_size": 48, "intermediate_size": 40, "num_attention_heads": 2, "head_dim": 24}
+TOKENS = random_tokens(70)
+
+
+@pytest.fixture(scope="module")
+def small_model(tmp_path_factory):
+    def save(family, **settings):
+        return save_tiny_model(tmp_path_factory.mktemp(family), family, **{**SIZES, **settings})
+
+    return save
+
+
+@pytest.fixture(scope="module")
+def one_layer(small_model):
+    return small_model("llama", num_hidden_layers=1, num_key_value_heads=1)
+
+
+@pytest.fixture
+def load_on(monkeypatch):
+    def load_on(card, folder, scheme=FP8, warn=refuse_warning, **settings):
+        """With no card, plain torch in float32. The rest is fp16, which the interpreter can multiply."""
+        backend = TritonBackend(card, torch.float16, warn) if card else TorchBackend(torch.device("cpu"))
+        monkeypatch.setattr(startup, "choose_device", lambda *arguments: backend.device)
+        monkeypatch.setattr(
+            startup, "choose_kernels", lambda *_: choose.Choice(backend, scheme, Scheme("fp16"), "fp16")
+        )
+        monkeypatch.setattr(startup.hardware, "available_memory", lambda: 2**40)
+        return load(folder, scheme, LIMITS, **settings)
+
+    return load_on
+
+
+def test_a_crowd_gets_the_tokens_of_plain_torch(card, load_on, small_model):
+    folder = small_model("llama", num_key_value_heads=1)
+    requests = [
+        (TOKENS[: 28 + seed], Sampling(temperature=seed % 2, top_k=3, seed=seed, max_tokens=3 + 2 * seed))
+        for seed in range(4)
+    ]
+
+    def answers(loaded):
+        engine, sequences = Engine(loaded, LIMITS), []
+        for request in requests:
+            sequences.append(engine.add(*request))
+            engine.step()
+        assert max(map(len, run_to_end(engine))) == 3 and sequences[-1].reused
+        return [generated(sequence) for sequence in sequences]
+
+    loaded = load_on(card, folder)
+    before = getattr(card, "replays", None)
+    assert answers(loaded) == answers(load_on(None, folder))
+    assert before is None or card.replays - before > 8
+    cores = " + triton-fp8-cores" * card.gpu.has_fp8_cores
+    assert loaded.choice.backend.kernel_name(FP8) == f"triton-weight-only{cores}, CUDA graphs"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings", "scheme", "cache"),
+    [
+        ("gpt_neox", {"rotary_pct": 0.5}, Scheme("e4m3", "tensor"), "fp16"),
+        ("qwen3", {"num_key_value_heads": 1}, DEFAULT_INT4, "e4m3"),
+        (
+            "gemma3_text",
+            {"num_key_value_heads": 1, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
+            Scheme("e4m3", "block"),
+            "fp16",
+        ),
+    ],
+)
+def test_logits_match_plain_torch_however_the_prompt_is_cut(
+    card, load_on, small_model, family, settings, scheme, cache
+):
+    folder = small_model(family, **settings)
+    expected = logits_of(load_on(None, folder, scheme, kv_cache_format=cache).forward, TOKENS)
+    forward = load_on(card, folder, scheme, kv_cache_format=cache).forward
+    assert mean_kl(expected, logits_of(forward, TOKENS, chunk=15)) < (1e-4 if cache == "e4m3" else 1e-5)
+    assert mean_kl(expected, logits_of(forward, TOKENS, chunk=66)) < 2e-3  # activations may be FP8
+
+
+def spoil(monkeypatch, owner, name, when=lambda *arguments, **options: True, error=None):
+    original = getattr(owner, name)
+
+    def spoilt(*arguments, **options):
+        if not when(*arguments, **options):
+            return original(*arguments, **options)
+        if error:
+            raise error
+        return original(*arguments, **options).flip(-1)
+
+    monkeypatch.setattr(owner, name, spoilt)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("broken", "complaint", "kernel"),
+    [
+        ("cores", "triton-fp8-cores.*off by", "triton-weight-only, CUDA graphs"),
+        ("products", "triton-weight-only.*out of registers", "torch-weight-only"),
+        ("rowwise", "triton-norm-activation.*no compiler", "triton-weight-only + triton-fp8-cores"),
+        ("attention", "triton-attention.*off by", "triton-weight-only + triton-fp8-cores"),
+        ("capture", "cuda-graphs.*not permitted", "triton-weight-only + triton-fp8-cores"),
+        ("replay", "cuda-graphs.*off by", "triton-weight-only + triton-fp8-cores"),
+        ("sampling", "device-sampling", "triton-weight-only + triton-fp8-cores, CUDA graphs"),
+    ],
+)
+def test_a_kernel_that_fails_or_disagrees_is_replaced_with_a_warning(
+    card, load_on, one_layer, monkeypatch, broken, complaint, kernel
+):
+    if not card.gpu.has_fp8_cores:
+        pytest.skip("The expected kernels are those of a card with FP8 cores.")
+    faults = {
+        "cores": (products, "multiply", lambda x, layer, tile, residual: tile.fp8_cores),
+        "products": (products, "multiply", lambda *arguments, **options: True, ValueError("out of registers")),
+        "rowwise": (inputs, "prepare", lambda *arguments: True, OSError("no compiler")),
+        "attention": (attention, "attend"),
+        "capture": (card, "capture", lambda launch: True, RuntimeError("operation not permitted")),
+        "sampling": (sampling, "sample", lambda logits, draws, upload: upload == card.upload),
+    }
+    if broken == "replay":
+        monkeypatch.setattr(card, "capture", lambda launch: lambda: None)
+    else:
+        spoil(monkeypatch, *faults[broken])
+    heard = []
+    loaded, plain = load_on(card, one_layer, warn=heard.append), load_on(None, one_layer)
+    assert any(re.search(complaint, warning) for warning in heard), heard
+    assert loaded.choice.backend.kernel_name(FP8) == kernel
+    batch = Batch([Span(TOKENS[:3], 0, [1], 3)])
+    assert mean_kl(torch.tensor(plain.forward(batch)), torch.tensor(loaded.forward(batch))) < 1e-5
+    assert loaded.forward.sample(batch, [Draw(0, 0, 1, 0, 0)] * 3) == plain.forward(batch).argmax(1).tolist()
+
+
+def test_a_card_that_faults_for_good_is_an_error_with_a_way_out(card, load_on, one_layer, monkeypatch):
+    spoil(monkeypatch, inputs, "prepare_in_torch", error=RuntimeError("CUDA error: illegal memory access\nmore"))
+    with pytest.raises(MachineError, match=r"illegal memory access\. Set LLAMA_WIZARD_GPU_KERNEL=torch"):
+        load_on(card, one_layer)
+
+
+def test_tiles_are_timed_once_for_each_card():
+    tiles = [Tile(16, 32, 64, 4, 2), Tile(16, 64, 64, 4, 2)]
+
+    def timings(card):
+        tuner = Tuner(card)
+        assert tuner.ranked("a product", tiles, None) == tiles[::-1]
+        tuner.save(refuse_warning)
+        return card.timings
+
+    assert [timings(SimulatedCard()), timings(SimulatedCard()), timings(SimulatedCard(T4))] == [2, 0, 2]
+    for damage in ("{", "[]", '{"version": 1, "seconds": {"a": "b"}}', '{"version": 2}'):
+        Tuner(SimulatedCard()).path.write_text(damage)
+        assert timings(SimulatedCard()) == 2
+
+
+@pytest.mark.slow
+def test_the_doctors_table_has_every_kernel(card, monkeypatch):
+    if card.device.type == "cpu":
+        monkeypatch.setattr(choose, "triton_fault", lambda card: None)
+        monkeypatch.setattr(
+            choose, "choose_kernels", lambda _, scheme, *rest: choose.gpu_kernels_for(card, scheme, "fp16", rest[-1])
+        )
+    table = report.check_device(card.device)
+    assert [check for check in table if not check.passed] == []
+    names = {check.kernel for check in table}
+    assert {f"triton-weight-only, {scheme}" for scheme in report.SCHEMES} < names
+    assert {"triton-attention, e4m3 cache", "triton-norm-activation", "device-sampling", "cuda-graphs"} < names
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a GPU.")
+@pytest.mark.parametrize("tokens", [3, 66])
+def test_a_step_waits_for_the_card_once(card, load_on, one_layer, tokens):
+    forward, batch = load_on(card, one_layer).forward, Batch([Span(TOKENS[:tokens], 0, [0, 1, 2], 1)])
+    draws = [Draw(1, 5, 0.9, 0, 0.5)]
+    forward.sample(batch, draws)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True, action="always") as heard:
+            forward.sample(batch, draws)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("synchroniz" in str(warning.message) for warning in heard) == 1

@@ -1,0 +1,45 @@
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from llama_wizard.providers.reference.kernels.gpu.tiles import shared_memory
+from support import gpu as cards
+
+pytestmark = pytest.mark.slow
+
+KIBIBYTES = {"T4": 64, "A100": 163, "RTX4090": 99, "H100": 227}
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+
+    def compile_for(name):
+        command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), name]
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    with ThreadPoolExecutor(min(len(KIBIBYTES), os.cpu_count())) as pool:
+        return dict(zip(KIBIBYTES, pool.map(compile_for, KIBIBYTES), strict=True))
+
+
+@pytest.mark.parametrize("name", KIBIBYTES)
+def test_every_kernel_compiles_within_the_cards_shared_memory(compiled, name):
+    assert compiled[name].returncode == 0, compiled[name].stderr[-4000:]
+    kernels, gpu = [json.loads(line) for line in compiled[name].stdout.splitlines()], getattr(cards, name)
+    assert {kernel["kernel"] for kernel in kernels} == {
+        "prepare",
+        "multiply",
+        "rotate_and_store",
+        "attend",
+        "merge_splits",
+    }
+    assert shared_memory(gpu) == KIBIBYTES[name] * 1024
+    assert [kernel for kernel in kernels if kernel["shared"] > shared_memory(gpu)] == []
+    assert all(kernel["fp8_mma"] == kernel["options"].get("FP8_CORES", False) for kernel in kernels)
+    assert any(kernel["fp8_mma"] for kernel in kernels) == gpu.has_fp8_cores

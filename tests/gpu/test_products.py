@@ -1,0 +1,121 @@
+import dataclasses
+import types
+
+import pytest
+import torch
+
+from llama_wizard.providers.reference.decoder import Linear, Norm
+from llama_wizard.providers.reference.kernels import torch_linear
+from llama_wizard.providers.reference.kernels.gpu import inputs, products, tiles
+from llama_wizard.providers.reference.kernels.gpu.inputs import Deferred
+from llama_wizard.providers.reference.kernels.torch_backend import ACTIVATIONS
+from llama_wizard.providers.reference.quantize import DTYPES, Matrix, quantize
+from llama_wizard.schemes import Scheme
+from support.engine import FP8, QUANTIZED
+
+SPEC = types.SimpleNamespace(norm_epsilon=1e-5)
+SCHEMES = [
+    *QUANTIZED,
+    Scheme("e4m3", "group", 16),
+    Scheme("e5m2", "block"),
+    Scheme("int8", "row"),
+    Scheme("int8", "row", has_zeros=True),
+    Scheme("int4", "group", 256, has_zeros=True),
+    Scheme("int4", "group", 16, has_zeros=True),
+    Scheme("fp16"),
+]
+
+
+def layer_of(matrix, card, bias=None):
+    arrays = {name: array.contiguous().to(card.device) for name, array in torch_linear.pack(matrix, False).items()}
+    return Linear(matrix.scheme, *matrix.codes.shape, arrays, bias)
+
+
+def first_tiles(card, scheme, tokens):
+    """One for each kernel, and one that decodes FP8 by its bits, as older cards must."""
+    firsts = [choices[0] for choices in tiles.candidates(card.gpu, scheme, tokens)]
+    return list(dict.fromkeys([*firsts, firsts[-1]._replace(fp8_type=False)]))
+
+
+def assert_product(card, scheme, tile, tokens, rows, columns):
+    uneven = torch.rand(rows, 1) * torch.linspace(0.1, 2, columns)  # so that a scale from the wrong place shows
+    matrix = quantize(torch.randn(rows, columns) * uneven / columns**0.5, scheme)
+    if scheme.has_zeros:
+        matrix = dataclasses.replace(matrix, zeros=torch.randint(-8, 8, matrix.scales.shape, dtype=torch.int8))
+    x = torch.randn(tokens, columns) * torch.logspace(0, 1, tokens)[:, None]
+    x, bias, residual = (values.to(card.device) for values in (x, torch.randn(rows), torch.randn(tokens, rows)))
+    layer = layer_of(matrix, card, bias)
+    prepared = inputs.prepare(Deferred(x), products.input_format(scheme, tile), SPEC, layer)
+    expected = prepared.dequantize().double() @ matrix.dequantize().double().t().to(card.device) + bias + residual
+    error = (products.multiply(prepared, layer, tile, residual) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert error.max() < 2e-3
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 21, 1101), (19, 70, 333), (67, 131, 300)])
+def test_every_format_matches_float64_on_ragged_shapes(card, scheme, tokens, rows, columns):
+    for tile in first_tiles(card, scheme, tokens):
+        assert_product(card, scheme, tile, tokens, rows, columns)
+
+
+@pytest.mark.parametrize("tokens", tiles.TOKEN_RANGES)
+def test_every_tile_matches_float64_where_it_needs_no_mask(card, tokens):
+    for choices in tiles.candidates(card.gpu, FP8, tokens):
+        for tile in choices:
+            assert_product(card, FP8, tile, tokens, 33, 2 * tile.columns)
+
+
+def test_bf16_weights(card):
+    # The interpreter can't multiply bf16 matrices, but a lone token is widened first.
+    for tokens in (1, 19) if card.device.type == "cuda" and card.gpu.capability >= (8, 0) else (1,):
+        assert_product(card, Scheme("bf16"), tiles.candidates(card.gpu, Scheme("bf16"), tokens)[0][0], tokens, 21, 333)
+
+
+@pytest.mark.parametrize("format", ["e4m3", "e5m2"])
+def test_every_finite_code_decodes_exactly(card, format):
+    values = torch.arange(256, dtype=torch.uint8).view(DTYPES[format])
+    values = values[values.float().isfinite()]
+    layer = layer_of(Matrix(Scheme(format), values.view(torch.uint8)[:, None], torch.ones(len(values), 1)), card)
+    ones = inputs.prepare(Deferred(torch.ones(5, 1, device=card.device)), "fp16", SPEC)
+    for tile in first_tiles(card, layer.scheme, 5):
+        assert products.multiply(ones, layer, tile)[-1].tolist() == values.float().tolist()
+
+
+def test_activations_round_to_e4m3_as_torch_does(card):
+    exact = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (exact[1:] + exact[:-1]) / 2
+    sizes = torch.cat([exact, ties, ties * 1.001, ties * 0.999, torch.tensor([464, 1e9, 1e-9])])
+    x, static = torch.stack([sizes, -sizes]), Linear(FP8, 0, 0, {}, None, input_scale=1.0)
+    codes = inputs.prepare(Deferred(x.to(card.device)), "e4m3", SPEC, static).codes
+    assert torch.equal(codes.cpu(), x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8))
+
+
+@pytest.mark.parametrize(
+    ("settings", "scales"),
+    [({}, [1e-30, 2, 1e6]), ({"input_scale": 0.5}, [0.5] * 3), ({"input_ceiling": 1344.0}, [1e-30, 2, 3])],
+)
+def test_a_token_takes_its_own_scale_or_the_checkpoints(card, settings, scales):
+    x = (torch.tensor([[0.0], [896], [448e6]]) * torch.linspace(-1, 0.5, 9)).to(card.device)
+    layer = Linear(FP8, 0, 0, {}, None, **settings)
+    for prepared in (inputs.prepare(Deferred(x), "e4m3", SPEC, layer), inputs.prepare_in_torch(x, "e4m3", layer)):
+        assert prepared.scales.tolist() == pytest.approx(scales, rel=1e-5, abs=0)
+        assert not prepared.dequantize()[0].any()
+
+
+@pytest.mark.parametrize("operation", ["rms", "layer", *ACTIVATIONS])
+def test_norms_and_activations_match_torch_beyond_the_range_of_fp16(card, operation):
+    x, weight, bias = (torch.randn(shape, device=card.device) for shape in [(3, 150), 150, 150])
+    x[2] *= 1e5
+    if operation == "rms":
+        cases = [(Deferred(x, "rms", Norm(weight, None)), torch.nn.functional.rms_norm(x, [150], weight, 1e-5))]
+    elif operation == "layer":
+        cases = [(Deferred(x, "layer", Norm(weight, bias)), torch.nn.functional.layer_norm(x, [150], weight, bias))]
+    else:
+        activated = ACTIVATIONS[operation](x)
+        cases = [
+            (Deferred(x, operation), activated),
+            (Deferred(x, operation, gated=True), activated[:, :75] * x[:, 75:]),
+        ]
+    for rows, expected in cases:
+        torch.testing.assert_close(inputs.prepare(rows, "fp32", SPEC).codes, expected, rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(inputs.prepare(rows, "fp16", SPEC).dequantize(), expected, rtol=1e-3, atol=1e-5)
