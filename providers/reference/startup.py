@@ -166,7 +166,7 @@ def load_model(
     if spec.fallback:
         return _load_with_transformers(checkpoint, settings, threads, warn, progress)
     device, scheme = choose_device(settings.device, warn), inventory.main_scheme(settings.scheme, settings.auto)
-    choice = choose_kernels(device, scheme, inventory.stored, threads, warn)
+    choice = choose_kernels(device, scheme, inventory.stored, threads, warn, progress)
     warn_of_rounding(checkpoint, inventory.scheme, choice.scheme, warn)
     if spec.short_context < min(limits.max_seq_len, spec.context):
         warn(
