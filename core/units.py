@@ -33,3 +33,11 @@ def format_bytes(count: float) -> str:
     if count >= 2**30:
         return f"{count / 2**30:.1f} GiB"
     return f"{count / 2**20:.0f} MiB" if count >= 2**20 else f"{count / 2**10:.0f} KiB"
+
+
+def format_parameters(count: int) -> str:
+    return f"{count / 1e6:.0f}M" if count < 0.9995e9 else f"{count / 1e9:.{1 if count < 9.95e9 else 0}f}B"
+
+
+def format_speed(tokens_per_second: float) -> str:
+    return f"{tokens_per_second:.{1 if tokens_per_second < 9.95 else 0}f} tokens/s"

@@ -1,13 +1,18 @@
 """Everything that we print. Results go to stdout and the rest to stderr, always as plain text."""
 
 import json
+import os
 import re
+import shlex
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
+from rich.padding import Padding
 from rich.text import Text
 
 from llama_wizard.errors import UserError
@@ -16,9 +21,19 @@ if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_WORD = re.compile(r" *(?:`[^`]*`|\S)+")  # a command in backticks is never broken
 
-messages = Console(stderr=True, markup=False, emoji=False, highlight=False)
-results = Console(markup=False, emoji=False, highlight=False)
+
+def _console(stderr: bool) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if console.is_dumb_terminal:  # which rich takes to be 80 columns wide, whatever it is
+        with suppress(OSError):
+            columns, lines = os.get_terminal_size(console.file.fileno())
+            console.size = (columns or 80, lines or 25)
+    return console
+
+
+messages, results = _console(stderr=True), _console(stderr=False)
 
 
 def printable(text: str) -> str:
@@ -26,8 +41,36 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def say(text: str = "", style: str = "", label: str = "", label_style: str = "bold") -> None:
-    messages.print(Text.assemble((label, label_style), (printable(text), style)), soft_wrap=True)
+def _wrapped(text: str, width: int) -> str:
+    """Breaks only between words, so that a path or an address can be copied whole."""
+    lines = []
+    for paragraph in text.split("\n"):
+        lines.append("")
+        for word in _WORD.findall(paragraph):
+            if lines[-1] and cell_len(lines[-1] + word) > width:
+                lines.append(word.lstrip())
+            else:
+                lines[-1] += word
+    return "\n".join(lines)
+
+
+def say(text: str = "", style: str = "", label: str = "", label_style: str = "bold", to: Console = messages) -> None:
+    line = label + printable(text)
+    if to.is_terminal and cell_len(line) > to.width:
+        line = _wrapped(line, to.width)
+    to.print(Text.assemble((line[: len(label)], label_style), (line[len(label) :], style)), soft_wrap=True)
+
+
+def say_command(words: Iterable[str]) -> None:
+    """On one line, however long, so that it can be copied."""
+    messages.print(Text(printable(shlex.join(words)), "bold"), soft_wrap=True)
+
+
+def meter(share: float, width: int) -> str:
+    filled = min(max(round(share * width), share > 0), width)
+    if messages.is_terminal and not messages.is_dumb_terminal and messages.encoding.startswith("utf"):
+        return "█" * filled + "░" * (width - filled)
+    return f"[{'#' * filled}{'.' * (width - filled)}]"
 
 
 def warn(text: str) -> None:
@@ -48,17 +91,24 @@ def print_table(rows: Iterable[Sequence[str]], headers: Sequence[str] = (), cons
     from rich.table import Table
 
     cells = [[printable(cell) for cell in row] for row in ([headers] if headers else []) + list(rows)]
-    if not console.is_terminal:  # a pipe has no width to fit, and wants each row on one line
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    # A pipe has no width to fit, and wants each row on one line.
+    if not console.is_terminal or sum(widths) + 2 * len(widths) - 2 <= console.width:
+        for index, row in enumerate(cells):
+            line = "  ".join(map(set_cell_size, row, widths)).rstrip()
+            console.print(Text(line, "bold" if headers and not index else ""), soft_wrap=True)
+    elif headers:  # too many columns, so each row becomes a paragraph
+        for first, *others in cells[1:]:
+            console.print(Text(first, "bold"), soft_wrap=True)
+            if facts := [f"{name.lower()} {cell}" for name, cell in zip(headers[1:], others, strict=True) if cell]:
+                console.print(Padding(Text(", ".join(facts), overflow="fold"), (0, 0, 0, 2), expand=False))
+    else:
+        table = Table(box=None, pad_edge=False, show_header=False)
+        for width in widths:
+            table.add_column(overflow="fold", no_wrap=width <= console.width // 3)
         for row in cells:
-            console.print("  ".join(map(str.ljust, row, widths)).rstrip(), soft_wrap=True)
-        return
-    table = Table(box=None, pad_edge=False, show_header=False)
-    for _ in cells[0]:
-        table.add_column(overflow="fold")
-    for index, row in enumerate(cells):
-        table.add_row(*map(Text, row), style="bold" if headers and not index else "")
-    console.print(table)
+            table.add_row(*map(Text, row))
+        console.print(table)
 
 
 def is_interactive() -> bool:

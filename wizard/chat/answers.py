@@ -1,0 +1,80 @@
+"""Shows one answer as it arrives: as Markdown on a capable terminal, and exactly as written in a pipe."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+
+from llama_wizard.generation import Chunk, Message, Request, Sampling
+from llama_wizard.providers.protocol import Provider, ProviderInfo, generate
+from llama_wizard.wizard import output
+
+
+def opening(provider: Provider, system: str | None) -> list[Message]:
+    if not provider.info.has_chat_template:
+        output.say("This model has no chat template, so it continues your text rather than answering it.", "dim")
+    return [Message("system", system)] if system is not None else []
+
+
+@contextmanager
+def _plain_writer() -> Iterator[Callable[[str], None]]:
+    started = False
+
+    def write(text: str) -> None:
+        nonlocal started
+        started = True
+        print(output.printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+    try:
+        yield write
+    finally:
+        if started:
+            print(flush=True)
+
+
+@contextmanager
+def answer_writer(markdown: bool) -> Iterator[Callable[[str], None]]:
+    screen = output.results
+    if markdown and sys.stdout.isatty() and not screen.is_dumb_terminal and not screen.legacy_windows:
+        from llama_wizard.wizard.chat.markdown import MarkdownStream
+
+        with closing(MarkdownStream(screen)) as stream:
+            yield stream.write
+    else:
+        with _plain_writer() as write:
+            yield write
+
+
+def _with_reasoning_shown(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    """A model's thinking goes to stderr, and is no part of its answer."""
+    is_thinking = False
+    try:
+        for chunk in chunks:
+            if chunk.reasoning:
+                output.messages.print(output.printable(chunk.reasoning), style="dim", end="", soft_wrap=True)
+                is_thinking = True
+            if chunk.text or chunk.finish_reason:
+                if is_thinking:
+                    output.say("\n")
+                    is_thinking = False
+                yield chunk
+    except KeyboardInterrupt:
+        if is_thinking:
+            output.say()
+        raise
+
+
+def show_answer(chunks: Iterable[Chunk], info: ProviderInfo, pieces: list[str], markdown: bool = True) -> Chunk:
+    """Returns the last chunk. `pieces` keeps the text even if it is interrupted."""
+    with answer_writer(markdown and info.has_chat_template) as write:
+        for chunk in _with_reasoning_shown(chunks):
+            pieces.append(chunk.text)
+            write(chunk.text)
+    usage, limit = chunk.usage, info.max_seq_len
+    if chunk.finish_reason == "length" and usage and usage.prompt_tokens + usage.completion_tokens >= limit:
+        output.warn(f"The answer was cut off at max_seq_len ({limit} tokens). Raise it with --max-seq-len.")
+    return chunk
+
+
+def stream_answer(provider: Provider, messages: list[Message], sampling: Sampling, pieces: list[str]) -> Chunk:
+    with closing(generate(provider, Request(messages, sampling))) as chunks:
+        return show_answer(chunks, provider.info, pieces)
