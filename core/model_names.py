@@ -5,9 +5,12 @@ import re
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
+from llama_wizard import checkpoint
 from llama_wizard.errors import BadInputError
 from llama_wizard.files import expand, is_file, is_folder
+from llama_wizard.schemes import FloatFormat
 from llama_wizard.suggest import nearest
 
 _HUB_PART = r"(?!.*(?:--|\.\.))\w(?:[\w.-]{0,94}\w)?"
@@ -18,9 +21,15 @@ _PATH_START = re.compile(r"[/\\~.]|[A-Za-z]:[/\\]")
 @dataclass(frozen=True)
 class CatalogueEntry:
     id: str
-    context: int
+    config: dict[str, Any]  # the sizes from its config.json
+    stored: FloatFormat = "bf16"
+    chat: bool = True
     gated: bool = False
     aliases: tuple[str, ...] = ()
+
+    @property
+    def context(self) -> int:
+        return int(self.config["max_position_embeddings"])
 
     @property
     def name(self) -> str:
@@ -65,13 +74,15 @@ def resolve_model(name: str, relative_to: Path | None = None) -> str:
     if not name or not name.isprintable():
         raise BadInputError(f"{name!r} is not a model's name.", advice)
     path = str((relative_to or Path.cwd()) / expand(name))
+    if is_file(path) and name.lower().endswith(".gguf"):
+        raise checkpoint.gguf_error(name)
     if is_file(path):
         raise BadInputError(
             f"{name} is a file, and a model is a folder.",
             "Give the folder that holds config.json and model.safetensors.",
         )
     # A folder that only shares a model's name, such as an output folder, must not hide that model.
-    if _PATH_START.match(name) or is_file(f"{path}/config.json"):
+    if _PATH_START.match(name) or checkpoint.is_model_folder(Path(path)):
         return str(Path(path).resolve())
     for short_name, hub_id in _short_names().items():
         if _spelling(short_name) == _spelling(name):

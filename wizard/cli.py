@@ -14,7 +14,7 @@ import typer
 
 from llama_wizard import __version__
 from llama_wizard.errors import MachineError, UserError, describe_os_error
-from llama_wizard.wizard.commands import distributions, install, lifecycle, models, quantize, run, setup
+from llama_wizard.wizard.commands import distributions, install, lifecycle, models, plan, quantize, run, setup
 
 INTERRUPTED = 130
 DEBUG_VARIABLE = "LLAMA_WIZARD_DEBUG"
@@ -22,7 +22,6 @@ DEBUG_VARIABLE = "LLAMA_WIZARD_DEBUG"
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 app = typer.Typer(
-    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -31,7 +30,7 @@ models_app = typer.Typer(rich_markup_mode=None)
 models_app.callback(invoke_without_command=True)(models.list_models)
 models_app.command("rm")(models.remove_model)
 
-for group in (setup, install, run, lifecycle, distributions, quantize, models):
+for group in (setup, install, plan, run, lifecycle, distributions, quantize, models):
     for name, command in group.COMMANDS.items():
         app.command(name)(command)
 app.add_typer(models_app, name="models")

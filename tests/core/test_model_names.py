@@ -40,10 +40,11 @@ def test_a_folder_hides_an_alias_only_if_it_holds_a_model(tmp_path):
     assert resolve_model("smollm2", tmp_path) == str(tmp_path / "smollm2")
 
 
-def test_a_weights_file_is_not_a_model(tmp_path):
-    (tmp_path / "model.gguf").touch()
-    with pytest.raises(BadInputError, match="is a file, and a model is a folder"):
-        resolve_model("model.gguf", tmp_path)
+@pytest.mark.parametrize(("name", "advice"), [("model.bin", "a model is a folder"), ("m.GGUF", "--provider remote")])
+def test_a_weights_file_is_not_a_model(tmp_path, name, advice):
+    (tmp_path / name).touch()
+    with pytest.raises(BadInputError, match=advice):
+        resolve_model(name, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["", "a/b/c", "a/b--c", "a/..", "a\0b", "a/\x1b[2J", "x" * 5000], ids=range(7))

@@ -9,7 +9,7 @@ def entry(listing, model):
 
 def test_the_catalogue_is_listed_without_the_network(fake_hub):
     rows = [row.split() for row in spawn("models", env=fake_hub.env).out.splitlines()]
-    assert ["meta-llama/Llama-3.1-8B-Instruct", "llama3.1:8b", "gated"] in rows
+    assert ["meta-llama/Llama-3.1-405B-Instruct", "llama3.1:405b", "406B", "no", "gated"] in rows
     assert fake_hub.requests == []
 
 

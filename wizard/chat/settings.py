@@ -33,7 +33,7 @@ def _stop_strings(value: object) -> tuple[str, ...]:
     strings = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(string, str) for string in strings):
         raise ValueError(f"{value!r} is not text.")
-    return tuple(strings)
+    return tuple(map(str, strings))
 
 
 SAMPLING: dict[str, Callable[[object], Any]] = {

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from llama_wizard.errors import BadInputError, UserError, describe_os_error
+from llama_wizard.wizard import completion
 from llama_wizard.wizard.flags import AsJson, Commands, Flags, Target, with_field_flags
 
 
@@ -24,7 +25,8 @@ def _known_models() -> list[str]:
             models.append(model)
     for name in store.names():
         try:
-            models.append(store.load(name).provider.model)
+            if (config := store.load(name).provider).type == "reference":
+                models.append(config.model)
         except UserError as error:
             output.warn(f"{name} can't be read. {error}")
     return list(dict.fromkeys(models))
@@ -35,35 +37,42 @@ def list_models(context: typer.Context, as_json: AsJson = False) -> None:
     if context.invoked_subcommand:
         return
     from llama_wizard import hub, weight_cache
-    from llama_wizard.model_names import catalogue_entry
-    from llama_wizard.units import format_bytes
-    from llama_wizard.wizard import output
+    from llama_wizard.model_names import catalogue_entry, is_local
+    from llama_wizard.providers.reference.planner.machines import this_machine
+    from llama_wizard.providers.reference.planner.plan import Planner
+    from llama_wizard.units import format_bytes, format_parameters
+    from llama_wizard.wizard import output, shelf
 
     files, reports, rows = weight_cache.cached_files(), [], []
     sizes = {model: hub.downloaded_bytes(model) for model in _known_models()}
+    offers = {offer.model: offer for offer in shelf.offers(Planner(this_machine()), tuple(filter(is_local, sizes)))}
     for model in sorted(sizes, key=lambda model: not (sizes[model] or any(file.model == model for file in files))):
         entry, cached = catalogue_entry(model), [file for file in files if file.model == model]
         aliases, gated = (entry.aliases, entry.gated) if entry else ((), False)
+        offer = offers.get(model)
         reports.append(
             {
                 "model": model,
                 "aliases": aliases,
                 "gated": gated,
+                "parameters": offer and offer.parameters,
+                "fits": offer and offer.plan.fits,
                 "downloaded_bytes": sizes[model],
                 "cached": [{"scheme": file.scheme, "bytes": file.size, "path": str(file.path)} for file in cached],
             }
         )
         downloaded = format_bytes(sizes[model]) if sizes[model] else "gated" if gated else ""
         quantized = ", ".join(f"{file.scheme or 'incomplete'} {format_bytes(file.size)}" for file in cached)
-        rows.append((model, aliases[0] if aliases else "", downloaded, quantized))
+        planned = (format_parameters(offer.parameters), "yes" if offer.plan.fits else "no") if offer else ("", "")
+        rows.append((model, aliases[0] if aliases else "", *planned, downloaded, quantized))
     if as_json:
         output.print_json(reports)
     else:
-        output.print_table(rows, ("MODEL", "ALIAS", "DOWNLOADED", "QUANTIZED"))
+        output.print_table(rows, ("MODEL", "ALIAS", "SIZE", "FITS", "DOWNLOADED", "QUANTIZED"))
 
 
 def remove_model(
-    model: Annotated[str, typer.Argument(help="A Hub id, a folder or an alias.")],
+    model: Annotated[str, typer.Argument(help="A Hub id, a folder or an alias.", autocompletion=completion.models)],
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete the download too, unasked.")] = False,
     keep_download: Annotated[bool, typer.Option("--keep-download", help="Free only the quantized copies.")] = False,
 ) -> None:
@@ -102,6 +111,8 @@ def pull(flags: Flags, target: Target) -> None:
     from llama_wizard.wizard import output
 
     config = resolve_target(target, flags).provider
+    if config.type == "remote":
+        raise BadInputError(f"{config.model} runs on another server, so there is nothing to download here.")
     with output.TerminalReporter() as reporter:
         config.download(reporter)
     output.say(f"{config.model} is on disk.")

@@ -1,0 +1,111 @@
+"""Changes that make a plan fit, those that give up least first. Each is planned before it is offered."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from llama_wizard.errors import UserError
+from llama_wizard.model_names import CatalogueEntry, catalogue, catalogue_entry
+from llama_wizard.providers.coercion import coerce
+from llama_wizard.providers.reference.config import DEFAULT_CONTEXT, ReferenceConfig
+from llama_wizard.providers.reference.planner.facts import from_catalogue
+from llama_wizard.providers.reference.planner.plan import Plan, Planner
+from llama_wizard.schemes import BITS
+
+Changes = dict[str, object]
+
+_SHARE = 0.99  # free memory moves a little between one command and the next
+_SHORTEST_USEFUL = 512
+_MOST = 8
+_BELONGS_TO_THE_MODEL = ("revision", "draft_model", "adapter")
+
+
+@dataclass(frozen=True)
+class Alternative:
+    changes: Changes  # as answers, so each is also a flag
+    plan: Plan
+
+
+class _Search:
+    def __init__(self, planner: Planner, plan: Plan) -> None:
+        self._planner, self._plan = planner, plan
+        storage, spec, is_apple = plan.storage, plan.facts.spec, plan.gpu and plan.gpu.platform == "mps"
+        can_quantize = not plan.facts.inventory.scheme
+        self._fp8: Changes = {"quantization": "fp8"} if can_quantize and BITS[storage.scheme.format] > 8 else {}
+        self._int4: Changes = {"quantization": "int4"} if can_quantize and storage.scheme.format != "int4" else {}
+        suits_fp8_cache = storage.cache != "e4m3" and not (spec.needs_fp16_keys or spec.fallback or is_apple)
+        self._fp8_cache: Changes = {"kv_cache_dtype": "fp8"} if suits_fp8_cache else {}
+
+    def _config(self, changes: Changes) -> ReferenceConfig:
+        return coerce(ReferenceConfig, {**self._plan.config.model_dump(), **changes})
+
+    def fitting(self, changes: Changes | None) -> Alternative | None:
+        if not changes:
+            return None
+        entry = catalogue_entry(str(changes.get("model")))
+        try:
+            plan = self._planner.plan(self._config(changes), from_catalogue(entry) if entry else None)
+        except UserError:  # a combination that the engine refuses is no alternative
+            return None
+        return Alternative(changes, plan) if plan.fits_within(_SHARE) else None
+
+    def _shorter(self, changes: Changes) -> Changes | None:
+        length = self._planner.largest(self._config(changes), "max_seq_len", _SHARE)
+        length -= length % (1024 if length > 1024 else _SHORTEST_USEFUL)
+        return {**changes, "max_seq_len": length} if 0 < length < self._plan.limits.max_seq_len else None
+
+    def _fewer(self, changes: Changes) -> Changes | None:
+        size = self._planner.largest(self._config(changes), "max_batch_size", _SHARE)
+        return {**changes, "max_batch_size": size} if 0 < size < self._plan.limits.max_batch_size else None
+
+    def _single(self) -> Changes:
+        return {"max_batch_size": 1} if self._plan.limits.max_batch_size > 1 else {}
+
+    def _squeezed(self, changes: Changes) -> Changes | None:
+        """With as little else as it takes."""
+        steps = (changes, self._fewer(changes), self._shorter(changes | self._single()))
+        return next((step for step in steps if self.fitting(step)), None)
+
+    def _swap_for(self, entry: CatalogueEntry) -> Changes:
+        config = self._plan.config
+        changes: Changes = {"model": entry.id}
+        changes |= {key: "none" for key in _BELONGS_TO_THE_MODEL if getattr(config, key, None)}
+        return changes | ({"max_seq_len": entry.context} if (config.max_seq_len or 0) > entry.context else {})
+
+    def _smaller_model(self) -> Changes | None:
+        """The largest that fits, of the same maker if one of theirs does."""
+        maker, size = self._plan.config.model.partition("/")[0], self._plan.facts.parameters
+        smaller = [e for e in reversed(catalogue()) if e.chat and from_catalogue(e).parameters < size]
+        smaller.sort(key=lambda entry: (not entry.id.startswith(f"{maker}/"), entry.gated))
+        modest = self._single()
+        if self._plan.limits.max_seq_len > DEFAULT_CONTEXT:
+            modest["max_seq_len"] = DEFAULT_CONTEXT
+        swaps = (self._swap_for(entry) | more for more in ({}, self._fp8 | modest) for entry in smaller)
+        return next((swap for swap in swaps if self.fitting(swap)), None)
+
+    def candidates(self) -> Iterator[Changes | None]:
+        plan = self._plan
+        if plan.gpu and not plan.machine.name:
+            for index in range(len(plan.machine.usable_gpus())):
+                yield {"device": f"cuda:{index}"}
+        yield {"draft_model": "none"} if plan.config.draft_model else None
+        yield self._fp8
+        yield self._fp8_cache
+        yield self._fp8 | self._fp8_cache
+        yield self._shorter({})
+        yield self._fewer({})
+        yield self._squeezed(self._fp8)
+        yield self._squeezed(self._fp8 | self._fp8_cache)
+        yield self._int4
+        yield self._squeezed(self._int4) or self._squeezed(self._int4 | self._fp8_cache)
+        yield self._smaller_model()
+        yield {"device": "cpu"} if plan.gpu and plan.machine.free_memory is not None else None
+
+
+def find_alternatives(planner: Planner, plan: Plan) -> list[Alternative]:
+    search, found = _Search(planner, plan), list[Alternative]()
+    for changes in filter(None, search.candidates()):
+        # One that only adds to another's changes gives up more for nothing.
+        is_redundant = any(other.changes.items() <= changes.items() for other in found)
+        if not is_redundant and (alternative := search.fitting(changes)):
+            found.append(alternative)
+    return found[:_MOST]

@@ -1,0 +1,106 @@
+"""The memory that a model takes on each device, with its KV cache full."""
+
+from dataclasses import dataclass, replace
+
+from llama_wizard import gpu_kernels, memory
+from llama_wizard.providers.reference.planner.facts import Facts
+from llama_wizard.providers.reference.planner.storage import Storage
+from llama_wizard.providers.reference.scheduler import Limits
+from llama_wizard.schemes import BITS
+
+# Resident sizes measured on Linux. benchmarks/planner.py shows how well they hold.
+_PROCESS_BYTES = {"cpu": 262 * 2**20, "cuda": 542 * 2**20, "rocm": 542 * 2**20}  # by torch's build; rocm is assumed
+_TRANSFORMERS_BYTES = 200 * 2**20
+_TOKENIZER_BYTES_PER_TOKEN = 500
+# The table is mapped, so only the pages of tokens that occur are read, and the system can take those back.
+_EMBEDDING_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Need:
+    """What one device holds. A model split over several would have one of these for each rank."""
+
+    device: str
+    free_bytes: int | None  # None if it is not known
+    weights_bytes: int = 0
+    embedding_bytes: int = 0
+    kv_cache_bytes: int = 0
+    activations_bytes: int = 0
+    overhead_bytes: int = 0
+    loading_bytes: int = 0  # the peak while loading, overhead aside
+
+    @property
+    def running_bytes(self) -> int:
+        held = self.weights_bytes + self.embedding_bytes + self.kv_cache_bytes
+        return held + self.activations_bytes + self.overhead_bytes
+
+    @property
+    def loading_peak_bytes(self) -> int:
+        return self.overhead_bytes + self.loading_bytes
+
+    @property
+    def total_bytes(self) -> int:
+        return max(self.running_bytes, self.loading_peak_bytes)
+
+    @property
+    def share(self) -> float:
+        return 0 if self.free_bytes is None else self.total_bytes / max(self.free_bytes, 1)
+
+    def plus(self, other: "Need") -> "Need":
+        """With a second model, which is loaded after this one."""
+        return replace(
+            self,
+            weights_bytes=self.weights_bytes + other.weights_bytes,
+            embedding_bytes=self.embedding_bytes + other.embedding_bytes,
+            kv_cache_bytes=self.kv_cache_bytes + other.kv_cache_bytes,
+            activations_bytes=self.activations_bytes + other.activations_bytes,
+            loading_bytes=max(self.loading_bytes, self.weights_bytes + other.loading_bytes),
+        )
+
+
+def _cpu_activations(facts: Facts, limits: Limits) -> int:
+    """float32 rows of the widest step, and the logits of a step that checks every guess."""
+    spec = facts.spec
+    widths = sum(rows + columns for rows, columns in spec.layer_matrices())
+    guessing_rows = limits.max_step_tokens - limits.prefill_tokens
+    rotary = limits.max_seq_len * spec.rope.dimensions
+    return 4 * (limits.max_step_tokens * widths + guessing_rows * spec.vocab_size + rotary)
+
+
+def _conversion(facts: Facts, storage: Storage) -> int:
+    """The largest matrix as it is read, beside its converted copy."""
+    spec, stored_size = facts.spec, BITS[facts.inventory.stored] // 8
+    matrices = [(*shape, storage.scheme) for shape in spec.layer_matrices()]
+    return max(
+        rows * columns * stored_size + memory.matrix_bytes(rows, columns, scheme)
+        for rows, columns, scheme in (*matrices, (spec.vocab_size, spec.hidden_size, storage.head))
+    )
+
+
+def host_need(facts: Facts, storage: Storage, free: int | None, torch_platform: str) -> Need:
+    """What the process takes wherever the model runs."""
+    spec = facts.spec
+    table = spec.vocab_size * spec.hidden_size * BITS[facts.inventory.stored] // 8
+    overhead = _PROCESS_BYTES[torch_platform] + _TOKENIZER_BYTES_PER_TOKEN * spec.vocab_size
+    return Need(
+        "cpu",
+        free,
+        embedding_bytes=0
+        if spec.fallback
+        else int(table * _EMBEDDING_SHARE),  # transformers holds it among the weights
+        overhead_bytes=overhead + (_TRANSFORMERS_BYTES if spec.fallback else 0),
+        loading_bytes=_conversion(facts, storage),
+    )
+
+
+def with_model(need: Need, facts: Facts, storage: Storage, limits: Limits, on_card: bool) -> Need:
+    """Adds the weights, the KV cache and the working memory, by the sums that the engine allocates by."""
+    spec, weights = facts.spec, facts.inventory.weights_bytes(storage.scheme, storage.head)
+    workspace = gpu_kernels.workspace_bytes(spec, limits.max_batch_size) if on_card else _cpu_activations(facts, limits)
+    return replace(
+        need,
+        weights_bytes=weights,
+        kv_cache_bytes=memory.kv_cache_bytes(spec, limits.blocks, storage.cache),
+        activations_bytes=workspace,
+        loading_bytes=max(need.loading_bytes, weights),
+    )

@@ -1,0 +1,133 @@
+"""A config set against a machine."""
+
+import bisect
+import functools
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from llama_wizard.errors import UserError
+from llama_wizard.hardware import Gpu
+from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.reference.planner import facts, needs
+from llama_wizard.providers.reference.planner.facts import Facts
+from llama_wizard.providers.reference.planner.machines import Machine, installed_torch_platform
+from llama_wizard.providers.reference.planner.needs import Need
+from llama_wizard.providers.reference.planner.speed import estimate_speed
+from llama_wizard.providers.reference.planner.storage import Storage, choose_storage
+from llama_wizard.providers.reference.scheduler import Limits
+
+LARGEST_BATCH = 4096
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: ReferenceConfig
+    machine: Machine
+    facts: Facts
+    gpu: Gpu | None
+    storage: Storage
+    limits: Limits
+    needs: tuple[Need, ...]  # the device that runs the model comes first
+    download_bytes: int
+    free_disk: int | None  # None on another machine
+
+    @property
+    def fullest(self) -> Need:
+        return max(self.needs, key=lambda need: need.share)
+
+    @property
+    def fits_on_disk(self) -> bool:
+        return self.free_disk is None or self.download_bytes <= self.free_disk
+
+    @property
+    def fits(self) -> bool:
+        return self.fits_within(1)
+
+    def fits_within(self, share: float) -> bool:
+        return self.fullest.share <= share and self.fits_on_disk
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return estimate_speed(self.facts, self.storage, self.gpu, self.config.threads or self.machine.threads)
+
+
+def free_disk(path: Path) -> int:
+    """Where the path is, or will be."""
+    return shutil.disk_usage(next(folder for folder in (path, *path.absolute().parents) if folder.exists())).free
+
+
+def hub_cache() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+class Planner:
+    """Looks each model up once, so that any number of settings can be tried in no time."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self._facts: dict[tuple[str, str | None], Facts | UserError] = {}
+
+    @functools.cached_property
+    def _free_disk(self) -> int | None:
+        return None if self.machine.name else free_disk(hub_cache())
+
+    @functools.cached_property
+    def _torch_platform(self) -> str:
+        return self.machine.torch_platform or installed_torch_platform() or "cuda"
+
+    def facts_of(self, model: str, revision: str | None = None) -> Facts:
+        if (key := (model, revision)) not in self._facts:
+            try:
+                self._facts[key] = facts.look_up(model, revision, here=not self.machine.name)
+            except UserError as error:
+                self._facts[key] = error
+        if isinstance(found := self._facts[key], UserError):
+            raise found
+        return found
+
+    def forget(self) -> None:
+        self._facts.clear()
+
+    def _needs(self, config: ReferenceConfig, model: Facts, limits: Limits) -> list[Need]:
+        device, gpu = self.machine.find_gpu(config.device) or ("cpu", None)
+        storage = choose_storage(config, model, gpu, self.machine.cpu_kernel)
+        host = needs.host_need(model, storage, self.machine.free_memory, self._torch_platform)
+        if gpu is None or gpu.platform == "mps":  # which shares the host's memory
+            return [needs.with_model(host, model, storage, limits, on_card=bool(gpu))]
+        return [needs.with_model(Need(device, gpu.free_bytes), model, storage, limits, on_card=True), host]
+
+    def plan(self, config: ReferenceConfig, known: Facts | None = None) -> Plan:
+        """`known` stands in for looking the model up."""
+        models = [known or self.facts_of(config.model, config.revision)]
+        limits = Limits(config.length_within(models[0].spec.context), config.max_batch_size)
+        devices = self._needs(config, models[0], limits)
+        if config.draft_model:
+            models.append(self.facts_of(config.draft_model))
+            devices = list(map(Need.plus, devices, self._needs(config, models[1], limits)))
+        _, gpu = self.machine.find_gpu(config.device) or ("cpu", None)
+        return Plan(
+            config,
+            self.machine,
+            models[0],
+            gpu,
+            choose_storage(config, models[0], gpu, self.machine.cpu_kernel),
+            limits,
+            tuple(devices),
+            sum(model.download_bytes for model in models if self.machine.name or not model.is_on_disk),
+            self._free_disk,
+        )
+
+    def largest(self, config: ReferenceConfig, key: Literal["max_seq_len", "max_batch_size"], share: float = 1) -> int:
+        """The largest value that takes at most that share of the free memory, or 0."""
+        context = self.facts_of(config.model, config.revision).spec.context
+        values = range(2, context + 1) if key == "max_seq_len" else range(1, LARGEST_BATCH + 1)
+
+        def is_too_large(value: int) -> bool:
+            return self.plan(config.model_copy(update={key: value})).fullest.share > share
+
+        count = bisect.bisect_left(values, True, key=is_too_large)
+        return values[count - 1] if count else 0

@@ -1,0 +1,46 @@
+"""Commands that predict, and that check the prediction."""
+
+from typing import Annotated
+
+import typer
+
+from llama_wizard.errors import BadInputError, MachineError
+from llama_wizard.wizard import completion
+from llama_wizard.wizard.flags import AsJson, Commands, Flags, Target, with_field_flags
+
+Hardware = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SPEC", help="Another machine: h100, rtx4090, 4xt4, cpu:16gb.", autocompletion=completion.hardware
+    ),
+]
+
+
+@with_field_flags
+def plan(flags: Flags, target: Target, hardware: Hardware = None, as_json: AsJson = False) -> None:
+    """Say whether a model fits, before downloading it."""
+    from llama_wizard.distributions.targets import resolve_target
+    from llama_wizard.providers.reference.config import ReferenceConfig
+    from llama_wizard.providers.reference.planner.alternatives import find_alternatives
+    from llama_wizard.providers.reference.planner.machines import read_hardware
+    from llama_wizard.providers.reference.planner.plan import Planner
+    from llama_wizard.wizard import fit, output, plan_report
+
+    distribution = resolve_target(target, flags)
+    if not isinstance(config := distribution.provider, ReferenceConfig):
+        raise BadInputError(
+            f"The provider is {config.type}, so the model takes no memory here and there is nothing to plan.",
+            "`llama doctor` with the same target checks that it answers.",
+        )
+    planner = fit.planner_for(distribution) if hardware is None else Planner(read_hardware(hardware))
+    planned = planner.plan(config)
+    alternatives = [] if planned.fits else find_alternatives(planner, planned)
+    if as_json:
+        output.print_json(plan_report.plan_json(planned, alternatives))
+    else:
+        plan_report.print_plan(planned, alternatives)
+    if not planned.fits:
+        raise typer.Exit(MachineError.exit_code)
+
+
+COMMANDS: Commands = {"plan": plan}

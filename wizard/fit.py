@@ -1,0 +1,78 @@
+"""Whether a plan fits, in words: the memory bar, the shortfall and the alternatives."""
+
+import shlex
+from collections.abc import Mapping
+
+from llama_wizard import hub
+from llama_wizard.distributions.config import Distribution
+from llama_wizard.errors import MachineError
+from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.reference.planner.alternatives import Alternative, find_alternatives
+from llama_wizard.providers.reference.planner.machines import this_machine
+from llama_wizard.providers.reference.planner.plan import Plan, Planner, hub_cache
+from llama_wizard.units import format_bytes
+from llama_wizard.wizard import output
+
+_BAR_WIDTH = 16
+_FORCE = "`--force` goes on regardless."
+
+
+def as_flags(changes: Mapping[str, object]) -> list[str]:
+    return [word for key, value in changes.items() for word in (f"--{key.replace('_', '-')}", str(value))]
+
+
+def planner_for(distribution: Distribution) -> Planner:
+    return Planner(this_machine(uses_our_torch=distribution.environment.type == "current"))
+
+
+def show_memory(plan: Plan) -> None:
+    need = plan.fullest
+    amounts = f"{format_bytes(need.total_bytes)} of {format_bytes(need.free_bytes or 0)} free"
+    style = "red" if need.share > 1 else "yellow" if need.share > 0.9 else "green"
+    label = "Memory " if need.device == "cpu" else "GPU memory "
+    output.say(f"{output.meter(need.share, _BAR_WIDTH)} {amounts}{', too much' * (need.share > 1)}", style, label, "")
+
+
+def shortfall(plan: Plan) -> str:
+    need, faults = plan.fullest, []
+    if need.share > 1:
+        where = plan.gpu.name if plan.gpu and need.device != "cpu" else "system"
+        faults.append(
+            f"it needs {format_bytes(need.total_bytes)} of {where} memory, "
+            f"which is {format_bytes(need.total_bytes - (need.free_bytes or 0))} more than is free"
+        )
+    if not plan.fits_on_disk:
+        faults.append(
+            f"its download is {format_bytes(plan.download_bytes)}, and {hub_cache()} has "
+            f"{format_bytes(plan.free_disk or 0)} free (HF_HOME can name another disk)"
+        )
+    return f"{plan.config.model} does not fit: {'; and '.join(faults)}."
+
+
+def refusal(plan: Plan, alternatives: list[Alternative], can_force: bool = True) -> MachineError:
+    lines = [f"  {shlex.join(as_flags(alternative.changes))}" for alternative in alternatives]
+    advice = ["Any of these fits:", *lines] if lines else ["Free some memory or disk."]
+    return MachineError(shortfall(plan), "\n".join(advice + [_FORCE] * can_force))
+
+
+def require_fit(distribution: Distribution, force: bool) -> None:
+    """Passes a model that runs elsewhere, and one whose sizes can't be fetched yet."""
+    if not isinstance(distribution.provider, ReferenceConfig):
+        return
+    planner = planner_for(distribution)
+    try:
+        plan = planner.plan(distribution.provider)
+    except hub.ModelUnreachableError as error:
+        output.warn(f"Whether it fits is not known yet. {error.problem}")
+        return
+    except MachineError as error:
+        if not force:
+            raise MachineError(error.problem, f"{error.fix} {_FORCE}") from error
+        output.warn(error.problem)
+        return
+    if plan.fits:
+        show_memory(plan)
+    elif force:
+        output.warn(shortfall(plan))
+    else:
+        raise refusal(plan, find_alternatives(planner, plan))
