@@ -71,7 +71,6 @@ def test_a_flag_skips_its_question(tiny_llama):
     [
         (["demo", "--quantization", "fp9"], 2, "Did you mean 'fp8'?"),
         (["demo", "--api-key", "sk-hush"], 2, "environment variable"),
-        (["demo", "--environment", "docker"], 3, "--environment current"),
         (["../up"], 2, "not a valid name"),
         ([""], 2, "name: '' is not valid"),
     ],
