@@ -1,9 +1,10 @@
-"""The two things that pyproject.toml can't say: the packages in mapped folders, and the C kernels."""
+"""What pyproject.toml can't say: the packages in mapped folders, the C kernels, and the wheel's own build files."""
 
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 KERNELS = Path("providers/reference/kernels/cpu/csrc")
 
@@ -14,6 +15,17 @@ class BuildKernels(build_ext):
         return {link: built for link, built in super().get_output_mapping().items() if Path(built).exists()}
 
 
+class BuildPackages(build_py):
+    def run(self) -> None:
+        """With these, an install can lay its sources out again and build them for an image's platform."""
+        super().run()
+        if not self.editable_mode:
+            folder = Path(self.build_lib, "llama_wizard", "_project")
+            self.mkpath(str(folder))
+            for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+                self.copy_file(name, str(folder / name))
+
+
 packages = ["llama_wizard", *(f"llama_wizard.{name}" for name in find_packages("core"))]
 for folder in ("distributions", "providers", "server", "templates", "wizard"):
     packages += [f"llama_wizard.{folder}"]
@@ -22,7 +34,7 @@ for folder in ("distributions", "providers", "server", "templates", "wizard"):
 setup(
     packages=packages,
     include_package_data=False,
-    cmdclass={"build_ext": BuildKernels},
+    cmdclass={"build_ext": BuildKernels, "build_py": BuildPackages},
     ext_modules=[
         # Loaded with ctypes, so it needs neither Python's headers nor libtorch.
         Extension(

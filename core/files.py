@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from llama_wizard.errors import BadInputError, UserError, describe_os_error
+
+_RECORD_VERSION = 1
 
 
 def home() -> Path:
@@ -73,3 +76,25 @@ def read_model_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise BadInputError(f"{path} does not hold a JSON object.", fix)
     return content
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """For a large file that nobody changes."""
+    try:
+        os.link(source.resolve(), target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def write_record(path: Path, fields: dict[str, Any]) -> None:
+    """A small file of our own state."""
+    write_text(path, json.dumps({"version": _RECORD_VERSION, **fields}, indent=2))
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """Empty if it is absent, damaged or of another version."""
+    try:
+        fields = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return fields if isinstance(fields, dict) and fields.pop("version", None) == _RECORD_VERSION else {}

@@ -3,10 +3,24 @@
 from collections.abc import Mapping
 
 from llama_wizard.distributions.config import Distribution, name_for
-from llama_wizard.providers.coercion import ConfigError, Fault, coerce
+from llama_wizard.providers.coercion import ConfigError, Fault, coerce, keyword
+from llama_wizard.providers.registry import DEFAULT_PROVIDER, config_types
 from llama_wizard.server.config import ServerConfig
 
 Answers = Mapping[str, object]
+
+
+def location_of(key: str) -> tuple[str, ...]:
+    """Where an answer belongs in a file."""
+    if key in ("name", "environment"):
+        return (key,)
+    if key in ServerConfig.model_fields:
+        return ("server", key)
+    return ("provider", "type" if key == "provider" else key.removeprefix("provider_"))
+
+
+def _provider_key(field: str) -> str:
+    return f"provider_{field}" if field in ServerConfig.model_fields else field
 
 
 def to_answers(distribution: Distribution) -> dict[str, object]:
@@ -15,38 +29,52 @@ def to_answers(distribution: Distribution) -> dict[str, object]:
         "name": distribution.name,
         "environment": distribution.environment.model_dump(mode="json"),
         "provider": provider.pop("type"),
-        **provider,
+        **{_provider_key(field): value for field, value in provider.items()},
         **distribution.server.model_dump(mode="json"),
     }
 
 
+def _flat(fault: Fault) -> Fault:
+    section, *inner = fault.location
+    if section == "provider" and inner:
+        inner[0] = _provider_key(inner[0])
+    return Fault(tuple(inner), fault.message) if section in ("provider", "server") else fault
+
+
 def from_answers(answers: Answers) -> Distribution:
     """The name follows the model unless it is given."""
-    provider = dict(answers)
-    data = {
-        "name": provider.pop("name", "unnamed"),
-        "environment": provider.pop("environment", None),
-        "server": {key: provider.pop(key) for key in ServerConfig.model_fields if key in provider},
-    }
-    provider["type"] = provider.pop("provider", None)
+    sections: dict[str, dict[str, object]] = {"provider": {}, "server": {}}
+    data: dict[str, object] = {"name": "unnamed", **sections}
+    for key, value in answers.items():
+        *section, field = location_of(key)
+        (sections[section[0]] if section else data)[field] = value
     try:
-        distribution = coerce(Distribution, {**data, "provider": provider})
+        distribution = coerce(Distribution, data)
     except ConfigError as error:
-        flat = [
-            Fault(f.location[1:] if f.location[0] in ("provider", "server") else f.location, f.message)
-            for f in error.faults
-        ]
-        raise ConfigError(flat) from None
+        raise ConfigError([_flat(fault) for fault in error.faults]) from None
     if "name" in answers:
         return distribution
     return distribution.model_copy(update={"name": name_for(distribution.provider.model)})
 
 
+def merged(before: Answers, changes: Answers) -> dict[str, object]:
+    """Naming the same environment keeps its settings. Another provider keeps only the settings that it has too."""
+    answers = {**before, **changes}
+    environment = before.get("environment")
+    if isinstance(environment, Mapping) and keyword(answers["environment"]) == environment.get("type"):
+        answers["environment"] = environment
+    if provider := config_types().get(keyword(answers.get("provider") or DEFAULT_PROVIDER)):
+        for key in before.keys() - changes.keys():
+            *section, field = location_of(key)
+            if section == ["provider"] and field not in provider.model_fields:
+                del answers[key]
+    return answers
+
+
 def with_answers(distribution: Distribution, answers: Answers) -> Distribution:
-    merged = {**to_answers(distribution), **answers}
+    combined = merged(to_answers(distribution), answers)
+    changed = from_answers(combined)
     # A revision belongs to its model.
-    if "model" in answers and "revision" not in answers:
-        changed = from_answers({"model": answers["model"]}).provider.model != distribution.provider.model
-        if changed:
-            merged.pop("revision", None)
-    return from_answers(merged)
+    if changed.provider.model != distribution.provider.model and "revision" in combined.keys() - answers.keys():
+        return from_answers({**combined, "revision": None})
+    return changed

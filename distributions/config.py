@@ -1,11 +1,12 @@
 """The distribution: one typed description of what to run, where, and how to serve it."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, ValidationInfo
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
+from llama_wizard.distributions.environment_config import ENVIRONMENTS, AnyEnvironment, Environment
 from llama_wizard.providers.coercion import WHOLE, Config, Text, read_tagged
 from llama_wizard.providers.protocol import ProviderConfig
 from llama_wizard.providers.registry import DEFAULT_PROVIDER, config_types
@@ -13,7 +14,7 @@ from llama_wizard.server.config import ServerConfig
 from llama_wizard.suggest import nearest
 
 VERSION = 1
-ENVIRONMENT_TYPES = ("current", "venv", "conda", "docker")
+ENVIRONMENT_TYPES = tuple(ENVIRONMENTS)
 
 _NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,62}[A-Za-z0-9])?")
 
@@ -43,16 +44,6 @@ def _version(number: int) -> int:
     return number
 
 
-class Environment(Config):
-    """Where the provider runs."""
-
-    type: Literal["current", "venv", "conda", "docker"] = "current"
-
-
-def _read_environment(value: object) -> Environment:
-    return read_tagged(value, dict.fromkeys(ENVIRONMENT_TYPES, Environment), "current")
-
-
 def _read_provider(value: object, info: ValidationInfo) -> ProviderConfig:
     return read_tagged(value, config_types(), DEFAULT_PROVIDER, info.context)
 
@@ -62,7 +53,7 @@ class Distribution(Config):
 
     version: Annotated[int, WHOLE, AfterValidator(_version)] = VERSION
     name: Annotated[Text, AfterValidator(_name)] = Field(description="What to call it in `llama run NAME`.")
-    environment: Annotated[Environment, BeforeValidator(_read_environment)] = Field(
+    environment: AnyEnvironment = Field(
         default_factory=Environment, description="Where it runs. current is the Python that runs this wizard."
     )
     provider: Annotated[SerializeAsAny[ProviderConfig], BeforeValidator(_read_provider)]
@@ -92,7 +83,8 @@ def json_schema() -> dict[str, Any]:
     properties["version"]["const"] = VERSION
     properties["name"]["pattern"] = f"^{_NAME.pattern}$"
     properties["provider"] = {"anyOf": [{"$ref": f"#/$defs/{model.__name__}"} for model in providers]}
-    properties["environment"] = {"anyOf": [{"enum": [*ENVIRONMENT_TYPES]}, properties["environment"]]}
+    del properties["environment"]["discriminator"]
+    properties["environment"]["anyOf"] = [{"enum": [*ENVIRONMENT_TYPES]}, *properties["environment"].pop("oneOf")]
     for model in providers:
         fields = definitions[model.__name__]["properties"]
         if quantization := fields.get("quantization"):

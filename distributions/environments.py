@@ -1,16 +1,20 @@
-"""Which environments this version can run a distribution in."""
+"""Whether this machine has the tool for an environment. Quick enough to ask before the first question."""
 
+from llama_wizard.distributions import tools
 from llama_wizard.distributions.config import Distribution
-from llama_wizard.errors import MachineError
+from llama_wizard.distributions.environment_config import CondaEnvironment, DockerEnvironment, VenvEnvironment
 
 
 def unavailable_reason(environment: str) -> str | None:
-    return None if environment == "current" else f"this version can't build {environment} environments"
+    names = {"conda": tools.CONDA_TOOLS, "docker": tools.ENGINES}.get(environment)
+    return f"needs {tools.either(names)}" if names and not any(map(tools.locate, names)) else None
 
 
 def require_environment(distribution: Distribution) -> None:
-    if reason := unavailable_reason(distribution.environment.type):
-        raise MachineError(
-            f"The environment is {distribution.environment.type}, but {reason}.",
-            "Use `--environment current`.",
-        )
+    match distribution.environment:
+        case CondaEnvironment(tool=tool):
+            tools.require("conda", tools.CONDA_TOOLS if tool == "auto" else [tool])
+        case DockerEnvironment(engine=engine):
+            tools.require("container", tools.ENGINES if engine == "auto" else [engine])
+        case VenvEnvironment(installer="uv"):
+            tools.require("uv", ["uv"])

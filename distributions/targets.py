@@ -3,22 +3,23 @@
 from llama_wizard.distributions import store
 from llama_wizard.distributions.answers import Answers, from_answers, with_answers
 from llama_wizard.distributions.config import Distribution
-from llama_wizard.distributions.yaml_file import read_distribution
+from llama_wizard.distributions.yaml_file import Notify, log_note, read_distribution
 from llama_wizard.errors import BadInputError
 from llama_wizard.files import expand, is_file
 from llama_wizard.model_names import resolve_model
+from llama_wizard.providers.coercion import keyword
 
 _WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pth")
 
 
-def resolve_target(target: str, flags: Answers) -> Distribution:
+def resolve_target(target: str, flags: Answers, notify: Notify = log_note) -> Distribution:
     """Flags beat what the target says."""
     if store.exists(target):
         return with_answers(store.load(target), flags)
     if target.lower().endswith((".yaml", ".yml")) or (is_file(target) and not target.endswith(_WEIGHT_SUFFIXES)):
-        return with_answers(read_distribution(expand(target)), flags)
+        return read_distribution(expand(target), flags, notify)
     try:
-        model = resolve_model(target)
+        model = target if keyword(flags.get("provider")) == "remote" else resolve_model(target)
     except BadInputError as error:
         if is_file(target):
             raise

@@ -1,119 +1,103 @@
 """Reads and writes distribution files. Faults name the file and the line."""
 
-import codecs
-import re
+import logging
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import yaml
 
+from llama_wizard.distributions import llama_stack
+from llama_wizard.distributions.answers import Answers, location_of, with_answers
 from llama_wizard.distributions.config import Distribution
+from llama_wizard.distributions.variables import substitute_all
+from llama_wizard.distributions.yaml_text import LARGEST_FILE, Document, read_document
 from llama_wizard.errors import BadInputError, describe_os_error
-from llama_wizard.providers.coercion import ConfigError, coerce, keyword
+from llama_wizard.providers.coercion import ConfigError, Fault, coerce, keyword
 
-LARGEST_FILE = 1_000_000
-_MOST_NODES = 10_000
-_DEEPEST = 20
+# Told what an imported file holds that is not used.
+Notify = Callable[[str], None]
+log_note: Notify = logging.getLogger("llama_wizard").warning
+_Location = tuple[str, ...]
 
-_Lines = dict[tuple[str, ...], int]
+
+def _overlap(first: _Location, second: _Location) -> bool:
+    return all(keyword(one) == keyword(other) for one, other in zip(first, second, strict=False))
 
 
-def _decode(raw: bytes, source: str) -> str:
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+def _coerce(data: object, folder: Path) -> Distribution:
+    faults: list[Fault] = []
     try:
-        return raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise BadInputError(f"{source}:{line}: This is not UTF-8 text.", "Save the file as UTF-8.") from error
-
-
-def _tidy(text: str) -> str:
-    """Undoes what copying from a web page or a chat adds, and keeps the lines' numbers."""
-    return re.sub(r"(?m)^```\w*[ \r]*$", "", text.replace("\N{NO-BREAK SPACE}", " "))
-
-
-class _Reader:
-    """Leaves every scalar as the text that was written, as a prompt or a flag would give it.
-
-    YAML's own typing would read `010` as 8, `1.10` as 1.1 and a model called `no` as false.
-    """
-
-    def __init__(self, source: str) -> None:
-        self.source = source
-        self.lines: _Lines = {}
-        self._nodes = 0
-
-    def refuse(self, node: yaml.Node, problem: str, fix: str) -> BadInputError:
-        return BadInputError(f"{self.source}:{node.start_mark.line + 1}: {problem}", fix)
-
-    def read(self, node: yaml.Node, path: tuple[str, ...] = ()) -> object:
-        self._nodes += 1
-        if self._nodes > _MOST_NODES or len(path) > _DEEPEST:
-            raise self.refuse(node, "This expands to far more than a distribution holds.", "Remove its aliases.")
-        if isinstance(node, yaml.ScalarNode):
-            return None if node.tag.endswith(":null") else node.value
-        if isinstance(node, yaml.SequenceNode):
-            return [self.read(item, (*path, str(index))) for index, item in enumerate(node.value)]
-        mapping: dict[str, object] = {}
-        for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise self.refuse(key, "A key must be a plain word.", "Check the braces and brackets.")
-            inner = (*path, keyword(key.value))
-            if inner in self.lines:
-                problem = f"{key.value} is already set on line {self.lines[inner]}."
-                raise self.refuse(key, problem, "Keep one of the two.")
-            self.lines[inner] = key.start_mark.line + 1
-            mapping[key.value] = self.read(value, inner)
-        return mapping
-
-    def line_of(self, location: tuple[str, ...]) -> int:
-        path = tuple(map(keyword, location))
-        return next((self.lines[path[:end]] for end in range(len(path), 0, -1) if path[:end] in self.lines), 1)
-
-
-def _compose(text: str, source: str) -> yaml.Node:
-    try:
-        root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
-        # The parser's own text quotes the line, which could hold a secret.
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        if "\\t" in str(error.problem):
-            raise BadInputError(f"{source}:{line}: YAML does not allow a tab here.", "Use spaces.") from None
-        problem = ", ".join(filter(None, (error.context, error.problem)))
-        raise BadInputError(
-            f"{source}:{line}: This is not valid YAML: {problem}.",
-            "Check the indentation, colons and quotes.",
-        ) from None
-    except (yaml.YAMLError, RecursionError, ValueError, OverflowError):
-        raise BadInputError(f"{source} is not a YAML text file.", "Save it as plain UTF-8 text.") from None
-    if root is None:
-        raise BadInputError(f"{source} is empty.", "Run `llama setup` to write a distribution.")
-    return root
-
-
-def parse(raw: bytes, source: str, folder: Path) -> Distribution:
-    """Relative model folders are taken from `folder`."""
-    if len(raw) > LARGEST_FILE:
-        raise BadInputError(f"{source} is over 1 MB.", "Give a distribution's YAML file, or a model's folder.")
-    reader = _Reader(source)
-    data = reader.read(_compose(_tidy(_decode(raw, source)), source))
-    try:
-        return coerce(Distribution, data, folder=folder)
+        distribution = coerce(Distribution, substitute_all(data, faults), folder=folder)
     except ConfigError as error:
-        located = sorted((reader.line_of(fault.location), str(fault)) for fault in error.faults)
-        raise BadInputError("\n".join(f"{source}:{line}: {fault}" for line, fault in located)) from None
+        # A value whose variable is unset would be reported again, as missing.
+        unset = [tuple(map(keyword, fault.location)) for fault in faults]
+        faults += [fault for fault in error.faults if fault.location not in unset]
+    if faults:
+        raise ConfigError(faults)
+    return distribution
 
 
-def read_distribution(path: Path | str) -> Distribution:
-    """Reads a distribution file, or standard input for `-`."""
+def _replaced(data: object, location: _Location, value: object) -> object:
+    if not location:
+        return value
+    if not isinstance(data, dict | None):
+        return data
+    fields = dict(data or {})
+    key = next((key for key in fields if keyword(key) == location[0]), location[0])
+    return {**fields, key: _replaced(fields.get(key), location[1:], value)}
+
+
+def _coerce_with_flags(data: object, folder: Path, flags: Answers) -> Distribution:
+    """A flag also stands in for a value that the file lacks or has wrong."""
+    try:
+        return _coerce(data, folder)
+    except ConfigError as error:
+        for key, value in flags.items():
+            if any(_overlap(location_of(key), fault.location) for fault in error.faults):
+                is_folder = key == "model" and Path(str(value), "config.json").is_file()
+                data = _replaced(data, location_of(key), str(Path(str(value)).absolute()) if is_folder else value)
+        return _coerce(data, folder)
+
+
+def _located(fault: Fault, document: Document, origins: dict[_Location, _Location]) -> tuple[int, str]:
+    location = origins.get(fault.location[:2]) or origins.get(fault.location[:1]) or fault.location
+    if origins and fault.location == ("provider", "model") and "is required" in fault.message:
+        return document.line_of(location), "This file names no model. Give one with `--model`."
+    return document.line_of(location), str(fault)
+
+
+def parse(
+    raw: bytes, source: str, folder: Path, flags: Answers | None = None, notify: Notify = log_note
+) -> Distribution:
+    """Relative model folders are taken from `folder`. Flags beat the file."""
+    document = read_document(raw, source)
+    imported = llama_stack.Imported()
+    data, faults = document.data, list(document.faults)
+    try:
+        if llama_stack.is_llama_stack(data):
+            imported = llama_stack.import_file(data)
+            data = imported.data
+        distribution = _coerce_with_flags(data, folder, flags or {})
+    except ConfigError as error:
+        faults += [_located(fault, document, imported.origins) for fault in error.faults]
+    if faults:
+        raise BadInputError("\n".join(f"{source}:{line}: {fault}" for line, fault in sorted(faults)))
+    for note in imported.notes:
+        notify(note)
+    return with_answers(distribution, flags) if flags else distribution
+
+
+def read_distribution(path: Path | str, flags: Answers | None = None, notify: Notify = log_note) -> Distribution:
+    """Reads a distribution file or one of Llama Stack's, or standard input for `-`."""
     if str(path) == "-":
-        return parse(sys.stdin.buffer.read(LARGEST_FILE + 1), "<stdin>", Path.cwd())
+        return parse(sys.stdin.buffer.read(LARGEST_FILE + 1), "<stdin>", Path.cwd(), flags, notify)
     try:
         with Path(path).open("rb") as file:
             raw = file.read(LARGEST_FILE + 1)
     except OSError as error:
         raise BadInputError(f"Can't read {path}: {describe_os_error(error)}.", "Check the path.") from error
-    return parse(raw, str(path), Path(path).absolute().parent)
+    return parse(raw, str(path), Path(path).absolute().parent, flags, notify)
 
 
 def to_yaml(distribution: Distribution) -> str:

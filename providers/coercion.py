@@ -122,6 +122,18 @@ class Config(BaseModel):
         return result
 
 
+def inline_mapping(value: object, example: str) -> object:
+    """Reads a mapping that was typed in a prompt or a flag, and leaves anything else alone."""
+    if not isinstance(value, str) or not value.strip().startswith("{"):
+        return value
+    import yaml
+
+    try:
+        return yaml.load(value, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError):
+        raise ValueError(f"{value!r} is not a valid mapping. Write it like {example}.") from None
+
+
 def read_tagged(
     value: object, types: Mapping[str, type[ConfigT]], default: str, context: Mapping[str, Any] | None = None
 ) -> ConfigT:

@@ -14,12 +14,21 @@ DEFAULT_PROVIDER = "reference"
 class ProviderEntry:
     config: str  # a ProviderConfig class; must be light to import
     factory: str  # called with that config and a Reporter
+    # What its environment needs. A dependency of llama-wizard that any provider lists is left out for the others.
+    requirements: tuple[str, ...] = ()
+    model_fields: tuple[str, ...] = ()  # the fields that name files on this machine, to mount or to bundle
 
 
 PROVIDERS = {
     "reference": ProviderEntry(
         config="llama_wizard.providers.reference.config:ReferenceConfig",
         factory="llama_wizard.providers.reference.provider:ReferenceProvider",
+        requirements=("torch", "transformers", "tokenizers", "numpy", "llguidance"),
+        model_fields=("model", "draft_model", "adapter"),
+    ),
+    "remote": ProviderEntry(
+        config="llama_wizard.providers.remote.config:RemoteConfig",
+        factory="llama_wizard.providers.remote.provider:RemoteProvider",
     ),
 }
 

@@ -8,14 +8,17 @@ from dataclasses import asdict
 from importlib import resources
 from typing import Any
 
+from llama_wizard.distributions import launching
 from llama_wizard.distributions.answers import with_answers
+from llama_wizard.distributions.builds import Build
 from llama_wizard.distributions.config import Distribution
-from llama_wizard.errors import BadInputError, MachineError
+from llama_wizard.errors import BadInputError, MachineError, UserError
 from llama_wizard.generation import Chunk, Request, Sampling
 from llama_wizard.providers.protocol import Provider
 from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.server.config import ServerConfig
 from llama_wizard.units import format_bytes
-from llama_wizard.wizard import installing, output
+from llama_wizard.wizard import building, installing, output
 
 PROMPT_TOKENS = 256
 ANSWER_TOKENS = 32
@@ -94,7 +97,25 @@ def _print(report: dict[str, Any]) -> None:
     output.print_table(rows)
 
 
+def _run_in(build: Build, distribution: Distribution, options: dict[str, object]) -> None:
+    """It prints its own results and errors."""
+    call = launching.invocation(
+        distribution.model_copy(update={"server": ServerConfig()}), build, {"bench": options, "tied": True}
+    )
+    with call.spawn(True, None) as process:
+        if code := process.wait():
+            raise SystemExit(code if code > 0 else UserError.exit_code)
+
+
 def run_benchmark(distribution: Distribution, rounds: int, with_quality: bool, as_json: bool) -> None:
+    if not isinstance(distribution.provider, ReferenceConfig):
+        raise BadInputError(
+            f"{distribution.name} uses the {distribution.provider.type} provider.",
+            "Only the bundled engine can be measured.",
+        )
+    if build := building.ready_build(distribution):
+        _run_in(build, distribution, {"rounds": rounds, "with_quality": with_quality, "as_json": as_json})
+        return
     from llama_wizard.providers.reference import quality
 
     # What speculation gains depends on the text, so the plain rate is the one to compare.
@@ -102,7 +123,7 @@ def run_benchmark(distribution: Distribution, rounds: int, with_quality: bool, a
     config = distribution.provider
     assert isinstance(config, ReferenceConfig)
     prose = resources.files("llama_wizard.templates").joinpath("prose.txt").read_text("utf-8")
-    with installing.running(distribution) as provider:
+    with installing.running(distribution, attach=False) as provider:
         tokens = quality.tokenize(config, prose)
         report = {"model": config.model, "summary": provider.info.summary}
         measured = report | _speeds(provider, tokens, config.max_batch_size, rounds)

@@ -5,12 +5,12 @@ They arrive as text and are typed by the configs, as any other answer is.
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
 import typer
 
-_FIELDS = {
+FIELDS = {
     "model": "A Hub id, a folder or an alias.",
     "quantization": "auto, fp8, int8, int4, none, bf16, fp16 or fp32.",
     "torch_seed": "Makes sampling repeatable.",
@@ -19,40 +19,60 @@ _FIELDS = {
     "device": "auto, cpu, cuda, cuda:N or mps.",
     "kv_cache_dtype": "auto, fp16, bf16 or fp8.",
     "revision": "A Hub branch, tag or commit.",
+    "adapter": "A LoRA adapter's Hub id or folder.",
+    "trust_remote_code": "Run code from the model's repository.",
     "speculation": "auto or none.",
     "draft_model": "A small model that guesses tokens ahead.",
     "threads": "CPU threads.",
-    "environment": "Where it runs: current.",
-    "provider": "What runs it: reference.",
+    "environment": "Where it runs: current, venv, conda or docker.",
+    "provider": "What runs it: reference or remote.",
+    "base_url": "The remote provider's address.",
+    "provider_api_key": "A reference to the remote provider's key: '${env.NAME}'.",
     "host": "The server's address.",
     "port": "The server's port.",
     "api_key": "A reference to the server's key: '${env.NAME}'.",
+    "allowed_hosts": "Other names that clients may use for this server, with commas between.",
+    "allowed_origins": "Web pages that may call the server, such as https://app.example.",
+    "max_queue": "Most answers that may wait for a place.",
 }
+SWITCHES = ("trust_remote_code",)  # these take no value
 
-Commands = dict[str, Callable[..., None]]
+Command = Callable[..., None]
+Commands = dict[str, Command]
 Flags = dict[str, object]
 Target = Annotated[
     str, typer.Argument(help="A distribution's name or file, a model alias, a Hub id or a model folder.")
 ]
 Name = Annotated[str, typer.Argument(help="A distribution's name.")]
+NewName = Annotated[str | None, typer.Option("--name", help="Call it this.")]
+Template = Annotated[str | None, typer.Option(help="A starter from `llama list --templates`, in place of a file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Download = Annotated[bool, typer.Option("--download/--no-download", help="Download and try the model after saving.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask for confirmation.")]
 
 
-def with_field_flags(command: Callable[..., None]) -> Callable[..., None]:
+def _parameter(key: str) -> inspect.Parameter:
+    flag = f"--{key.replace('_', '-')}"
+    annotation: object = Annotated[str | None, typer.Option(flag, help=FIELDS[key], metavar="VALUE")]
+    if key in SWITCHES:
+        annotation = Annotated[bool | None, typer.Option(f"{flag}/--no-{flag[2:]}", help=FIELDS[key])]
+    return inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def with_field_flags(command: Command, only: Iterable[str] = FIELDS) -> Command:
     """Replaces the command's `flags` parameter with an option for each field, and gathers those given."""
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        given = {key: value for key in _FIELDS if (value := arguments.pop(key)) is not None}
+        given = {key: value for key in only if (value := arguments.pop(key)) is not None}
         command(flags=given, **arguments)
 
     parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"]
-    for key, help in _FIELDS.items():
-        option = typer.Option(f"--{key.replace('_', '-')}", help=help, metavar="VALUE")
-        annotation = Annotated[str | None, option]
-        parameters.append(inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+    parameters += map(_parameter, only)
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def with_some_field_flags(*keys: str) -> Callable[[Command], Command]:
+    return functools.partial(with_field_flags, only=keys)

@@ -71,7 +71,16 @@ def test_a_wheel_built_from_the_sdist(source, tmp_path, smol_folder):
     [wheel] = (tmp_path / "dist").glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {name.split("/")[0] for name in archive.namelist() if ".dist-info/" not in name} == {"llama_wizard"}
-    assert VECTOR_FP8.match(start_up_of_first_answer(install(wheel, tmp_path), tmp_path))
+    llama = install(wheel, tmp_path)
+    assert VECTOR_FP8.match(start_up_of_first_answer(llama, tmp_path))
+
+    # With its source gone, it still lays out all that an image's build needs.
+    spawn("export", "demo", "--format", "docker", "--output", "context", program=[llama], cwd=tmp_path)
+    sources = tmp_path / "context" / "source"
+    exported = {path.relative_to(sources).as_posix() for path in sources.rglob("*") if path.is_file()}
+    packaged = ("core", "distributions", "providers", "server", "templates", "wizard", "setup.py", "pyproject.toml")
+    assert exported == {*call("git", "ls-files", *packaged, cwd=ROOT).split(), "README.md", "LICENSE"}
+    assert all((sources / name).read_bytes() == (ROOT / name).read_bytes() for name in exported)
 
 
 def test_a_local_git_url(source, tmp_path, smol_folder):

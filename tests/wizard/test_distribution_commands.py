@@ -21,7 +21,9 @@ def test_install_gives_what_the_wizard_gives(file, tiny_llama):
     assert llama("show", "demo", "--json").json() == {**llama("show", "asked", "--json").json(), "name": "demo"}
 
 
-@pytest.mark.parametrize(("flag", "value", "code"), [("--max-seq-len", "1k", 2), ("--environment", "conda", 3)])
+@pytest.mark.parametrize(
+    ("flag", "value", "code"), [("--max-seq-len", "1k", 2), ("--environment", "{type: venv, python: 3.99}", 3)]
+)
 def test_install_saves_nothing_that_cannot_work(file, flag, value, code):
     llama("install", file, flag, value, code=code)
     assert names() == []

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from llama_wizard.errors import UserError
-from llama_wizard.wizard.flags import AsJson, Commands, Flags, Name, Yes, with_field_flags
+from llama_wizard.wizard.commands.install import read_source
+from llama_wizard.wizard.flags import AsJson, Commands, Flags, Name, NewName, Template, Yes, with_field_flags
 
 if TYPE_CHECKING:
     from llama_wizard.distributions.config import Distribution
@@ -24,14 +25,13 @@ def _print(distribution: "Distribution", as_json: bool) -> None:
 @with_field_flags
 def validate(
     flags: Flags,
-    file: Annotated[str, typer.Argument(help="A distribution file, or - for standard input.")],
+    file: Annotated[str | None, typer.Argument(help="A distribution file, or - for standard input.")] = None,
+    template: Template = None,
+    name: NewName = None,
     as_json: AsJson = False,
 ) -> None:
     """Check a distribution file and print it normalised."""
-    from llama_wizard.distributions.answers import with_answers
-    from llama_wizard.distributions.yaml_file import read_distribution
-
-    _print(with_answers(read_distribution(file), flags), as_json)
+    _print(read_source(file, template, flags if name is None else {**flags, "name": name}), as_json)
 
 
 def schema(as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False) -> None:
@@ -42,22 +42,64 @@ def schema(as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False
     output.print_json(json_schema())
 
 
-def show(name: Name, as_json: AsJson = False) -> None:
+def _print_key(name: str) -> None:
+    from llama_wizard.distributions import servers, store
+
+    store.require(name)
+    server = servers.find(name)
+    if not server or not (key := server.made_key()):
+        raise UserError(f"{name} has no key of our making.", "Only a running container without api_key has one.")
+    print(key)
+
+
+def show(
+    name: Name,
+    as_json: AsJson = False,
+    key: Annotated[bool, typer.Option("--key", help="Print the key that was made for its running container.")] = False,
+) -> None:
     """Print a distribution."""
-    from llama_wizard.distributions import store
+    from llama_wizard.distributions import builds, store
     from llama_wizard.wizard import output
 
-    _print(store.load(name), as_json)
-    if not as_json:
-        output.say(str(store.path_of(name)), "dim")
+    if key:
+        _print_key(name)
+        return
+    distribution = store.load(name)
+    _print(distribution, as_json)
+    if as_json:
+        return
+    output.say(str(store.path_of(name)), "dim")
+    if distribution.environment.type != "current":
+        build = builds.current(name)
+        if build:
+            output.say(f"Its environment and lock are in {build.folder}", "dim")
+        if reason := build.outdated_reason(distribution) if build else "is not built":
+            output.warn(f"Its environment {reason}. `llama install {name}` builds it.")
 
 
-def list_distributions(as_json: AsJson = False) -> None:
+def _print_templates(as_json: bool) -> None:
+    from llama_wizard.distributions import starters
+    from llama_wizard.wizard import output
+
+    rows = starters.descriptions().items()
+    if as_json:
+        output.print_json([{"name": name, "description": description} for name, description in rows])
+    else:
+        output.print_table(rows, ("TEMPLATE", "FOR"))
+
+
+def list_distributions(
+    as_json: AsJson = False,
+    templates: Annotated[bool, typer.Option("--templates", help="List the starters for `--template`.")] = False,
+) -> None:
     """List the distributions."""
     from llama_wizard.distributions import store
     from llama_wizard.providers.quantization import shortest_name
     from llama_wizard.wizard import output
 
+    if templates:
+        _print_templates(as_json)
+        return
     readable = []
     for name in store.names():
         try:
@@ -78,17 +120,23 @@ def list_distributions(as_json: AsJson = False) -> None:
 
 
 def remove(name: Name, yes: Yes = False) -> None:
-    """Remove a distribution. Its model stays on disk."""
-    from llama_wizard.distributions import store
-    from llama_wizard.wizard import output
+    """Remove a distribution and its environment. Its model stays on disk."""
+    from llama_wizard.distributions import builds, servers, store
+    from llama_wizard.wizard import building, output, serving
     from llama_wizard.wizard.prompters import make_prompter
     from llama_wizard.wizard.unfinished import discard_unfinished
 
     store.require(name)
-    if not yes and not make_prompter().confirm(f"Remove {name}?", default=False):
+    question = f"Stop and remove {name}?" if servers.find(name) else f"Remove {name}?"
+    if not yes and not make_prompter().confirm(question, default=False):
         output.say(f"Kept {name}.")
         return
-    store.remove(name)
+    with building.locked(name):
+        serving.stop(name)
+        builds.remove_all(name)
+        store.remove(name)
+    if store.folder_of(name).exists():
+        output.say(f"Kept the files in {store.folder_of(name)} that are not ours.")
     discard_unfinished(name)
     output.say(f"Removed {name}. Its model is still on disk: see `llama models`.")
 

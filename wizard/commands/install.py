@@ -1,29 +1,93 @@
-"""The set-up with no questions."""
+"""The set-up with no questions, and its way to another machine."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llama_wizard.wizard.flags import Commands, Download, Flags, with_field_flags
+from llama_wizard.errors import BadInputError
+from llama_wizard.wizard.flags import Commands, Download, Flags, NewName, Target, Template, with_field_flags
+
+if TYPE_CHECKING:
+    from llama_wizard.distributions.config import Distribution
+
+
+def read_source(file: str | None, template: str | None, flags: Flags) -> "Distribution":
+    """A file, a starter, or the name of a saved distribution."""
+    from llama_wizard.distributions import starters, store
+    from llama_wizard.distributions.answers import with_answers
+    from llama_wizard.distributions.yaml_file import read_distribution
+    from llama_wizard.files import is_file
+    from llama_wizard.wizard import output
+
+    if file is None and template is not None:
+        return starters.load(template, flags)
+    if file is None or template is not None:
+        names = ", ".join(starters.descriptions())
+        raise BadInputError("Give either a file or `--template`.", f"The templates are: {names}.")
+    if store.exists(file) and not is_file(file):
+        return with_answers(store.load(file), flags)
+    return read_distribution(file, flags, output.say)
 
 
 @with_field_flags
 def install(
     flags: Flags,
-    file: Annotated[str, typer.Argument(help="A distribution file, or - for standard input.")],
+    file: Annotated[
+        str | None,
+        typer.Argument(help="A distribution file, a bundle, - for standard input, or a name to build again."),
+    ] = None,
+    template: Template = None,
+    name: NewName = None,
     download: Download = True,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print what would be run, and change nothing.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Go on even if it won't fit.")] = False,
 ) -> None:
     """Set up a model from a YAML file, with no questions."""
-    from llama_wizard.distributions.answers import with_answers
-    from llama_wizard.distributions.yaml_file import read_distribution
-    from llama_wizard.wizard import installing
+    from llama_wizard.distributions import builds, bundles
+    from llama_wizard.wizard import building, installing, output
 
-    distribution = with_answers(read_distribution(file), flags)
-    installing.check(distribution)
-    installing.save(distribution)
-    if download:
-        with installing.running(distribution) as provider:
-            installing.prove(provider, distribution.name)
+    flags = flags if name is None else {**flags, "name": name}
+    bundle = bundles.Bundle(Path(file)) if file and not template and bundles.is_bundle(file) else None
+    distribution = bundle.distribution(flags) if bundle else read_source(file, template, flags)
+    if bundle and distribution.environment.type not in ("venv", "current"):
+        raise BadInputError("A bundle holds only wheels.", "Use `--environment venv` or `--environment current`.")
+    if dry_run:
+        if not bundle:  # whose model is not on disk yet
+            installing.check(distribution)
+        is_offline = bundle and distribution.environment.type == "venv"
+        building.print_plan(distribution, builds.wheelhouse_for(distribution) if is_offline else None)
+        return
+    if not bundle:
+        installing.check(distribution)
+    with building.locked(distribution.name):
+        if bundle:
+            with output.TerminalReporter() as reporter:
+                bundle.unpack(distribution, reporter.progress)
+            installing.check(distribution)
+        installing.save(distribution)
+        if download:
+            installing.finish(distribution)
 
 
-COMMANDS: Commands = {"install": install}
+@with_field_flags
+def export(
+    flags: Flags,
+    target: Target,
+    format: Annotated[str, typer.Option(help="docker, conda or bundle.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder or file to write.")],
+) -> None:
+    """Write a distribution out for another machine."""
+    from llama_wizard.distributions.targets import resolve_target
+    from llama_wizard.files import expand
+    from llama_wizard.providers.coercion import pick
+    from llama_wizard.wizard.exporting import FORMATS
+
+    try:
+        write = FORMATS[pick(format, list(FORMATS))]
+    except ValueError as error:
+        raise BadInputError(f"--format: {error}") from None
+    write(resolve_target(target, flags), expand(str(output)))
+
+
+COMMANDS: Commands = {"install": install, "export": export}

@@ -62,16 +62,9 @@ def run(
 def serve(flags: Flags, target: Target) -> None:
     """Serve the OpenAI API in the foreground."""
     from llama_wizard.distributions.targets import resolve_target
-    from llama_wizard.server import listener
-    from llama_wizard.server.app import create_app
-    from llama_wizard.wizard import installing, output
+    from llama_wizard.wizard import serving
 
-    distribution = resolve_target(target, flags)
-    server = distribution.server
-    api_key = server.read_api_key()
-    with listener.open_port(server.host, server.port) as port, installing.running(distribution) as provider:
-        output.say(f"Serving {provider.info.model} at {listener.url_of(port)}/v1")
-        listener.serve(create_app(provider, distribution.name, api_key, server), port)
+    serving.serve(resolve_target(target, flags))
 
 
 @with_field_flags

@@ -1,0 +1,206 @@
+"""Running servers: finding a distribution's, measuring it and stopping it."""
+
+import json
+import os
+import re
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+
+from llama_wizard import hardware
+from llama_wizard.distributions import store
+from llama_wizard.distributions.config import Distribution
+from llama_wizard.distributions.tools import ask, last_line
+from llama_wizard.errors import UserError
+from llama_wizard.files import read_record, write_record
+from llama_wizard.providers.remote.connection import Call, Endpoint
+from llama_wizard.server.config import ServerConfig
+from llama_wizard.server.listener import DRAIN_SECONDS
+
+# Holds the key that we make for a server which needs one and has none. It is never written down.
+MADE_KEY_VARIABLE = "LLAMA_WIZARD_SERVER_KEY"
+
+_STOP_SECONDS = DRAIN_SECONDS + 10
+_POLL_SECONDS = 0.05
+
+
+def _url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def local_url(host: str, port: int) -> str:
+    """Where its own machine reaches a server that listens on `host`."""
+    return _url({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+
+
+def birth_of(pid: int) -> str | None:
+    """Tells a process from any other that has had its id. None once it has ended."""
+    try:
+        if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+            return None
+        if not psutil.LINUX:
+            return repr(psutil.Process(pid).create_time())
+        # On Linux, psutil's time moves whenever the clock is set.
+        ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
+    except (psutil.Error, OSError, ValueError):
+        return None
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return f"{boot.read_text().strip() if boot.exists() else ''} {ticks}"
+
+
+def _gpu_bytes(pids: set[int]) -> int | None:
+    if not hardware.nvidia_gpus():
+        return None
+    import pynvml
+
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            users = [user for card in cards for user in pynvml.nvmlDeviceGetComputeRunningProcesses(card)]
+            return sum(user.usedGpuMemory or 0 for user in users if user.pid in pids) or None
+        finally:
+            pynvml.nvmlShutdown()
+    return None
+
+
+@dataclass(frozen=True)
+class Server:
+    pid: int  # for a container, that of the engine's client
+    birth: str
+    host: str
+    port: int
+    settings: dict[str, Any]  # the distribution, with its flags
+    container: str | None = None
+    engine: list[str] | None = None
+    device: str | None = None  # as the loaded model reported it
+
+    @classmethod
+    def of_this_process(cls, distribution: Distribution, port: int) -> "Server":
+        settings = distribution.model_dump(mode="json")
+        return cls(os.getpid(), birth_of(os.getpid()) or "", distribution.server.host, port, settings)
+
+    @property
+    def url(self) -> str:
+        return _url(self.host, self.port)
+
+    @property
+    def local_url(self) -> str:
+        return local_url(self.host, self.port)
+
+    def _inspect(self, template: str) -> Any:
+        answer = ask(
+            *self.engine or (), "container", "inspect", "--format", f"{{{{json {template}}}}}", str(self.container)
+        )
+        return None if answer.returncode else json.loads(answer.stdout)
+
+    def _process(self) -> psutil.Process | None:
+        with suppress(psutil.Error, ValueError):
+            process = psutil.Process(self.pid)  # which itself refuses to signal a successor
+            if birth_of(self.pid) == self.birth:
+                return process
+        return None
+
+    def is_alive(self) -> bool:
+        return self._process() is not None or bool(self.container and self._inspect(".State.Running"))
+
+    def state(self) -> Literal["starting", "ready", "failing"]:
+        """A server that is loading holds its port, but does not answer yet."""
+        try:
+            Call(Endpoint(self.local_url)).get(f"{self.local_url}/health", 10 if self.device else 1)
+        except UserError:
+            return "failing" if self.device else "starting"
+        return "ready"
+
+    def made_key(self) -> str | None:
+        variables = (
+            dict(line.partition("=")[::2] for line in self._inspect(".Config.Env") or ()) if self.container else {}
+        )
+        return variables.get(MADE_KEY_VARIABLE)
+
+    def api_key(self) -> str | None:
+        return self.made_key() or ServerConfig(api_key=self.settings["server"]["api_key"]).read_api_key()
+
+    def model_pid(self) -> int | None:
+        """None for a container inside a virtual machine."""
+        if not self.container:
+            return self.pid
+        with suppress(psutil.Error, TypeError, ValueError):
+            pid = int(self._inspect(".State.Pid"))
+            if any("llama_wizard" in word for word in psutil.Process(pid).cmdline()):
+                return pid
+        return None
+
+    def memory(self) -> tuple[int | None, int | None]:
+        """Resident bytes, and bytes on GPUs."""
+        if pid := self.model_pid():
+            with suppress(psutil.Error):
+                family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+                return sum(each.memory_info().rss for each in family), _gpu_bytes({each.pid for each in family})
+        status = ask(*self.engine, "exec", str(self.container), "cat", "/proc/1/status").stdout if self.engine else ""
+        match = re.search(r"VmRSS:\s*(\d+) kB", status)
+        return int(match[1]) * 1024 if match else None, None
+
+    def _wait(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while self._process() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        return self._process() is None
+
+    def stop(self) -> None:
+        """Answers in progress may finish first."""
+        if self.engine and self.container:
+            answer = ask(*self.engine, "stop", "-t", str(_STOP_SECONDS), self.container)
+            if answer.returncode and self._inspect(".State.Running"):
+                raise UserError(f"Can't stop the container {self.container}: {last_line(answer.stderr)}")
+            self._wait(0 if answer.returncode else _STOP_SECONDS)  # its client removes it
+        for send in (psutil.Process.terminate, psutil.Process.kill):
+            if process := self._process():
+                try:
+                    send(process)
+                except psutil.AccessDenied:
+                    raise UserError(f"Process {self.pid} belongs to another user.", "Stop it as that user.") from None
+                except psutil.NoSuchProcess:
+                    break
+                self._wait(_STOP_SECONDS)
+        if self.engine and self.container:
+            ask(*self.engine, "rm", "--force", self.container)
+
+
+def _path(name: str) -> Path:
+    return store.folder_of(name) / store.SERVER_RECORD
+
+
+def record(name: str, server: Server) -> None:
+    write_record(_path(name), {"folder": str(_path(name).parent.resolve()), "server": asdict(server)})
+
+
+def recorded(name: str) -> Server | None:
+    """It may have ended since. A copy of a distribution's folder has no claim to the original's server."""
+    fields = read_record(_path(name))
+    with suppress(TypeError, KeyError):
+        if fields["folder"] == str(_path(name).parent.resolve()):
+            return Server(**fields["server"])
+    return None
+
+
+def find(name: str) -> Server | None:
+    server = recorded(name)
+    return server if server and server.is_alive() else None
+
+
+def forget(name: str, server: Server) -> None:
+    with store.locked(name, purpose="server"):
+        if (known := recorded(name)) and (known.pid, known.birth) == (server.pid, server.birth):
+            _path(name).unlink(missing_ok=True)
+
+
+def wait_for(name: str) -> Server | None:
+    """Until a server that is starting serves. None if it ends instead."""
+    while (server := find(name)) and server.state() == "starting":
+        time.sleep(10 * _POLL_SECONDS)
+    return server

@@ -1,0 +1,91 @@
+"""The outside programs that builds use: finding them, and asking them short questions."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llama_wizard.errors import MachineError
+
+CONDA_TOOLS = ("micromamba", "mamba", "conda")
+ENGINES = ("docker", "podman")
+HOW_TO_GET = {
+    "conda": "Install micromamba (https://mamba.readthedocs.io), or use `--environment venv`.",
+    "container": "Install Docker or Podman, or use `--environment venv`.",
+    "uv": "Install uv (https://docs.astral.sh/uv), or set `installer: pip`.",
+}
+_PATIENCE_SECONDS = 60
+
+
+def locate(name: str) -> str | None:
+    """Conda's shell set-up leaves a function on the PATH, and names the program in a variable."""
+    named = [os.environ.get(variable, "") for variable in ("MAMBA_EXE", "CONDA_EXE")]
+    paths = [path for path in named if re.search(rf"[/\\]{name}(\.exe)?$", path)]
+    return next(filter(None, map(shutil.which, [name, *paths])), None)
+
+
+def either(names: Sequence[str]) -> str:
+    return " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def require(kind: str, names: Sequence[str]) -> list[str]:
+    """Those of them that are installed."""
+    if found := [path for name in names if (path := locate(name))]:
+        return found
+    raise MachineError(f"This environment needs {either(names)}, which is not on the PATH.", HOW_TO_GET[kind])
+
+
+def ask(*command: str) -> subprocess.CompletedProcess[str]:
+    """Never raises: a program that can't start, or hangs, has failed."""
+    try:
+        return subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PATIENCE_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return subprocess.CompletedProcess(command, 1, "", getattr(error, "strerror", None) or "It did not answer.")
+
+
+def last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]
+
+
+def working_engine(names: Sequence[str], arguments: Sequence[str] = ()) -> str:
+    """A docker client is often installed with no daemon behind it."""
+    faults = []
+    for program in require("container", names):
+        answer = ask(program, *arguments, "images", "--quiet")
+        if answer.returncode == 0:
+            return program
+        faults.append(f"{program} does not work: {last_line(answer.stderr)}")
+    raise MachineError("\n".join(faults), "Start the engine, and check that your user may use it.")
+
+
+@dataclass(frozen=True)
+class ToolStatus:
+    kind: str
+    name: str | None = None
+    version: str | None = None
+    fault: str | None = None
+
+
+def report() -> list[ToolStatus]:
+    """The tool that a build would take for each kind, or why there is none."""
+    statuses = []
+    for kind, names in (("conda", CONDA_TOOLS), ("container", ENGINES), ("uv", ("uv",))):
+        try:
+            program = working_engine(names) if kind == "container" else require(kind, names)[0]
+        except MachineError as error:
+            fault = str(error) if any(map(locate, names)) else f"No {either(names)} on the PATH. {error.fix}"
+            statuses.append(ToolStatus(kind, fault=fault))
+            continue
+        version = re.search(r"\d+(\.\d+)+", ask(program, "--version").stdout)
+        name = next(name for name in names if locate(name) == program)
+        statuses.append(ToolStatus(kind, name, version and version[0], None if version else f"{program} does not run."))
+    return statuses

@@ -1,0 +1,55 @@
+"""`${env.X}` in a file's values. A secret stays a reference; anything else is filled in."""
+
+import os
+import re
+
+from llama_wizard.files import expand
+from llama_wizard.providers.coercion import Fault, keyword
+
+REFERENCE = re.compile(r"\$\{env\.(?P<name>[A-Za-z_][A-Za-z0-9_]*)(?:(?P<form>:=|:\+|:|\+)(?P<text>[^{}]*))?\}")
+_SECRET_NAME = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
+_SECRET_KEY = "api_key"
+
+
+def value_of(name: str) -> str:
+    """An empty variable is unset."""
+    return os.environ.get(name, "").strip()
+
+
+def _fill(match: re.Match[str]) -> str:
+    name, form, text = match.groups()
+    value = value_of(name)
+    if form in ("+", ":+"):
+        return text if value else ""
+    if _SECRET_NAME.search(name):
+        raise ValueError(f"{name} looks like a secret, and would be saved as text here. Only api_key may name one.")
+    if not value and form is None:
+        raise ValueError(f"{name} is not set. Export it, or give a default: ${{env.{name}:=VALUE}}.")
+    return value or text
+
+
+def substitute(text: str) -> str | None:
+    """None if the variables leave nothing."""
+    if "${env." in REFERENCE.sub("", text):
+        raise ValueError("This is not a whole reference. Write ${env.NAME} or ${env.NAME:=DEFAULT}.")
+    filled = REFERENCE.sub(_fill, text)
+    if filled != text and filled in ("", "null"):
+        return None
+    return str(expand(filled)) if filled.startswith("~/") else filled
+
+
+def substitute_all(data: object, faults: list[Fault], location: tuple[str, ...] = ()) -> object:
+    """A value that can't be filled in is left out, and added to `faults`."""
+    if isinstance(data, dict):
+        return {
+            key: value if keyword(key) == _SECRET_KEY else substitute_all(value, faults, (*location, key))
+            for key, value in data.items()
+        }
+    if isinstance(data, list):
+        items = (substitute_all(item, faults, (*location, str(index))) for index, item in enumerate(data))
+        return [item for item in items if item is not None]
+    try:
+        return substitute(data) if isinstance(data, str) else data
+    except ValueError as error:
+        faults.append(Fault(location, str(error)))
+        return None

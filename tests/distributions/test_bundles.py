@@ -1,0 +1,92 @@
+"""A bundle's archive. Installing one for real is in test_real_environments.py."""
+
+import io
+import json
+import tarfile
+
+import pytest
+from huggingface_hub import constants
+
+from llama_wizard import hub
+from llama_wizard.distributions import bundles, store
+from llama_wizard.distributions.answers import from_answers
+from support.cli import llama
+
+COMMIT = "a" * 40
+
+
+def write(folder, **answers):
+    wheels = folder / "wheels"
+    wheels.mkdir()
+    (wheels / "requirements.lock").write_text("six==1.17.0\n")
+    (wheels / "six-1.17.0-py3-none-any.whl").write_text("a wheel")
+    distribution = from_answers({"name": "demo", "environment": {"type": "venv", "torch": "cpu"}, **answers})
+    bundles.write_bundle(folder / "demo.tar", distribution, wheels, hub.ignore_progress)
+    return folder / "demo.tar"
+
+
+def rewrite(path, change):
+    with tarfile.open(path) as archive:
+        contents = {member.name: archive.extractfile(member).read() for member in archive}
+    manifest = json.loads(contents["bundle.json"])
+    change(contents, manifest)
+    with tarfile.open(path, "w") as archive:
+        for name, content in {**contents, "bundle.json": json.dumps(manifest).encode()}.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+
+
+def cache_with(folder, monkeypatch, commit):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder))
+    repository = folder / "models--acme--tiny"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text(commit)
+    (repository / "snapshots").mkdir()
+    return repository
+
+
+def test_a_folder_travels_and_its_wheels_are_all_that_a_build_uses(tmp_path, tiny_llama, home):
+    bundle = write(tmp_path, model=tiny_llama.as_posix())
+    assert "--no-index" in llama("install", bundle, "--dry-run").out and not home.exists()
+    llama("install", bundle, "--no-download")
+    assert store.load("demo").provider.model.startswith(str(home))
+    assert "--no-index" in llama("install", "demo", "--dry-run").out
+    assert "The model generates" in llama("install", bundle, "--environment", "current").err
+    assert "only wheels" in llama("install", bundle, "--environment", "conda", code=2).err
+
+
+def test_a_hub_model_keeps_its_name_and_leaves_another_commit_alone(tmp_path, tiny_llama, monkeypatch):
+    (cache_with(tmp_path / "source", monkeypatch, COMMIT) / "snapshots" / COMMIT).symlink_to(tiny_llama)
+    bundle = write(tmp_path, model="acme/tiny")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
+    llama("install", bundle, "--no-download")
+    assert hub.find_on_disk("acme/tiny").name == COMMIT and store.load("demo").provider.revision is None
+
+    other = cache_with(tmp_path / "other", monkeypatch, "b" * 40)
+    (other / "snapshots" / ("b" * 40)).mkdir()
+    llama("install", bundle, "--no-download")
+    assert store.load("demo").provider.revision == COMMIT and (other / "refs" / "main").read_text() == "b" * 40
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "message"),
+    [
+        (lambda files, _: files.update({"requirements.lock": b"six==1.17.1\n"}), 2, "does not match its checksum"),
+        (lambda files, _: files.pop("models/model/config.json"), 2, "config.json is missing"),
+        (lambda files, _: files.update({"../outside": b""}), 2, "not as bundle.json lists it"),
+        (lambda _, manifest: manifest["files"].update({"../outside": {"size": 0, "sha256": ""}}), 2, "not valid"),
+        (lambda _, manifest: manifest["models"]["model"].update(name="/outside"), 2, "not valid"),
+        (lambda _, manifest: manifest.update(version=2), 2, "newer llama-wizard"),
+        (lambda _, manifest: manifest.update(platform="plan9-mips"), 3, "wheels for plan9-mips"),
+        (None, 2, "is damaged"),
+    ],
+)
+def test_a_damaged_bundle_leaves_nothing(tmp_path, tiny_llama, home, change, code, message):
+    bundle = write(tmp_path, model=tiny_llama.as_posix())
+    if change:
+        rewrite(bundle, change)
+    else:
+        bundle.write_bytes(bundle.read_bytes()[:100_000])
+    assert message in llama("install", bundle, code=code).err
+    assert [path for path in home.rglob("*") if path.is_file() and path.parent.name != "locks"] == []
