@@ -10,6 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
+from llama_wizard.wizard import completion
+
 FIELDS = {
     "model": "A Hub id, a folder or an alias.",
     "quantization": "auto, fp8, int8, int4, none, bf16, fp16 or fp32.",
@@ -41,9 +43,13 @@ Command = Callable[..., None]
 Commands = dict[str, Command]
 Flags = dict[str, object]
 Target = Annotated[
-    str, typer.Argument(help="A distribution's name or file, a model alias, a Hub id or a model folder.")
+    str,
+    typer.Argument(
+        help="A distribution's name or file, a model alias, a Hub id or a model folder.",
+        autocompletion=completion.targets,
+    ),
 ]
-Name = Annotated[str, typer.Argument(help="A distribution's name.")]
+Name = Annotated[str, typer.Argument(help="A distribution's name.", autocompletion=completion.names)]
 NewName = Annotated[str | None, typer.Option("--name", help="Call it this.")]
 Template = Annotated[str | None, typer.Option(help="A starter from `llama list --templates`, in place of a file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -53,7 +59,8 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask for confirmati
 
 def _parameter(key: str) -> inspect.Parameter:
     flag = f"--{key.replace('_', '-')}"
-    annotation: object = Annotated[str | None, typer.Option(flag, help=FIELDS[key], metavar="VALUE")]
+    option = typer.Option(flag, help=FIELDS[key], metavar="VALUE", autocompletion=completion.for_field(key))
+    annotation: object = Annotated[str | None, option]
     if key in SWITCHES:
         annotation = Annotated[bool | None, typer.Option(f"{flag}/--no-{flag[2:]}", help=FIELDS[key])]
     return inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -101,16 +101,19 @@ def prove(provider: Provider, name: str) -> None:
     _announce(name)
 
 
-def finish(distribution: Distribution) -> None:
-    """Builds and tries a saved distribution, unless just this has been done before."""
+def finish(distribution: Distribution, force: bool) -> None:
+    """Plans, builds and tries a saved distribution, unless just this has been done before."""
+    from llama_wizard.wizard.fit import require_fit
+
     name, path = distribution.name, store.folder_of(distribution.name) / store.PROOF
     proof = {"distribution": distribution.model_dump(mode="json"), "product": product.digest()}
-    if build(distribution):
-        _announce(name)
-    elif read_record(path) == proof:
+    if read_record(path) == proof and builds.is_up_to_date(distribution):
         building.download(distribution)
         output.say(f"{name} is installed already. Nothing to do.", "green")
         return
+    require_fit(distribution, force)
+    if build(distribution):
+        _announce(name)
     else:
         with running(distribution) as provider:
             prove(provider, name)

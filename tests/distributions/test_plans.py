@@ -34,7 +34,7 @@ def card(*capability):
 
 
 def plan(file, *flags, code=0):
-    return llama("install", file, "--dry-run", "--force", *flags, code=code)
+    return llama("install", file, "--dry-run", *flags, code=code)
 
 
 def recipe(provider="reference", **environment):

@@ -1,6 +1,7 @@
 import pytest
 import yaml
 
+from llama_wizard.providers.reference.planner.plan import Plan
 from support.cli import lines, llama
 
 
@@ -81,3 +82,9 @@ def test_a_name_is_never_a_path(file):
     llama("install", file, "--no-download")
     llama("rm", "../distributions/demo", "--yes", code=2)
     assert names() == ["demo"]
+
+
+def test_install_saves_what_does_not_fit_and_goes_on_only_by_force(file, monkeypatch):
+    monkeypatch.setattr(Plan, "fits", False)
+    assert "does not fit" in llama("install", file, code=3).err and names() == ["demo"]
+    assert "The model generates" in llama("install", file, "--force").err

@@ -67,7 +67,7 @@ def install(
             installing.check(distribution)
         installing.save(distribution)
         if download:
-            installing.finish(distribution)
+            installing.finish(distribution, force)
 
 
 @with_field_flags
