@@ -19,7 +19,7 @@ INDEX_FILE = "model.safetensors.index.json"
 ORIGINAL = "original"  # where Meta's layout lies, in a repository that has both
 
 _BEST_FIRST = (WHOLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
-_SHARD = re.compile(r"-\d+-of-\d+\.")
+_NOT_A_WHOLE_MODEL = re.compile(r"-\d+-of-\d+\.|^adapter_|^consolidated")
 _META_SHARD = re.compile(r"consolidated\.(\d{2,3})\.pth")
 
 
@@ -51,7 +51,7 @@ def weight_names(filenames: Collection[str]) -> list[str]:
             return [f"{prefix}consolidated.{rank:02}.pth" for rank in range(max(ranks) + 1)]
     # AutoGPTQ names its one file after the settings.
     others = [name for name in filenames if name.endswith(".safetensors") and "/" not in name]
-    return others if len(others) == 1 and others[0] not in ADAPTER_FILES and not _SHARD.search(others[0]) else []
+    return others if len(others) == 1 and not _NOT_A_WHOLE_MODEL.search(others[0]) else []
 
 
 def list_folder(folder: Path) -> list[str]:

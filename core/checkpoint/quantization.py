@@ -18,6 +18,8 @@ MODELOPT_FILE = "hf_quant_config.json"
 # Older exporters keep their settings out of config.json. Each file implies a method.
 SIDE_FILES = {MODELOPT_FILE: "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
+_CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo", "static_kv_dtype", "static_attention_dtype")
+
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizationConfig:
@@ -154,5 +156,5 @@ def read_quantization(config: dict[str, Any], folder: Path, model: str) -> Quant
     method = settings.text("quant_method").lower().replace("_", "-").removeprefix("intel/")
     if method not in _METHODS:
         raise _unsupported(settings, "quant_method")
-    fp8_cache = _is_fp8(settings.get("kv_cache_scheme")) or _is_fp8(settings.get("kv_cache_quant_algo"))
+    fp8_cache = any(_is_fp8(settings.get(key)) for key in _CACHE_KEYS)
     return replace(_METHODS[method](settings), method=method, fp8_cache=fp8_cache)
