@@ -72,7 +72,9 @@ def _targets(results: Results) -> str:
         ]
         for verdict in judge(results)
     ]
-    return _table(["Measure (FP8 unless named)", "Against", "Target", "Measured", "Result"], rows, 2)
+    table = _table(["Measure (FP8 unless named)", "Against", "Target", "Measured", "Result"], rows, 2)
+    scope = "These targets are for processors with AVX-512 BF16. On others, the target is to match the best peer."
+    return table and f"{scope}\n\n{table}"
 
 
 def markdown(results: Results) -> str:

@@ -28,6 +28,7 @@ def linked_environment(folder: Path) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
         "LLAMA_WIZARD_HOME": str(folder / "home"),
         "HF_HUB_OFFLINE": "1",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
 
 

@@ -68,8 +68,9 @@ def attend(head_dim, format, for_prefill, extras):
     model = types.SimpleNamespace(spec=sizes, cache=KVCache(sizes, 4, format, torch.device("meta")))
     table, norm = empty(9, head_dim // 2), Norm(empty(head_dim), None)
     settings = Attention(0, table, table, 0.1, *((512, norm, norm, empty(8), empty(8)) if extras else ()))
-    step, card = Step(empty(9999, dtype=torch.int32), shape), types.SimpleNamespace(gpu=gpu, processors=132)
-    attention.attend(empty(shape.tokens, 48 * head_dim), settings, model, step, card)
+    step = Step(empty(9999, dtype=torch.int32), shape)
+    splits = attention.splits_for(sizes, step, processors=132)
+    attention.attend(empty(shape.tokens, 48 * head_dim), settings, model, step, gpu, splits)
 
 
 spec = types.SimpleNamespace(norm_epsilon=1e-5)

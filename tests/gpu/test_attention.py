@@ -46,15 +46,14 @@ def test_attention_matches_torch_through_prefill_and_decoding(
     ours, theirs = (Model(spec, None, KVCache(spec, 6, format, device)) for _ in range(2))
     for storage in (ours.cache.keys, ours.cache.values):
         storage.view(torch.uint8).fill_(255)  # the NaN that a failed request may leave
-    card.processors = 8 * kv_heads
 
-    for spans in STEPS:
+    for splits, spans in enumerate(STEPS, start=1):
         batch, is_last = Batch(spans), spans is STEPS[-1]
         shape = Shape.of(batch, paged.tile_tokens(spec, card.gpu, for_prefill=not is_last))
         if is_last:  # padded, as in a graph
             shape = dataclasses.replace(shape, tokens=6, tiles=5)
         qkv, tokens = torch.randn(shape.tokens, (heads + 2 * kv_heads) * head_dim, device=device), len(batch.tokens)
-        result = paged.attend(qkv, attention, ours, Step(card.upload(encode(batch, shape)), shape), card)
+        result = paged.attend(qkv, attention, ours, Step(card.upload(encode(batch, shape)), shape), card.gpu, splits)
         expected = TorchOps(TorchBackend(device), theirs, batch).attend(qkv[:tokens], attention)
         torch.testing.assert_close(result[:tokens], expected, rtol=0, atol=0.004 if format == "fp16" else 0.04)
     for storage in (ours.cache.keys, ours.cache.values):

@@ -9,7 +9,6 @@ from llama_wizard.architecture import ModelSpec
 from llama_wizard.hardware import Gpu
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.decoder import Attention
-from llama_wizard.providers.reference.kernels.gpu.card import Card
 from llama_wizard.providers.reference.kernels.gpu.step import Step
 from llama_wizard.providers.reference.kernels.gpu.triton_kernels import OPTIONS
 from llama_wizard.providers.reference.kernels.gpu.triton_kernels import attention as kernels
@@ -32,7 +31,13 @@ def tile_tokens(spec: ModelSpec, gpu: Gpu, for_prefill: bool) -> int:
     return max(queries // (spec.heads // spec.kv_heads), 1)
 
 
-def attend(qkv: Tensor, attention: Attention, model: Model, step: Step, card: Card) -> Tensor:
+def splits_for(spec: ModelSpec, step: Step, processors: int) -> int:
+    """A few sequences would leave most of the card idle, so each one's blocks are shared among programs."""
+    wanted = _PROGRAMS_FOR_EACH_PROCESSOR * processors // (step.shape.tiles * spec.kv_heads)
+    return min(max(wanted, 1), int(kernels.MOST_SPLITS.value))
+
+
+def attend(qkv: Tensor, attention: Attention, model: Model, step: Step, gpu: Gpu, splits: int) -> Tensor:
     spec, tokens, dim = model.spec, len(qkv), _padded(model.spec.head_dim)
     keys, values = model.cache.keys[attention.index], model.cache.values[attention.index]
     is_fp8 = model.cache.format == "e4m3"
@@ -60,9 +65,6 @@ def attend(qkv: Tensor, attention: Attention, model: Model, step: Step, card: Ca
         **OPTIONS,
     )
 
-    # A few sequences would leave most of the card idle, so each one's blocks are shared out.
-    wanted = _PROGRAMS_FOR_EACH_PROCESSOR * card.processors // (step.shape.tiles * spec.kv_heads)
-    splits = min(max(wanted, 1), kernels.MOST_SPLITS.value)
     parts = qkv.new_empty(tokens, spec.heads * splits * spec.head_dim)
     masses = qkv.new_empty(tokens, spec.heads * splits) if splits > 1 else None
     kernels.attend[step.shape.tiles, spec.kv_heads, splits](
@@ -81,7 +83,7 @@ def attend(qkv: Tensor, attention: Attention, model: Model, step: Step, card: Ca
         QUERIES=_padded(step.shape.tile_tokens * spec.heads // spec.kv_heads),
         DIM=dim,
         **OPTIONS,
-        num_stages=3 if dim <= 128 and card.gpu.platform == "cuda" else 1,
+        num_stages=3 if dim <= 128 and gpu.platform == "cuda" else 1,
     )
     if masses is None:
         return parts

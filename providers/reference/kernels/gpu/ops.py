@@ -84,7 +84,8 @@ class TritonOps:
     def attend(self, qkv: Rows, attention: Attention) -> Rows:
         if not self._kernels.attention:
             return self._plain.attend(self.computed(qkv), attention).contiguous()
-        return paged.attend(self.computed(qkv), attention, self._model, self._step, self._card)
+        splits = paged.splits_for(self._spec, self._step, self._card.processors)
+        return paged.attend(self.computed(qkv), attention, self._model, self._step, self._card.gpu, splits)
 
     def select(self, x: Rows) -> Rows:
         return self.computed(x).index_select(0, self._step.output_rows)

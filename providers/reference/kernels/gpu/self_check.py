@@ -145,17 +145,16 @@ class SelfCheck:
         )
         spec, format, card = replace(self._spec, layers=1), self._model.cache.format, self._card
         ours, theirs = (replace(self._model, cache=KVCache(spec, _ATTENTION_BLOCKS, format, card.device)) for _ in "12")
+        kernel, tolerance = f"{ATTENTION}, {format} cache", max(_ROUNDING[format], _ATTENTION_TOLERANCE)
         for spans in (_PREFILL, _DECODE):
             batch = Batch(spans)
             shape = step.Shape.of(batch, paged.tile_tokens(spec, card.gpu, for_prefill=spans is _PREFILL))
             on_card = step.Step(card.upload(step.encode(batch, shape)), shape)
             qkv = self._noise(width, len(batch.tokens))
-            self._kernels.attention &= self._findings.agrees(
-                f"{ATTENTION}, {format} cache",
-                functools.partial(paged.attend, qkv, attention, ours, on_card, card),
-                TorchOps(self._reference, theirs, batch).attend(qkv, attention),
-                _ROUNDING["e4m3"] if format == "e4m3" else _ATTENTION_TOLERANCE,
-            )
+            expected = TorchOps(self._reference, theirs, batch).attend(qkv, attention)
+            for splits in (1, 2):
+                launch = functools.partial(paged.attend, qkv, attention, ours, on_card, card.gpu, splits)
+                self._kernels.attention &= self._findings.agrees(kernel, launch, expected, tolerance)
 
     def _check_sampling(self) -> None:
         draws = [Draw(0, 0, 1, 0, 0.5), Draw(0.7, 0, 0.9, 0, 0.3), Draw(1, 5, 1, 0.01, 0.8)]
