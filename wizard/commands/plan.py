@@ -43,4 +43,32 @@ def plan(flags: Flags, target: Target, hardware: Hardware = None, as_json: AsJso
         raise typer.Exit(MachineError.exit_code)
 
 
-COMMANDS: Commands = {"plan": plan}
+@with_field_flags
+def doctor(
+    flags: Flags,
+    target: Annotated[
+        str | None,
+        typer.Argument(help="A model or distribution to start and check.", autocompletion=completion.targets),
+    ] = None,
+    fill_cache: Annotated[
+        bool | None,
+        typer.Option("--fill-cache/--no-fill-cache", help="Fill the KV cache first. By default, if that is quick."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check this machine, or a model against its plan."""
+    from llama_wizard.distributions.targets import resolve_target
+    from llama_wizard.wizard.doctor import findings, machine, model
+
+    if target is not None:
+        examined = model.examine(resolve_target(target, flags), fill_cache)
+    elif flags or fill_cache is not None:
+        raise BadInputError("Those options are for a model, and none was given.", "Use `llama doctor TARGET`.")
+    else:
+        examined = findings.Report(list(machine.examine()))
+    examined.show(as_json)
+    if examined.has_failure:
+        raise typer.Exit(MachineError.exit_code if target is None else 1)
+
+
+COMMANDS: Commands = {"plan": plan, "doctor": doctor}

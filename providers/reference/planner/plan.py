@@ -5,7 +5,6 @@ import functools
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from llama_wizard.errors import UserError
 from llama_wizard.hardware import Gpu
@@ -121,8 +120,8 @@ class Planner:
             self._free_disk,
         )
 
-    def largest(self, config: ReferenceConfig, key: Literal["max_seq_len", "max_batch_size"], share: float = 1) -> int:
-        """The largest value that takes at most that share of the free memory, or 0."""
+    def largest(self, config: ReferenceConfig, key: str, share: float = 1) -> int:
+        """The largest max_seq_len or max_batch_size that takes at most that share of the free memory, or 0."""
         context = self.facts_of(config.model, config.revision).spec.context
         values = range(2, context + 1) if key == "max_seq_len" else range(1, LARGEST_BATCH + 1)
 

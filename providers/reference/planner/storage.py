@@ -24,8 +24,7 @@ def choose_storage(config: ReferenceConfig, facts: Facts, gpu: Gpu | None, cpu_k
     scheme = inventory.main_scheme(config.quantization.scheme(), auto=config.quantization.type == "auto")
     half: FloatFormat = "fp16"
     if gpu:
-        half = "bf16" if inventory.stored != "fp16" and gpu_kernels.has_bf16(gpu) else "fp16"
-        head = Scheme(half) if scheme.is_quantized else scheme
+        scheme, head, half = gpu_kernels.precisions(gpu, scheme, inventory.stored)
         kernels = gpu_kernels.kernel_names(gpu, scheme)
     elif cpu_kernel and scheme.format != "fp32":
         name = "avx512" if (scheme.format, cpu_kernel) == ("fp16", "avx512-bf16") else cpu_kernel

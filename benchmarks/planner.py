@@ -1,0 +1,52 @@
+"""Sets the planner's memory beside the measured peak, with the KV cache full.
+
+    python -m benchmarks.planner [MODEL ...]
+
+Each case is a new process in a new home, so its peak includes quantizing. The peak is the system's own count.
+"""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+
+from llama_wizard.model_names import resolve_model
+
+MODELS = ("SmolLM2-135M-Instruct", "pythia-160m", "SmolLM2-1.7B-Instruct")
+QUANTIZATIONS = ("fp8", "none")
+SIZES = ((512, 1), (2048, 2))
+TOLERANCE = 0.1
+_LLAMA = (sys.executable, "-m", "llama_wizard")
+
+
+def predicted_and_measured(model: str, quantization: str, length: int, batch: int) -> tuple[int, int]:
+    flags = ["--quantization", quantization, "--max-seq-len", str(length), "--max-batch-size", str(batch)]
+    arguments = [resolve_model(model), *flags, "--device", "cpu", "--json"]
+    with tempfile.TemporaryDirectory() as home:
+        env = {**os.environ, "LLAMA_WIZARD_HOME": home}
+        plan = json.loads(subprocess.check_output([*_LLAMA, "plan", *arguments], env=env))
+        command = [*_LLAMA, "doctor", *arguments, "--fill-cache"]
+        with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as doctor:
+            assert doctor.stdout is not None
+            is_full = json.load(doctor.stdout)["kv_cache_full"]
+            _, status, usage = os.wait4(doctor.pid, 0)
+    assert is_full and status == 0
+    return plan["memory"]["total_bytes"], usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def main() -> int:
+    print("| Model | Weights | Length x batch | Predicted, MiB | Measured, MiB | Error |\n|---|---|---|---|---|---|")
+    errors = []
+    for model, quantization, (length, batch) in itertools.product(sys.argv[1:] or MODELS, QUANTIZATIONS, SIZES):
+        predicted, measured = predicted_and_measured(model, quantization, length, batch)
+        errors.append(predicted / measured - 1)
+        weights = "FP8" if quantization == "fp8" else "16-bit"
+        figures = f"{predicted / 2**20:,.0f} | {measured / 2**20:,.0f} | {errors[-1]:+.1%}"
+        print(f"| {model} | {weights} | {length} x {batch} | {figures} |", flush=True)
+    return int(max(map(abs, errors)) > TOLERANCE)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""`llama doctor`: checks of the machine, and of a running model against its plan."""

@@ -1,0 +1,113 @@
+"""Starts a model, and sets what it takes beside what was planned."""
+
+import os
+import queue
+import random
+import re
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from llama_wizard import hardware
+from llama_wizard.distributions.config import Distribution
+from llama_wizard.errors import BadInputError
+from llama_wizard.generation import Chunk, Request, Sampling
+from llama_wizard.providers.protocol import Provider
+from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.reference.planner.alternatives import find_alternatives
+from llama_wizard.providers.reference.planner.plan import Plan
+from llama_wizard.units import format_bytes
+from llama_wizard.wizard import fit, installing, output
+from llama_wizard.wizard.doctor import behaviour
+from llama_wizard.wizard.doctor.findings import Comparison, Figures, Finding, Report
+
+_SAMPLE_TOKENS = 250
+_QUICK_SECONDS = 30
+_TOLERANCE = 0.1
+
+
+def _peak_resident_bytes(pid: int) -> int | None:
+    with suppress(OSError):
+        if match := re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text()):
+            return int(match[1]) * 1024
+    if pid == os.getpid() and sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return None
+
+
+def _measure_memory(provider: Provider, plan: Plan) -> int | None:
+    if plan.gpu is None or plan.gpu.platform == "mps":
+        return _peak_resident_bytes(pid) if (pid := installing.pid_of(provider)) else None
+    # torch keeps what it has once taken, so what has gone from the card is the peak.
+    return plan.gpu.free_bytes - hardware.gpus()[plan.machine.gpus.index(plan.gpu)].free_bytes
+
+
+def _read_prompts(provider: Provider, plan: Plan, count: int, length: int) -> float:
+    """Seconds for that many at once. They are random tokens, so that none shares another's cache."""
+    events: queue.SimpleQueue[Chunk | Exception] = queue.SimpleQueue()
+    vocabulary, rng, started = range(plan.facts.spec.vocab_size), random.Random(length), time.perf_counter()
+    for _ in range(count):
+        provider.submit(Request(rng.choices(vocabulary, k=length), Sampling(max_tokens=1)), events.put)
+    while count:
+        if isinstance(event := events.get(), Exception):
+            raise event
+        count -= bool(event.finish_reason)
+    return time.perf_counter() - started
+
+
+def _fill_cache(provider: Provider, plan: Plan, wanted: bool | None) -> bool:
+    """Whether the whole cache now takes memory, as it does on a card from the start."""
+    length, batch = plan.limits.max_seq_len, plan.limits.max_batch_size
+    seconds = _read_prompts(provider, plan, 1, _SAMPLE_TOKENS) * length * batch / _SAMPLE_TOKENS
+    if wanted is False or (wanted is None and seconds > _QUICK_SECONDS):
+        return plan.gpu is not None
+    output.say(f"Filling the KV cache with {length * batch} tokens...", "dim")
+    _read_prompts(provider, plan, batch, length - 1)
+    return True
+
+
+def _judge_memory(predicted: int, measured: int | None, is_full: bool) -> Finding:
+    if measured is None:
+        return Finding("Memory", "skip", "That of the model's process can't be read from here.")
+    state = "full" if is_full else "nearly empty. `--fill-cache` fills it"
+    detail = f"The plan is {predicted / max(measured, 1) - 1:+.1%} from the measured peak, with the KV cache {state}."
+    if measured > predicted * (1 + _TOLERANCE):
+        return Finding("Memory", "warn", f"{detail} Leave {format_bytes(measured - predicted)} more free than it says.")
+    return Finding("Memory", "ok", detail)
+
+
+def _plan(distribution: Distribution) -> Plan | None:
+    if not isinstance(distribution.provider, ReferenceConfig):
+        return None
+    planner = fit.planner_for(distribution)
+    plan = planner.plan(distribution.provider)
+    if not plan.fits:
+        raise fit.refusal(plan, find_alternatives(planner, plan), can_force=False)
+    if plan.limits.max_seq_len < (shortest := behaviour.SHORTEST_CONTEXT):
+        raise BadInputError("max_seq_len is too short for the checks.", f"Use `--max-seq-len {shortest}` or more.")
+    return plan
+
+
+def examine(distribution: Distribution, fill_cache: bool | None) -> Report:
+    plan = _plan(distribution)
+    with installing.running(distribution, attach=False) as provider:
+        output.say("Checking its answers...", "dim")
+        findings, speed = [behaviour.check_template(provider)], None
+        if findings[0].status != "fail":
+            story = behaviour.timed_story(provider)
+            findings += [behaviour.check_end_tokens(provider), behaviour.check_streaming(story)]
+            speed = story.tokens_per_second
+        if plan is None:
+            return Report(findings, Comparison(Figures(None, None), Figures(None, speed), kv_cache_full=False))
+        is_full = _fill_cache(provider, plan, fill_cache)
+        memory = _measure_memory(provider, plan)
+    need = plan.needs[0]
+    if not is_full:
+        used = min(2 * _SAMPLE_TOKENS / (plan.limits.max_seq_len * plan.limits.max_batch_size), 1)
+        need = replace(need, kv_cache_bytes=int(need.kv_cache_bytes * used))
+    comparison = Comparison(Figures(need.total_bytes, plan.tokens_per_second), Figures(memory, speed), is_full)
+    return Report([*findings, _judge_memory(need.total_bytes, memory, is_full)], comparison)
