@@ -46,7 +46,7 @@ def root(
         print(f"llama-wizard {__version__}")
         raise typer.Exit
     if context.invoked_subcommand is None:
-        setup.start_wizard(None, {}, accept=False, resume=None, download=True)
+        setup.start_wizard(None, {})
 
 
 def _as_user_error(error: Exception) -> UserError:

@@ -1,167 +1,184 @@
-"""Asks the questions, checks each answer as it is given, and runs the review."""
+"""Asks the questions, and runs the review."""
+
+import sys
 
 from llama_wizard import hub
-from llama_wizard.architecture import read_spec
 from llama_wizard.distributions import store
-from llama_wizard.distributions.answers import Answers, from_answers, to_answers
+from llama_wizard.distributions.answers import from_answers, to_answers
 from llama_wizard.distributions.config import Distribution
-from llama_wizard.distributions.environments import require_environment
 from llama_wizard.errors import UserError
-from llama_wizard.model_names import catalogue, catalogue_entry
-from llama_wizard.providers.quantization import shortest_name
-from llama_wizard.providers.reference.config import DEFAULT_CONTEXT, ReferenceConfig
-from llama_wizard.wizard import output, questions
-from llama_wizard.wizard.prompters import Option, Prompter
-from llama_wizard.wizard.questions import Question
-from llama_wizard.wizard.unfinished import Unfinished
-
-
-def first_answers() -> dict[str, object]:
-    return {"model": catalogue()[0].id, "quantization": "fp8"}
+from llama_wizard.providers.coercion import keyword
+from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.reference.planner.alternatives import find_alternatives
+from llama_wizard.providers.reference.planner.plan import Plan
+from llama_wizard.units import format_bytes
+from llama_wizard.wizard import fit, gated, output, questions
+from llama_wizard.wizard.advice import Advisor
+from llama_wizard.wizard.draft import Draft
+from llama_wizard.wizard.prompters import BACK, Option, Prompter, Suggestions
 
 
 class Interview:
-    def __init__(self, prompter: Prompter, state: Unfinished) -> None:
-        self._prompter = prompter
-        self._state = state
-        self._flags: set[str] = set()
-        self._contexts: dict[tuple[str, str | None], int | None] = {}
-        self._doubted: set[tuple[str, str | None]] = set()
+    def __init__(self, prompter: Prompter, draft: Draft, advisor: Advisor) -> None:
+        self._prompter, self._draft, self._advisor = prompter, draft, advisor
+        self._state = draft.state
+        # A script's lines must always meet the same questions, so only a person is asked any others.
+        self._has_person = prompter.interactive or sys.stdin.isatty()
 
-    def distribution(self, changes: Answers | None = None) -> Distribution:
-        answers = {**self._state.answers, **(changes or {})}
-        distribution = from_answers(answers)
-        if "name" in answers:
-            return distribution
-        return distribution.model_copy(update={"name": store.unused_name(distribution.name)})
+    def _main(self) -> tuple[str, ...]:
+        return questions.main_questions(self._draft.distribution())
 
-    def _config(self, changes: Answers | None = None) -> ReferenceConfig:
-        config = self.distribution(changes).provider
-        assert isinstance(config, ReferenceConfig)
-        return config
+    def _plan(self) -> Plan | None:
+        return self._advisor.plan(self._draft.distribution())
 
-    def _context(self, model: str, revision: str | None, just_named: bool = False) -> int | None:
-        """Looks the model up once. Only the answer that names it is refused for its faults, and any other is warned."""
-        key = (model, revision)
-        if key not in self._contexts:
-            context = entry.context if (entry := catalogue_entry(model)) else None
-            try:
-                context = read_spec(hub.fetch_config(model, revision), model).context
-            except UserError as error:
-                insisted = isinstance(error, hub.ModelNotFoundError) and key in self._doubted
-                if just_named and not insisted and not isinstance(error, hub.ModelUnreachableError):
-                    self._doubted.add(key)
-                    raise
-                output.warn(f"{error} You can still save this set-up.")
-            self._contexts[key] = context
-        return self._contexts[key]
-
-    def apply(self, changes: Answers, look_up: bool = True) -> None:
-        """Keeps the changes, or raises and keeps none."""
-        changes, before = dict(changes), self._config()
-        require_environment(self.distribution(changes))
-        is_new_model = self._config(changes).model != before.model
-        if is_new_model and "revision" not in {*changes, *self._flags}:  # a revision belongs to its model
-            changes["revision"] = None
-        config = self._config(changes)
-        if "draft_model" in changes and config.draft_model:
-            self._context(config.draft_model, None, just_named=True)
-        if look_up and changes.keys() & {"model", "revision", "max_seq_len"}:
-            just_named = bool(changes.keys() & {"model", "revision"})
-            context = self._context(config.model, config.revision, just_named)
-            if context and (config.max_seq_len or 0) > context and "max_seq_len" not in changes:
-                output.warn(f"max_seq_len is now {context}, the whole context of {config.model}.")
-                changes["max_seq_len"] = context
-            elif context:
-                config.length_within(context)
-        normalised = to_answers(self.distribution(changes))
-        self._state.answers.update({key: normalised[key] for key in changes})
-
-    def apply_flags(self, flags: Answers) -> None:
-        """A flag answers its question."""
-        # Until its own question is answered, the model is only a default, and no judge of the length.
-        self.apply(flags, look_up="model" in flags or "model" in self._state.asked)
-        self._state.asked += [key for key in flags if key not in self._state.asked]
-        self._flags = set(flags)
-
-    def _shown(self, key: str) -> str:
-        distribution, config = self.distribution(), self._config()
-        if key == "quantization":
-            return shortest_name(config.quantization)
-        if key == "environment":
-            return distribution.environment.type
-        if key == "max_seq_len" and config.max_seq_len is None:
-            context = self._context(config.model, config.revision)
-            return str(min(DEFAULT_CONTEXT, context)) if context else "none"
-        value = to_answers(distribution)[key]
-        return "none" if value is None else str(value)
-
-    def ask(self, question: Question) -> None:
+    def _introduce(self, key: str) -> None:
         output.say()
-        output.say(question.help, "dim")
-        if question.options and self._prompter.interactive:
-            output.say(_choices_hint(question), "dim")
-        default = self._shown(question.key)
-        while True:
-            answer = self._prompter.text(question.key, default, question.options)
+        output.say(questions.help_line(key, self._draft.distribution()), "dim")
+        if limit := self._advisor.limit(key, self._draft.distribution()):
+            output.say(limit, "dim")
+
+    def _answer(self, key: str, text: str) -> None:
+        before = self._draft.distribution().provider.type
+        if key == "provider" and keyword(text) != before:  # a model's name means something else there
+            self._draft.apply({key: text, "model": self._advisor.recommended}, look_up=False)
+            self._state.asked = [asked for asked in self._state.asked if asked not in self._main()]
+            self._draft.flags -= set(self._main())
+        else:
+            is_list = isinstance(to_answers(self._draft.distribution())[key], list)
+            self._draft.apply({key: [] if is_list and keyword(text) == "none" else text})
+
+    def _has_access(self) -> bool:
+        config = self._draft.distribution().provider
+        if not self._has_person or not isinstance(config, ReferenceConfig):
+            return True
+        if (config.model, config.revision) in self._draft.gated:
+            self._state.save()
+            self._advisor.forget()
+        return gated.gain_access(self._prompter, self._draft, config.model, config.revision)
+
+    def _keep_stored_quantization(self) -> None:
+        """Our default would round a quantized checkpoint a second time."""
+        plan, is_default = self._plan(), "quantization" not in self._state.asked and not self._state.replaces
+        if plan and plan.facts.inventory.scheme and is_default:
+            self._draft.apply({"quantization": "auto"})
+
+    def ask(self, key: str) -> bool:
+        """False if the user went back."""
+        self._introduce(key)
+        default = self._draft.shown(key)
+        options = self._advisor.options(key, self._draft.distribution()) if self._has_person else []
+        suggestions = Suggestions(options, lambda text: self._draft.is_valid({key: text}))
+        while (answer := self._prompter.text(key, default, suggestions)) != BACK:
             try:
-                self.apply({question.key: answer or default})
-                break
+                self._answer(key, answer or default)
             except UserError as error:
                 insist = " Enter it again to keep it anyway." if isinstance(error, hub.ModelNotFoundError) else ""
                 output.say(f"{error}{insist}", "red")
-        self._state.asked.append(question.key)
+                continue
+            if key != "model" or self._has_access():
+                break
+        else:
+            return False
+        if key == "model":
+            self._keep_stored_quantization()
+        self._state.asked += [key] * (key not in self._state.asked)
         self._state.save()
+        if key in self._main() and key != "torch_seed" and (plan := self._plan()):
+            fit.show_memory(plan)
+        return True
+
+    def settle_flags(self, may_ask: bool) -> None:
+        """Does for a model that a flag named what its question would have done."""
+        if "model" in self._draft.flags:
+            self._keep_stored_quantization()
+            if may_ask and not self._has_access():
+                self._state.asked.remove("model")
+                self._draft.flags.remove("model")
 
     def ask_remaining(self) -> None:
-        for question in questions.MAIN:
-            if question.key not in self._state.asked:
-                self.ask(question)
+        while remaining := [key for key in self._main() if key not in self._state.asked]:
+            if not self.ask(remaining[0]):
+                earlier = [
+                    key for key in self._main()[: self._main().index(remaining[0])] if key not in self._draft.flags
+                ]
+                if earlier:
+                    self._state.asked = [key for key in self._state.asked if key != earlier[-1]]
+                else:
+                    output.say("This is the first question.", "dim")
 
-    def _rows(self, group: tuple[Question, ...]) -> list[Option]:
-        return [Option(question.key, self._shown(question.key)) for question in group]
+    def _advanced(self) -> list[str]:
+        return [key for key in to_answers(self._draft.distribution()) if key not in (*self._main(), *questions.GENERAL)]
+
+    def _rows(self, keys: list[str]) -> list[Option]:
+        return [Option(key, self._draft.shown(key)) for key in keys]
+
+    def _listed(self) -> list[Option]:
+        """The main answers, and the advanced ones that are not at their defaults."""
+        answers = to_answers(self._draft.distribution())
+        defaults = to_answers(from_answers({key: answers[key] for key in ("provider", "model")}))
+        changed = [key for key in self._advanced() if answers[key] != defaults[key]]
+        return self._rows([*self._main(), *questions.GENERAL, *changed])
 
     def _show(self) -> None:
-        defaults = to_answers(from_answers(first_answers()))
-        answers = to_answers(self.distribution())
-        changed = tuple(question for question in questions.ADVANCED if answers[question.key] != defaults[question.key])
-        rows = self._rows((*questions.MAIN, *questions.GENERAL, *changed))
-        output.print_table([(f"  {row.value}", row.note) for row in rows], console=output.messages)
+        output.print_table([(f"  {row.value}", row.note) for row in self._listed()], console=output.messages)
 
-    def review(self, accept: bool) -> Distribution:
+    def review(self, accept: bool, must_fit: bool) -> Distribution:
         while True:
             output.say()
             output.say("Review", "bold")
             if accept or not self._prompter.interactive:
                 self._show()
-            if accept:
-                return self.distribution()
-            choice = self._choose_change()
-            if choice != "save":
-                if choice != "back":
-                    self.ask(questions.BY_KEY[choice])
-            elif self._may_save(self.distribution().name):
-                return self.distribution()
+            choice = "save" if accept else self._choose_change()
+            if choice not in ("save", "back"):
+                self.ask(choice)
+                if choice not in self._main() and (plan := self._plan()):
+                    fit.show_memory(plan)
+                self.ask_remaining()
+            elif choice == "save":
+                if not accept and self._prompter.interactive:  # the menu has been wiped away
+                    self._show()
+                if self._fits(must_fit, may_ask=self._has_person and not accept) and (accept or self._may_save()):
+                    return self._draft.distribution()
 
     def _choose_change(self) -> str:
-        options = [Option("save", "and set it up"), *self._rows((*questions.MAIN, *questions.GENERAL))]
+        options = [Option("save", "and set it up"), *self._listed()]
         question = "Save, or change an answer"
         if not self._prompter.interactive:
-            return self._prompter.choose(question, options + self._rows(questions.ADVANCED))
-        choice = self._prompter.choose(question, [*options, Option("advanced", "device, cache, speculation, server")])
+            return self._prompter.choose(question, list(dict.fromkeys(options + self._rows(self._advanced()))))
+        choice = self._prompter.choose(question, [*options, Option("advanced", "every other setting")])
         if choice != "advanced":
             return choice
-        return self._prompter.choose("Advanced", [Option("back"), *self._rows(questions.ADVANCED)])
+        return self._prompter.choose("Advanced", [Option("back"), *self._rows(self._advanced())])
 
-    def _may_save(self, name: str) -> bool:
+    def _fits(self, must_fit: bool, may_ask: bool) -> bool:
+        """False to show the review again."""
+        if (plan := self._plan()) is None or plan.fits:
+            return True
+        alternatives = find_alternatives(self._advisor.planner(self._draft.distribution()), plan)
+        if must_fit and not may_ask:
+            raise fit.refusal(plan, alternatives)
+        output.warn(fit.shortfall(plan))
+        if not may_ask:
+            return True
+        described = [", ".join(f"{key} {value}" for key, value in each.changes.items()) for each in alternatives]
+        options = [
+            Option(str(number), f"{text} ({format_bytes(each.plan.needs[0].total_bytes)})")
+            for number, (text, each) in enumerate(zip(described, alternatives, strict=True), start=1)
+        ]
+        options += [Option("back", "to the review"), Option("force", "save it as it is")]
+        if not self._prompter.interactive:
+            output.print_table([(f"  {option.value}", option.note) for option in options], console=output.messages)
+        choice = self._prompter.choose("Press a number to make it fit", options)
+        if choice.isdigit():
+            self._draft.apply(alternatives[int(choice) - 1].changes)
+            self._state.save()
+            output.say(f"Now {described[int(choice) - 1]}.")
+            fit.show_memory(alternatives[int(choice) - 1].plan)
+            self._has_access()
+        return choice == "force"
+
+    def _may_save(self) -> bool:
+        name = self._draft.distribution().name
         if name == self._state.replaces or not store.exists(name):
             return True
         return self._prompter.confirm(f"{name} exists. Replace it?", default=False)
-
-
-def _choices_hint(question: Question) -> str:
-    usable = [option.value for option in question.options if not option.unavailable]
-    missing = [option.value for option in question.options if option.unavailable]
-    unavailable = f" Not available: {', '.join(missing)}." if missing else ""
-    listed = ", ".join(usable)
-    return f"Choices: {listed}.{unavailable}" if len(listed) < 100 else "Press Tab for a list."

@@ -1,29 +1,46 @@
 """The wizard from start to end: hardware, questions, review, save, download, check, chat."""
 
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
 from llama_wizard import hardware
 from llama_wizard.distributions import store
 from llama_wizard.distributions.answers import Answers, from_answers, to_answers
+from llama_wizard.distributions.config import Distribution
 from llama_wizard.errors import UserError
 from llama_wizard.generation import Sampling
+from llama_wizard.providers.reference.planner.machines import Machine
 from llama_wizard.units import counted, format_bytes
-from llama_wizard.wizard import output
-from llama_wizard.wizard.interview import Interview, first_answers
-from llama_wizard.wizard.prompters import InputEndedError, Prompter
+from llama_wizard.wizard import fit, output, questions
+from llama_wizard.wizard.advice import Advisor
+from llama_wizard.wizard.draft import Draft, as_typed
+from llama_wizard.wizard.flags import FIELDS, SWITCHES
+from llama_wizard.wizard.interview import Interview
+from llama_wizard.wizard.prompters import BACK, InputEndedError, Prompter
 from llama_wizard.wizard.unfinished import Unfinished, find_unfinished
 
 
-def _show_hardware() -> None:
+@dataclass(frozen=True, kw_only=True)
+class Switches:
+    accept: bool = False  # the review, unasked
+    resume: bool | None = None
+    download: bool = True
+    force: bool = False
+
+
+def _show_hardware(machine: Machine) -> None:
     output.say("llama-wizard", "bold")
     rows = [
-        ("  CPU", f"{hardware.processor_name()}, {counted(hardware.usable_threads(), 'usable core')}"),
-        ("  Memory", f"{format_bytes(hardware.available_memory())} free"),
-        *([("  GPU", str(gpu)) for gpu in hardware.nvidia_gpus()] or [("  GPU", "no NVIDIA GPU found")]),
+        ("  CPU", f"{hardware.processor_name()}, {counted(machine.threads, 'usable core')}"),
+        ("  Memory", f"{format_bytes(machine.free_memory or 0)} free"),
+        *([("  GPU", str(gpu)) for gpu in machine.gpus] or [("  GPU", "none found")]),
     ]
-    for label, value in rows:
-        output.say(value, label=f"{label:10}", label_style="")
+    output.print_table(rows, console=output.messages)
+    if machine.gpus and not machine.usable_gpus():
+        output.warn("The installed torch was not built for this GPU. `llama doctor` says how to mend that.")
 
 
-def _starting_point(prompter: Prompter, name: str, resume: bool | None) -> Unfinished:
+def _starting_point(prompter: Prompter, name: str, resume: bool | None, model: str) -> Unfinished:
     if resume is not False and (found := find_unfinished(name)):
         distribution = from_answers(found.answers)
         described = f"the unfinished set-up of {distribution.name} ({distribution.provider.model})"
@@ -35,43 +52,75 @@ def _starting_point(prompter: Prompter, name: str, resume: bool | None) -> Unfin
             output.say(f"Add --resume to continue {described}.")
     if store.exists(name):
         return Unfinished(name, to_answers(store.load(name)), replaces=name)
-    return Unfinished(name, first_answers() | ({"name": name} if name else {}))
+    return Unfinished(name, {"model": model, "quantization": "fp8"} | ({"name": name} if name else {}))
+
+
+def repeating_command(distribution: Distribution, switches: Switches) -> list[str]:
+    """With flags where they can say everything, so that it also works on a machine that lacks the file."""
+    answers = to_answers(distribution)
+    defaults = to_answers(from_answers({"model": distribution.provider.model, "provider": answers["provider"]}))
+    changed = [key for key in answers if key != "name" and answers[key] != defaults[key]]
+    changed += ["provider"] * (answers["provider"] != "reference")
+    typed = {key: as_typed(distribution, key) for key in (*questions.main_questions(distribution), *changed)}
+    ending = ["--force"] * switches.force + ["--no-download"] * (not switches.download)
+    has_flags = all(key in FIELDS and key not in SWITCHES for key in typed)
+    if has_flags and from_answers({"name": distribution.name, **typed}) == distribution:
+        return ["llama", "setup", distribution.name, *fit.as_flags(typed), "--yes", *ending]
+    return ["llama", "install", str(store.path_of(distribution.name)), *ending]
+
+
+def _conclude(distribution: Distribution, switches: Switches) -> None:
+    output.say()
+    output.say(f"The set-up is in {store.path_of(distribution.name)}")
+    output.say("To repeat it with no questions:")
+    output.say_command(repeating_command(distribution, switches))
 
 
 def _wants_chat(prompter: Prompter) -> bool:
     try:
+        output.say()
         return prompter.confirm("Chat now?", default=True)
     except InputEndedError:  # the set-up is done, so leaving here is no failure
         return False
 
 
-def run_wizard(
-    prompter: Prompter, name: str | None, flags: Answers, *, accept: bool, resume: bool | None, download: bool
-) -> None:
-    if name is not None:
-        name = from_answers({**first_answers(), "name": name}).name
-    _show_hardware()
-    state = _starting_point(prompter, name or "", resume)
-    interview = Interview(prompter, state)
-    interview.apply_flags(flags)
-    try:
-        interview.ask_remaining()
-        distribution = interview.review(accept)
+def _install(prompter: Prompter, distribution: Distribution, state: Unfinished, switches: Switches) -> None:
+    from llama_wizard.wizard import chat, installing  # not needed for the first question
 
-        from llama_wizard.wizard import chat, installing  # not needed for the first question
-
-        installing.save(distribution)
-        state.answers["name"] = state.replaces = distribution.name
-        state.save()
-        if not download:
-            state.discard()
-            return
-        installing.build(distribution)
-        with installing.running(distribution) as provider:
+    installing.save(distribution)
+    state.answers["name"] = state.replaces = distribution.name
+    state.save()
+    with ExitStack() as stack:
+        provider = None
+        if switches.download and installing.build(distribution):  # which has tried the model
+            output.say(f"The model generates. Chat with `llama run {distribution.name}`.", "green")
+        elif switches.download:
+            provider = stack.enter_context(installing.running(distribution))
             installing.prove(provider, distribution.name)
-            state.discard()
-            if prompter.interactive and not accept and _wants_chat(prompter):
-                chat.converse(provider, Sampling(), None)
+        state.discard()
+        _conclude(distribution, switches)
+        if switches.download and prompter.interactive and not switches.accept and _wants_chat(prompter):
+            chat.converse(provider or stack.enter_context(installing.running(distribution)), Sampling(), None)
+
+
+def run_wizard(prompter: Prompter, name: str | None, flags: Answers, switches: Switches) -> None:
+    advisor = Advisor()
+    if name is not None:
+        name = from_answers({"model": advisor.recommended, "name": name}).name
+    _show_hardware(advisor.machine)
+    state = _starting_point(prompter, name or "", switches.resume, advisor.recommended)
+    draft = Draft(state)
+    draft.apply_flags(flags)
+    interview = Interview(prompter, draft, advisor)
+    back = "Esc" if prompter.interactive else BACK
+    output.say(f"Enter takes the default, and {back} goes back a question.", "dim")
+    try:
+        interview.settle_flags(may_ask=not switches.accept)
+        interview.ask_remaining()
+        distribution = interview.review(switches.accept, must_fit=switches.download and not switches.force)
+        plan = advisor.plan(distribution)
+        switches = replace(switches, force=bool(switches.download and plan and not plan.fits))
+        _install(prompter, distribution, state, switches)
     except (KeyboardInterrupt, UserError):
         if state.path.exists():
             again = " ".join(filter(None, ("llama setup", state.subject, "" if prompter.interactive else "--resume")))

@@ -8,20 +8,23 @@ import pyte
 
 from support.cli import PROGRAM, environment
 
-ENTER, UP, DOWN, TAB, CTRL_C, CTRL_D = "\r", "\x1b[A", "\x1b[B", "\t", "\x03", "\x04"
-_ROWS, _COLUMNS = 70, 160
+ENTER, UP, DOWN, TAB, ESCAPE, CTRL_C, CTRL_D = "\r", "\x1b[A", "\x1b[B", "\t", "\x1b", "\x03", "\x04"
 _PATIENCE_SECONDS = 90
 
 
+def pasted(text):
+    return f"\x1b[200~{text}\x1b[201~"
+
+
 class Terminal:
-    def __init__(self, *arguments, env=None):
-        env = {**(env or environment()), "TERM": "xterm"}
-        command = [*PROGRAM[1:], *map(str, arguments)]
-        self._child = pexpect.spawn(PROGRAM[0], command, env=env, encoding="utf-8", dimensions=(_ROWS, _COLUMNS))
+    def __init__(self, *arguments, env=None, columns=160, rows=70, term="xterm", program=PROGRAM):
+        env = {key: value for key, value in (env or environment()).items() if key not in ("COLUMNS", "LINES")}
+        command, size = [*program[1:], *map(str, arguments)], (rows, columns)
+        self._child = pexpect.spawn(program[0], command, env={**env, "TERM": term}, encoding="utf-8", dimensions=size)
         self._child.delaybeforesend = None
-        self._screen = pyte.Screen(_COLUMNS, _ROWS)
-        self._screen.write_process_input = self._child.send  # answers the program's "where is the cursor?"
-        self._stream = pyte.Stream(self._screen)
+        self.screen = pyte.Screen(columns, rows)
+        self.screen.write_process_input = self._child.send  # answers the program's "where is the cursor?"
+        self._stream = pyte.Stream(self.screen)
         self.raw = ""
 
     def __enter__(self):
@@ -32,7 +35,12 @@ class Terminal:
 
     @property
     def text(self):
-        return "\n".join(line.rstrip() for line in self._screen.display).rstrip()
+        return "\n".join(line.rstrip() for line in self.screen.display).rstrip()
+
+    @property
+    def typed(self):
+        """The cursor's line, up to the cursor."""
+        return self.screen.display[self.screen.cursor.y][: self.screen.cursor.x]
 
     def _read_until(self, is_done, wanted):
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -52,12 +60,14 @@ class Terminal:
         self._child.send(keys)
 
     def at(self, question, keys):
-        """Presses the keys once the screen ends with that question, still unanswered."""
-        self.see(rf"\? {question} +\[[^\n]*\]$")
+        """Presses the keys once the cursor waits at that question."""
+        self._read_until(lambda: re.fullmatch(rf"(\? )?{question} \[.*\]:? ", self.typed), f"question {question}")
         self.press(keys)
 
     def answer(self, question, text=""):
         self.at(question, text + ENTER)
+        seen = len(self.raw)
+        self._read_until(lambda: len(self.raw) > seen, "echo")
 
     def choose(self, option):
         pointer = r"Use arrow keys[\s\S]*» (\S+)"
@@ -68,7 +78,7 @@ class Terminal:
         self.press(ENTER)
 
     def say(self, keys):
-        self.see(r"\n>>>$")
+        self._read_until(lambda: self.typed == ">>> ", "prompt")
         self.press(keys)
 
     def finish(self):

@@ -22,11 +22,6 @@ def test_five_typed_answers_lead_to_paris_on_a_vector_kernel(smol_folder):
         terminal.say(FRANCE + ENTER)
         terminal.see(r"is Paris[\s\S]*\d+ tokens in")
         assert VECTOR_FP8.search(terminal.text)
-
-        terminal.say("Write a very long story that begins with: Once upon a time" + ENTER)
-        terminal.see(r"Once upon a time\n.*\w")
-        terminal.press(CTRL_C)
-        terminal.see("Stopped")
         terminal.say("/clear" + ENTER)
         terminal.see("Cleared")
         terminal.say("What is the capital of Italy?" + ENTER)

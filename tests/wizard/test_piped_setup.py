@@ -71,11 +71,13 @@ def test_a_flag_skips_its_question(tiny_llama):
     [
         (["demo", "--quantization", "fp9"], 2, "Did you mean 'fp8'?"),
         (["demo", "--api-key", "sk-hush"], 2, "environment variable"),
+        (["demo", "--environment", "docker"], 3, "--environment"),
         (["../up"], 2, "not a valid name"),
         ([""], 2, "name: '' is not valid"),
     ],
 )
-def test_a_bad_argument_stops_before_any_question(home, arguments, code, reason):
+def test_a_bad_argument_stops_before_any_question(home, arguments, code, reason, monkeypatch):
+    monkeypatch.setenv("PATH", str(home))  # where there is no container engine
     result = llama("setup", *arguments, code=code)
     assert reason in result.err and "hush" not in result.err
     assert asked(result) == [] and not home.exists()
@@ -121,7 +123,8 @@ def test_markup_and_escape_codes_stay_text(tiny_llama, tmp_path):
 
 def test_an_unreachable_model_can_still_be_saved(tmp_path):
     with unreachable_hub(tmp_path) as env:
-        result = spawn("setup", "demo", *QUICK, stdin=lines("Meta-Llama3.1-8B-Instruct", "fp8", "", "8k", 1), env=env)
+        answers = lines("Meta-Llama3.1-8B-Instruct", "fp8", "", "8k", 1)
+        result = spawn("setup", "demo", *QUICK, stdin=answers, env=env)
     assert result.err.count("You can still save this set-up") == 1
     assert (saved()["model"], saved()["max_seq_len"]) == ("meta-llama/Llama-3.1-8B-Instruct", 8192)
 

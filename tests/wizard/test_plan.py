@@ -18,7 +18,7 @@ from llama_wizard.providers.reference.planner.alternatives import find_alternati
 from llama_wizard.providers.reference.planner.facts import from_catalogue
 from llama_wizard.providers.reference.planner.machines import bandwidth_of, card_names, read_hardware
 from llama_wizard.providers.reference.planner.plan import Planner
-from support.cli import llama, spawn
+from support.cli import lines, llama, spawn
 from support.fake_hub import unreachable_hub
 from support.models import PYTHIA, SMOL, save_tiny_model
 
@@ -217,3 +217,32 @@ def test_the_catalogue_agrees_with_published_exports(file, model):
     assert sizes(spec_from(catalogue_entry(model).config, model)) == sizes(
         spec_from(json.loads(path.read_text()), model)
     )
+
+
+def test_setup_and_install_refuse_what_does_not_fit_unless_forced(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "available_memory", lambda: GIB)
+    answers, on_cpu = lines(tiny_llama, "fp8", "", 512, 4096), ("--device", "cpu")
+    refused = llama("setup", "big", "--yes", *on_cpu, stdin=answers, code=3).err
+    assert "does not fit" in refused and "\n  --max-batch-size " in refused and "Your answers are kept" in refused
+    assert llama("list", "--json").json() == []
+    assert "--yes --force" in llama("setup", "big", "--yes", "--resume", "--force").err
+    assert "does not fit" in llama("configure", "big", "--yes", "--no-download", stdin="\n" * 5).err
+
+    (file := tmp_path / "big.json").write_text(llama("show", "big", "--json").out)
+    assert "does not fit" in llama("install", file, code=3).err
+    assert "The model generates" in llama("install", file, "--force").err
+
+
+def test_a_remote_model_has_no_plan():
+    remote = ("--provider", "remote", "--base-url", "http://remote.invalid")
+    assert "nothing to plan" in llama("plan", SMOL, *remote, code=2).err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("quantization", "length", "batch"), [("fp8", 512, 1), ("none", 2048, 2)])
+@pytest.mark.parametrize("model", [SMOL, PYTHIA])
+def test_predicted_memory_is_within_a_tenth_of_the_peak(model, quantization, length, batch):
+    from benchmarks.planner import predicted_and_measured
+
+    predicted, measured = predicted_and_measured(model, quantization, length, batch)
+    assert predicted == pytest.approx(measured, rel=0.1)

@@ -12,7 +12,7 @@ from llama_wizard.distributions import store
 from support.cli import PROGRAM, environment, llama, spawn
 from support.terminal import Terminal
 
-HEAVY = {"torch", "transformers", "huggingface_hub", "numpy", "fastapi"}
+HEAVY = {"torch", "transformers", "httpx", "httpx2", "numpy", "fastapi"}
 
 
 def imported(log):

@@ -3,7 +3,13 @@
 import pytest
 
 from llama_wizard.distributions import store
-from llama_wizard.wizard.setup_flow import run_wizard
+from llama_wizard.distributions.answers import from_answers, to_answers
+from llama_wizard.providers.reference.kernels.cpu import library
+from llama_wizard.providers.reference.planner.machines import read_hardware
+from llama_wizard.providers.reference.planner.plan import Planner
+from llama_wizard.wizard import shelf
+from llama_wizard.wizard.advice import Advisor
+from llama_wizard.wizard.setup_flow import Switches, run_wizard
 
 
 class Script:
@@ -22,9 +28,9 @@ class Script:
     text = choose = confirm = _reply
 
 
-def follow(*steps, name="demo"):
+def follow(*steps, name="demo", **flags):
     script = Script(steps)
-    run_wizard(script, name, {}, accept=False, resume=None, download=False)
+    run_wizard(script, name, flags, Switches(download=False))
     assert script.steps == []
 
 
@@ -74,3 +80,58 @@ def test_a_smaller_model_lowers_the_length_and_says_so(smol_folder, tiny_llama, 
     follow(*five_answers(smol_folder), ("Save", "model"), ("model", str(tiny_llama)), ("Save", "save"))
     assert store.load("demo").provider.max_seq_len == 512
     assert "max_seq_len is now 512" in capsys.readouterr().err
+
+
+def test_going_back_stops_at_the_first_question_and_cancels_a_change_at_the_review(tiny_llama):
+    first, second, *rest = five_answers(tiny_llama, "int4")
+    steps = [("model", "<"), first, ("quantization", "<"), ("model", ""), second, *rest]
+    follow(*steps, ("Save", "quantization"), ("quantization", "<"), ("Save", "save"))
+    assert store.load("demo").provider.quantization.type == "int4"
+
+
+REMOTE = [("base_url", "remote.invalid:9"), ("model", "their:model"), ("provider_api_key", "${env.KEY}")]
+
+
+def test_a_remote_provider_has_questions_of_its_own(tiny_llama, capsys):
+    follow(*REMOTE, ("Save", "save"), provider="remote")
+    command = "--base-url http://remote.invalid:9/v1 --model their:model --provider-api-key '${env.KEY}'"
+    assert f"llama setup demo {command} --provider remote --yes" in capsys.readouterr().err
+
+    switch = [("Save", "provider"), ("provider", "reference")]
+    follow(*[(key, "") for key, _ in REMOTE], *switch, *five_answers(tiny_llama), ("Save", "save"))
+    assert store.load("demo").provider.model == str(tiny_llama)
+    follow(*five_answers(""), ("Save", "provider"), ("provider", "remote"), *REMOTE, ("Save", "save"))
+    assert store.load("demo").provider.base_url == "http://remote.invalid:9/v1"
+
+
+def test_what_no_flag_can_say_is_repeated_from_the_file(tiny_llama, capsys):
+    follow(*five_answers(tiny_llama), ("Save", "save"), environment="{type: venv, packages: [numpy]}")
+    assert f"llama install {store.path_of('demo')} --no-download" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("hardware", "model"),
+    [
+        ("cpu:100mb", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("cpu:4gb", "HuggingFaceTB/SmolLM2-1.7B-Instruct"),
+        ("cpu:512gb", "Qwen/Qwen3-4B-Instruct-2507"),  # a larger one would be slow
+        ("rtx4090", "Qwen/Qwen3-14B"),
+    ],
+)
+def test_the_recommendation_follows_the_machine(hardware, model):
+    assert shelf.recommended(shelf.offers(Planner(read_hardware(hardware)))) == model
+
+
+def test_a_quantization_that_is_unavailable_says_why(monkeypatch, tiny_llama):
+    monkeypatch.setattr(library, "load_fault", lambda: "No compiler")
+    options = Advisor().options("quantization", from_answers({"model": str(tiny_llama), "device": "cpu"}))
+    reasons = {option.value: option.unavailable for option in options}
+    assert "needs the C kernels" in reasons["fp8"] and reasons["none"] is None
+
+
+def test_enter_keeps_every_advanced_answer(tiny_llama):
+    follow(*five_answers(tiny_llama), ("Save", "save"))
+    before = store.load("demo")
+    steps = [step for key in to_answers(before) for step in (("Save", "advanced"), ("Advanced", key), (key, ""))]
+    follow(*five_answers(""), *steps, ("Save", "save"))
+    assert store.load("demo") == before

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
+from prompt_toolkit.filters import Condition
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
@@ -72,6 +73,13 @@ class Keyboard:
         @keys.add("escape", "enter")
         def add_line(event: KeyPressEvent) -> None:
             event.current_buffer.insert_text("\n")
+
+        @keys.add("tab", filter=Condition(lambda: len(completions(self._session.default_buffer.text)) == 1))
+        def complete(event: KeyPressEvent) -> None:
+            """At once, since the menu is filled in the background and a quick Enter would overtake it."""
+            line = event.current_buffer
+            line.cursor_position = len(line.text)
+            line.apply_completion(next(_Commands().get_completions(line.document, CompleteEvent())))
 
         self._screen = create_output(sys.stderr)
         self._history = _History(keeps_history)

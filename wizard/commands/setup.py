@@ -11,6 +11,7 @@ Resume = Annotated[
     bool | None,
     typer.Option("--resume/--no-resume", help="Continue an unfinished set-up, or don't, unasked."),
 ]
+Force = Annotated[bool, typer.Option("--force", help="Go on even if it won't fit.")]
 
 
 @with_field_flags
@@ -20,27 +21,40 @@ def setup(
     yes: AcceptReview = False,
     resume: Resume = None,
     download: Download = True,
+    force: Force = False,
 ) -> None:
     """Set up a model by answering five questions."""
-    start_wizard(name, flags, yes, resume, download)
+    start_wizard(name, flags, yes, resume, download, force)
 
 
 @with_field_flags
 def configure(
-    flags: Flags, name: Name, yes: AcceptReview = False, resume: Resume = None, download: Download = True
+    flags: Flags,
+    name: Name,
+    yes: AcceptReview = False,
+    resume: Resume = None,
+    download: Download = True,
+    force: Force = False,
 ) -> None:
     """Answer the questions again, with the saved answers as defaults."""
     from llama_wizard.distributions import store
 
     store.require(name)
-    start_wizard(name, flags, yes, resume, download)
+    start_wizard(name, flags, yes, resume, download, force)
 
 
-def start_wizard(name: str | None, flags: Flags, accept: bool, resume: bool | None, download: bool) -> None:
+def start_wizard(
+    name: str | None,
+    flags: Flags,
+    accept: bool = False,
+    resume: bool | None = None,
+    download: bool = True,
+    force: bool = False,
+) -> None:
     from llama_wizard.wizard.prompters import make_prompter
-    from llama_wizard.wizard.setup_flow import run_wizard
+    from llama_wizard.wizard.setup_flow import Switches, run_wizard
 
-    run_wizard(make_prompter(), name, flags, accept=accept, resume=resume, download=download)
+    run_wizard(make_prompter(), name, flags, Switches(accept=accept, resume=resume, download=download, force=force))
 
 
 COMMANDS: Commands = {"setup": setup, "configure": configure}
