@@ -16,16 +16,10 @@ from pydantic import (
 
 from llama_wizard.errors import BadInputError
 from llama_wizard.providers.coercion import OPTIONAL, WHOLE, Config, Text, keyword
+from llama_wizard.providers.remote.config import is_loopback
 
 ANY = "*"
 _SECRET_REFERENCE = re.compile(r"\$\{env\.([A-Za-z_][A-Za-z0-9_]*)\}")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _host(text: str) -> str:

@@ -14,6 +14,10 @@ from llama_wizard.server.metrics import Metrics
 
 Event = Chunk | Exception
 
+# A write for every token of a full batch would take the processor from the engine. So the more answers run,
+# the longer each stream's tokens gather between writes. Its first token and its end never wait.
+_PAUSE_PER_ANSWER, _LONGEST_PAUSE = 0.005, 0.1
+
 
 @dataclass
 class _Progress:
@@ -26,17 +30,29 @@ class Ticket:
     """One HTTP request's answers. Their events wait here, so a slow reader holds up nobody."""
 
     requests: list[Request]
+    streams: bool
     unfinished: dict[int, _Progress]
     started: float = field(default_factory=time.perf_counter)
     events: list[tuple[int, Event]] = field(default_factory=list)
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
     cancels: list[Callable[[], None]] = field(default_factory=list)
     is_closed: bool = False
+    _taken_at: float = 0.0
+    _timer: asyncio.TimerHandle | None = None
+
+    def announce(self, pause: float) -> None:
+        """Wakes the reader, once this long has passed since it last took events."""
+        if (remaining := self._taken_at + pause - time.perf_counter()) <= 0:
+            self.arrived.set()
+        elif not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(remaining, self.arrived.set)
 
     async def take(self) -> list[tuple[int, Event]]:
         await self.arrived.wait()
         self.arrived.clear()
-        events, self.events = self.events, []
+        if self._timer:
+            self._timer.cancel()
+        events, self.events, self._timer, self._taken_at = self.events, [], None, time.perf_counter()
         return events
 
 
@@ -51,7 +67,7 @@ class Dispatcher:
         self._inbox: deque[tuple[Ticket, int, Event]] = deque()
         self._is_waking = False
 
-    def admit(self, requests: list[Request]) -> Ticket:
+    def admit(self, requests: list[Request], streams: bool) -> Ticket:
         if len(requests) > self._capacity:
             problem = f"The request has {len(requests)} answers, and this server holds {self._capacity} at once."
             raise OptionError("n", problem, "Split the request, or raise max_queue.")
@@ -59,7 +75,7 @@ class Dispatcher:
             self.metrics.answers.labels("refused").inc(len(requests))
             raise BusyError("The queue is full (max_queue).", "Try again shortly.")
         self._under_way += len(requests)
-        return Ticket(requests, {index: _Progress() for index in range(len(requests))})
+        return Ticket(requests, streams, {index: _Progress() for index in range(len(requests))})
 
     def submit(self, ticket: Ticket, loop: asyncio.AbstractEventLoop) -> None:
         for index, request in enumerate(ticket.requests):
@@ -72,8 +88,8 @@ class Dispatcher:
     def close(self, ticket: Ticket, outcome: str) -> None:
         """Cancels what is unfinished."""
         ticket.is_closed = True
-        for cancel in ticket.cancels:
-            cancel()
+        while ticket.cancels:  # each refers back to the ticket, which would leave both to the garbage collector
+            ticket.cancels.pop()()
         for index in list(ticket.unfinished):
             self._finish(ticket, index, outcome)
 
@@ -86,12 +102,17 @@ class Dispatcher:
 
     def _sort_inbox(self) -> None:
         self._is_waking = False
+        running = min(self._under_way, self.provider.info.max_batch_size or self._under_way)
+        pause = min(running * _PAUSE_PER_ANSWER, _LONGEST_PAUSE)
         while self._inbox:
             ticket, index, event = self._inbox.popleft()
             if index not in ticket.unfinished:
                 continue
             ticket.events.append((index, event))
-            ticket.arrived.set()
+            if isinstance(event, Exception) or event.finish_reason:
+                ticket.announce(0)
+            elif ticket.streams:
+                ticket.announce(pause)
             if isinstance(event, Exception):
                 self.close(ticket, "error")
             else:

@@ -1,7 +1,6 @@
 """Sends one HTTP request's answers to its client, and stops generating when the client leaves."""
 
 import asyncio
-from collections import defaultdict
 from contextlib import suppress
 
 from starlette.responses import Response
@@ -32,7 +31,7 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
-        ticket = self._dispatcher.admit(self._order.requests)
+        ticket = self._dispatcher.admit(self._order.requests, self._order.stream)
         answering = asyncio.create_task(self._answer(ticket, scope["path"]))
         leaving = asyncio.create_task(_disconnection(receive))
         try:
@@ -56,20 +55,22 @@ class Exchange(Response):
             self._dispatcher.close(ticket, "error")
             await self._fail(as_api_error(error), path)
 
-    async def _next_pieces(self, ticket: Ticket) -> list[tuple[int, Chunk]]:
-        pieces = []
-        for index, chunk in await ticket.take():
-            if isinstance(chunk, Exception):
-                raise chunk
-            pieces += self._order.choices(index, chunk)
-        self._usages |= {index: chunk.usage for index, chunk in pieces if chunk.usage}
-        return pieces
+    async def _collect(self, ticket: Ticket, chunks: dict[int, list[Chunk]]) -> Exception | None:
+        """Waits for events, and adds their chunks to those of each choice, up to an error if there is one."""
+        for number, arrival in await ticket.take():
+            if isinstance(arrival, Exception):
+                return arrival
+            for index, chunk in self._order.choices(number, arrival):
+                chunks.setdefault(index, []).append(chunk)
+                if chunk.usage:
+                    self._usages[index] = chunk.usage
+        return None
 
     async def _gather(self, ticket: Ticket) -> None:
-        chunks = defaultdict(list)
+        chunks: dict[int, list[Chunk]] = {}
         while ticket.unfinished or ticket.events:
-            for index, chunk in await self._next_pieces(ticket):
-                chunks[index].append(chunk)
+            if error := await self._collect(ticket, chunks):
+                raise error
         answers = self._order.best([join_chunks(chunks[index]) for index in sorted(chunks)])
 
         def write() -> Response:
@@ -83,7 +84,13 @@ class Exchange(Response):
         if isinstance(self._dispatcher.provider, Tokenizing):
             await self._write("")
         while ticket.unfinished or ticket.events:
-            await self._write("".join(event(self._writer.piece(*piece)) for piece in await self._next_pieces(ticket)))
+            chunks: dict[int, list[Chunk]] = {}
+            error = await self._collect(ticket, chunks)
+            pieces = [self._writer.piece(index, join_chunks(gathered)) for index, gathered in chunks.items()]
+            if pieces:
+                await self._write("".join(map(event, pieces)))
+            if error:
+                raise error
         summary = self._writer.summary(self._order.usage(self._usages))
         await self._write((event(summary) if summary else "") + self._writer.last_event, is_last=True)
 

@@ -6,7 +6,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from llama_wizard.server.config import ANY, ServerConfig, is_loopback
+from llama_wizard.providers.remote.config import is_loopback
+from llama_wizard.server.config import ANY, ServerConfig
 from llama_wizard.server.failures import ApiError
 
 LIVENESS_PATHS = ("/health", "/v1/health", "/v2/health/live")

@@ -1,9 +1,12 @@
 """Takes the port before the model loads, and serves on it afterwards."""
 
 import errno
+import gc
 import os
 import signal
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from starlette.types import ASGIApp
 
@@ -40,6 +43,19 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+@contextmanager
+def _collecting_often() -> Iterator[None]:
+    """A failed request leaves cycles that hold its body. With all that start-up made set aside, a search is cheap."""
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(2000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
+
+
 def serve(app: ASGIApp, listener: socket.socket) -> None:
     import uvicorn
 
@@ -48,6 +64,8 @@ def serve(app: ASGIApp, listener: socket.socket) -> None:
         log_level="warning",
         access_log=False,
         lifespan="off",
+        loop="asyncio",
+        http="h11",  # httptools, which uvicorn prefers when it is installed, sets no limit on headers
         ws="none",
         timeout_keep_alive=_IDLE_SECONDS,
         timeout_graceful_shutdown=DRAIN_SECONDS,
@@ -56,6 +74,7 @@ def serve(app: ASGIApp, listener: socket.socket) -> None:
     # Once it has drained, uvicorn raises the signal again. Being asked to stop is no failure, so we absorb that.
     previous = signal.signal(signal.SIGTERM, server.handle_exit)
     try:
-        server.run([listener])
+        with _collecting_often():
+            server.run([listener])
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -11,6 +11,8 @@ MOST_ANSWERS = 256
 
 
 def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
+    if len(chunks) == 1:
+        return chunks[0]
     return replace(
         chunks[-1],
         text="".join(chunk.text for chunk in chunks),

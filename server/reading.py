@@ -55,16 +55,18 @@ def parse_json(raw: bytes | str) -> object:
     return data
 
 
+def _check_size(size: int) -> None:
+    if size > LARGEST_BODY:
+        raise ApiError(413, f"The request body is over {LARGEST_BODY // 2**20} MiB.")
+
+
 async def read_body(request: Request, body_type: type[BodyT]) -> BodyT:
-    too_large = ApiError(413, f"The request body is over {LARGEST_BODY // 2**20} MiB.")
-    if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
-        raise too_large
+    _check_size(int(request.headers.get("content-length", 0)))
     raw = bytearray()
     try:
         async for piece in request.stream():
             raw += piece
-            if len(raw) > LARGEST_BODY:
-                raise too_large
+            _check_size(len(raw))
     except ClientDisconnect:
         raise ApiError(400, "The request body ended early.") from None
 

@@ -10,6 +10,8 @@ from typing import Protocol
 from llama_wizard.generation import Chunk, Json, TokenScore, Usage
 from llama_wizard.server.requests import OpenAiBody
 
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
 
 class Writer(Protocol):
     last_event: str
@@ -23,7 +25,7 @@ class Writer(Protocol):
 
 
 def event(payload: Json) -> str:
-    return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"
+    return f"data: {_encode(payload)}\n\n"
 
 
 def _usage_json(usage: Usage) -> Json:

@@ -1,8 +1,9 @@
 """What the routes share: the provider, and the names that its model answers to."""
 
-import asyncio
 import re
 from contextlib import suppress
+
+from starlette.concurrency import run_in_threadpool
 
 from llama_wizard.errors import BadInputError
 from llama_wizard.model_names import resolve_model
@@ -27,4 +28,5 @@ class Service:
         raise ApiError(404, f"This server runs {model!r}, not {asked!r}.", "model", "model_not_found")
 
     async def fault(self) -> str | None:
-        return await asyncio.to_thread(self.provider.fault)
+        """Not on asyncio's few threads, where long prompts could make a health check wait."""
+        return await run_in_threadpool(self.provider.fault)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from llama_wizard.memory import BLOCK_TOKENS, ceil_div
 
 _ROOT = -1
+_MOST_PARTIAL_MATCHES = 64  # a busy server's root has thousands of children, and part of a block saves little
 
 
 @dataclass
@@ -35,7 +36,7 @@ class BlockPool:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._blocks: dict[int, _Block] = {}
-        self._children: dict[int, set[int]] = {_ROOT: set()}
+        self._children: dict[int, dict[int, None]] = {_ROOT: {}}  # the newest last
         self._never_used = 0
         self._empty: list[int] = []
         self._idle: dict[int, None] = {}  # least recently used first, and children before parents
@@ -57,7 +58,9 @@ class BlockPool:
         while parents:
             wanted = tokens[length : length + BLOCK_TOKENS]
             children = [child for parent in parents for child in self._children[parent]]
-            matches = {child: shared_length(self._blocks[child].tokens, wanted) for child in children}
+            equal = [child for child in children if self._blocks[child].tokens == wanted]
+            compared = equal or children[-_MOST_PARTIAL_MATCHES:]
+            matches = {child: shared_length(self._blocks[child].tokens, wanted) for child in compared}
             if not (most := max(matches.values(), default=0)):
                 break
             best = max(matches, key=matches.__getitem__)
@@ -103,8 +106,8 @@ class BlockPool:
         while len(lease.blocks) < ceil_div(length, BLOCK_TOKENS):
             number, parent = self._allocate(), lease.blocks[-1] if lease.blocks else _ROOT
             self._blocks[number] = _Block(parent)
-            self._children[number] = set()
-            self._children[parent].add(number)
+            self._children[number] = {}
+            self._children[parent][number] = None
             lease.blocks.append(number)
 
     def commit(self, lease: Lease, tokens: list[int], length: int) -> None:
@@ -144,6 +147,6 @@ class BlockPool:
         return number
 
     def _forget(self, number: int) -> None:
-        self._children[self._blocks.pop(number).parent].remove(number)
+        del self._children[self._blocks.pop(number).parent][number]
         children = self._children.pop(number)
         assert not children, "a block is dropped only after its children"

@@ -78,7 +78,7 @@ class PromptReader:
     def _too_long(self, count: str, max_tokens: int | None) -> ContextLengthError:
         asked = f" and max_tokens is {max_tokens}" if max_tokens else ""
         return ContextLengthError(
-            f"The prompt has {count} tokens{asked}, but prompt and answer must fit in "
+            f"The prompt has {count} token{'s' * (count != '1')}{asked}, but prompt and answer must fit in "
             f"{self._limits.max_seq_len} (max_seq_len).",
             f"Shorten the prompt, {'lower max_tokens, ' if max_tokens else ''}or raise max_seq_len.",
         )

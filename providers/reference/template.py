@@ -17,7 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from llama_wizard.errors import OptionError
 from llama_wizard.generation import Json, Message, Tool, ToolCall
 from llama_wizard.providers.reference.reply import Thinking
-from llama_wizard.providers.reference.tool_formats import HERMES, MISTRAL, ToolFormat, format_in
+from llama_wizard.providers.reference.tool_formats import MISTRAL, UNTAUGHT, ToolFormat, format_in
 
 _THINKING = (Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]"))
 
@@ -79,7 +79,7 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self._source, self._special_tokens = source, special_tokens
         own_format = format_in(source)
-        self.tool_format = own_format or HERMES
+        self.tool_format = own_format or UNTAUGHT
         self._writes_calls = own_format is not None and "tool_calls" in source
         self._lists_tools = own_format is not None
 
@@ -128,9 +128,11 @@ class ChatTemplate:
         }
         return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
 
-    def _check_options(self, options: Json, ours: Json) -> None:
+    def _check_options(self, options: Json, ours: Json, prompt: str) -> None:
         for name, value in options.items():
-            asks_nothing = name == "enable_thinking" and value is False and not self.thinking("")
+            # Clients turn thinking off whatever the model. Only one that is made to think can't comply.
+            thinking = self.thinking(prompt)
+            asks_nothing = name == "enable_thinking" and value is False and not (thinking and thinking.has_begun)
             if name in ours or not (name in self._variables or asks_nothing):
                 option = name if name == "reasoning_effort" else "chat_template_kwargs"
                 raise OptionError(option, f"This model's chat template has no setting {name}.", "Leave it out.")
@@ -150,13 +152,12 @@ class ChatTemplate:
                 "add_generation_prompt": True,
                 **self._special_tokens,
             }
-            self._check_options(options or {}, variables)
-            return self._template.render(variables | (options or {}))
-        except OptionError:
-            raise
+            prompt = self._template.render((options or {}) | variables)
         except Exception as error:  # a template can raise whatever its expressions do
             problem = f"The model's chat template refused these messages: {error}"
             raise OptionError("messages", problem, "Check their roles and order.") from error
+        self._check_options(options or {}, variables, prompt)
+        return prompt
 
     def thinking(self, prompt: str) -> Thinking | None:
         """How the answer to this rendered prompt marks its reasoning, if it can have any."""

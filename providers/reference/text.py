@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from llama_wizard.errors import BadInputError
-from llama_wizard.files import read_model_json
 from llama_wizard.generation import Message, Sampling
 from llama_wizard.providers.reference.template import ChatTemplate
-from llama_wizard.providers.reference.tokenizer import load_tokenizer
+from llama_wizard.providers.reference.tokenizer import load_tokenizer, read_text_config
 
 # For a model whose generation_config.json says nothing about sampling.
 FALLBACK_TEMPERATURE = 0.7
@@ -51,18 +50,18 @@ class ModelText:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.tokenizer = load_tokenizer(folder)
-        self._config = read_model_json(folder / "tokenizer_config.json", required=False)
+        self._config = read_text_config(folder, "tokenizer_config.json")
         self._special: dict[str, str] = {}
-        for key, value in (read_model_json(folder / "special_tokens_map.json", required=False) | self._config).items():
+        for key, value in (read_text_config(folder, "special_tokens_map.json") | self._config).items():
             content = value.get("content") if isinstance(value, dict) else value
             if key.endswith("_token") and isinstance(content, str):
                 self._special[key] = content
 
-        generation = read_model_json(folder / "generation_config.json", required=False)
+        generation = read_text_config(folder, "generation_config.json")
         self.defaults = _sampling_defaults(generation, folder / "generation_config.json")
         self.end_tokens = frozenset(
             _token_ids(generation.get("eos_token_id"))
-            | _token_ids(read_model_json(folder / "config.json").get("eos_token_id"))
+            | _token_ids(read_text_config(folder, "config.json").get("eos_token_id"))
             | _token_ids(self.tokenizer.token_to_id(self._special.get("eos_token", "")))
         )
 

@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llama_wizard.generation import ToolCall
 
@@ -35,7 +35,9 @@ class ToolFormat:
     def write(self, calls: Sequence[tuple[str, str]]) -> str:
         """From each call's name and arguments."""
         written = [self.head.replace("NAME", name) + arguments + self.tail for name, arguments in calls]
-        return self.start + (self.between or "; ").join(written) + self.end
+        if self.between is None:
+            return "\n".join(self.start + call + self.end for call in written)
+        return self.start + self.between.join(written) + self.end
 
 
 _JSON_HEAD = '{"name": "NAME", "arguments": '
@@ -47,6 +49,8 @@ HERMES = ToolFormat(
     between="\n</tool_call>\n<tool_call>\n",
     end="\n</tool_call>",
 )
+# For a model that was taught no format. Allowed a second call, it tends to repeat the first for ever.
+UNTAUGHT = replace(HERMES, between=None)
 LLAMA_3 = ToolFormat(
     opener="<|python_tag|>", start="", head='{"name": "NAME", "parameters": ', between=None, may_be_unmarked=True
 )
@@ -101,7 +105,7 @@ def _calls_at(text: str, at: int, format: ToolFormat) -> tuple[list[ToolCall], i
 
 
 def read_calls(text: str, format: ToolFormat, names: Collection[str]) -> tuple[list[ToolCall], str]:
-    """The calls, and the text around them. What is not a whole call stays text."""
+    """The calls, and the text around them. What is no whole call stays text, unless it ends a run of calls."""
     calls: list[ToolCall] = []
     rest, at = "", 0
     if format.may_be_unmarked:
@@ -112,6 +116,9 @@ def read_calls(text: str, format: ToolFormat, names: Collection[str]) -> tuple[l
     while (mark := text.find(format.opener, at)) >= 0:
         after = mark + len(format.opener)
         found, end = _calls_at(text, after, format)
+        if calls and not found and format.opener not in text[after:]:  # the answer was cut off
+            text = text[:mark]
+            break
         rest += text[at : mark if found else after]
         calls, at = calls + found, end if found else after
     rest += text[at:]

@@ -62,6 +62,9 @@ class Worker:
                 for sequence, event in events:
                     if event:
                         self._deliver(sequence, event)
+        except UserError as error:
+            logger.error("%s", error)
+            fault = error.problem
         except BaseException as error:  # a panic in a Rust library is no Exception
             logger.exception("The engine stopped.")
             fault = f"The engine stopped: {type(error).__name__}: {error}"

@@ -36,7 +36,7 @@ def split(pieces, has_begun=False):
         (HERMES, f"<tool_call>{ADD}", "", 1),
         (HERMES, f"<tool_call>[{ADD}, {ADD}]</tool_call> Done.", " Done.", 2),
         (HERMES, '<tool_call>{"name": "add", "arguments": "{\\"a\\": 1}"}</tool_call>', "", 1),
-        (HERMES, f'<tool_call>{ADD}</tool_call><tool_call>{{"name": "a', '<tool_call>{"name": "a', 1),
+        (HERMES, f'<tool_call>{ADD}</tool_call><tool_call>{{"name": "a', "", 1),
         (LLAMA_3, ' {"type": "function", "name": "add", "parameters": {"a": 1}}', "", 1),
         (MISTRAL_NAMED, '[TOOL_CALLS]add[CALL_ID]a1b2c3d4e[ARGS]{"a": 1}', "", 1),
     ],

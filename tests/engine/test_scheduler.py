@@ -121,3 +121,13 @@ def test_the_least_recently_used_prefix_is_evicted_first():
         simulation.finish()
         reused.append(sequence.reused)
     assert reused == [0, 0, 0, 0, 19, 0]
+
+
+def test_an_old_prefix_is_found_among_many_newer_ones():
+    simulation = Simulation(Limits(2048, 4))
+    for mark in range(100):
+        simulation.add([mark] * 40, 1)
+    simulation.finish()
+    again = simulation.add([0] * 41, 1)
+    simulation.finish()
+    assert again.reused == 40

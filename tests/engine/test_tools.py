@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
+import shutil
 from contextlib import closing
 
 import jsonschema
 import numpy as np
 import pytest
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from llama_wizard.errors import OptionError
 from llama_wizard.generation import Message, Request, Sampling, Tool, ToolCall
@@ -170,3 +171,20 @@ def test_a_prompt_with_tools_has_the_ids_that_transformers_gives(tiny_llama, tmp
     expected = AutoTokenizer.from_pretrained(folder).apply_chat_template([{"role": "user", "content": "Hi"}], tools)
     text = ModelText(folder)
     assert text.encode(text.template(True).render(CHAT, TOOLS[:1]), False) == expected.input_ids
+
+
+def test_a_schema_holds_with_a_tokenizer_whose_spaces_belong_to_words(tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    pieces = ["<s>", "</s>", "▁", "{", "▁{", '"', '▁"', *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "{"), ("▁", '"')], byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_special_tokens(pieces[:2])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    schema = {"type": "object", "properties": {"a b": {"enum": ["x 猫", "y"]}}, "required": ["a b"]}
+    with closing(start_provider(ReferenceConfig(model=str(folder)))) as provider:
+        for seed in range(8):
+            chunks = generate(provider, Request(CHAT, Sampling(temperature=5, seed=seed), json_schema=schema))
+            jsonschema.validate(json.loads("".join(chunk.text for chunk in chunks)), schema)

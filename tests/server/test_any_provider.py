@@ -7,7 +7,7 @@ from contextlib import closing
 import openai
 import pytest
 
-from llama_wizard.errors import BusyError, ContextLengthError
+from llama_wizard.errors import BusyError, ContextLengthError, UserError
 from llama_wizard.generation import Chunk, Sampling, ToolCall, Usage
 from support.serving import Parrot, serving_provider
 
@@ -72,6 +72,21 @@ def test_reasoning_and_calls_are_the_same_streamed_or_not():
         assert completion.usage.completion_tokens_details.reasoning_tokens == 2
 
 
+def test_a_piece_is_sent_without_waiting_for_the_next_and_an_error_follows_the_text_before_it():
+    sinks = []
+    with serving_provider(Parrot(lambda request, sink: (sinks.append(sink), sink(Chunk("a"))))) as server:
+        with server.client() as client:
+            stream = client.completions.create(model="demo", prompt="Hi", stream=True)
+            for text in "abc":
+                assert next(stream).choices[0].text == text
+                sinks[0](Chunk(chr(ord(text) + 1)))
+            sinks[0](UserError("It broke."))
+            assert next(stream).choices[0].text == "d"
+            with pytest.raises(openai.APIError, match="It broke"):
+                next(stream)
+        assert server.metrics()["answers_total error"] == 1
+
+
 def test_a_full_queue_refuses_at_once_until_there_is_room():
     provider = Parrot(lambda request, sink: request.prompt == "quick" and sink(Chunk("", finish_reason="stop")))
     with serving_provider(provider, max_queue=2) as server, server.client() as client:
@@ -81,7 +96,7 @@ def test_a_full_queue_refuses_at_once_until_there_is_room():
                 client.completions.create(model="demo", prompt="quick")
             assert caught.value.response.headers["retry-after"] == "1"
         assert server.wait_for(answers_under_way=0)["answers_total refused"] == 1
-        assert len(provider.cancelled) >= 3
+        assert len(provider.cancelled) == 3
         assert server.request("/v1/completions", {"prompt": "quick"})[0] == 200
         assert server.request("/v1/completions", {"prompt": "quick", "n": 4})[0] == 400
 

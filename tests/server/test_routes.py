@@ -22,7 +22,6 @@ def test_the_models_card_tells_what_runs_it(client):
 
 
 def test_llama_stacks_client_finds_health_version_model_and_chat(server):
-    pytest.importorskip("fire")  # which the client imports and does not declare
     import httpx
     from llama_stack_client import LlamaStackClient
 

@@ -68,6 +68,11 @@ def test_a_forced_call_is_the_same_streamed_or_not_and_its_result_goes_back(stri
     assert "31" in reply.choices[0].message.content
 
 
+def test_a_model_that_was_taught_no_tools_makes_one_required_call_and_stops(strict_client):
+    choice = strict_client.chat.completions.create(**ASK, tools=TOOLS, tool_choice="required").choices[0]
+    assert (len(choice.message.tool_calls), choice.message.content, choice.finish_reason) == (1, None, "tool_calls")
+
+
 def test_only_an_allowed_tool_is_called(strict_client):
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named("time")]}}
     answer = strict_client.chat.completions.create(**ASK, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False)

@@ -90,7 +90,11 @@ def serving(folder, *arguments, program=PROGRAM, may_fail=False, **variables):
 def serving_provider(provider, key=None, **settings):
     """In this process, and on loopback whatever `host` says."""
     config = ServerConfig(**settings, api_key=key and "${env.UNREAD}")
-    server = uvicorn.Server(uvicorn.Config(create_app(provider, "demo", key, config), log_config=None, lifespan="off"))
+    server = uvicorn.Server(
+        uvicorn.Config(
+            create_app(provider, "demo", key, config), log_config=None, lifespan="off", loop="asyncio", http="h11"
+        )
+    )
     with open_port("127.0.0.1", 0) as port:
         thread = threading.Thread(target=server.run, args=([port],))
         running = Server(None, port.getsockname()[1], None)
