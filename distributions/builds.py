@@ -1,5 +1,6 @@
 """A distribution's built environments. A new build takes the old one's place only once it has generated a token."""
 
+import hashlib
 import re
 import shutil
 import uuid
@@ -54,7 +55,7 @@ class Build:
         return parse_pins((self.folder / LOCK_FILE).read_text("utf-8"))
 
     def outdated_reason(self, distribution: Distribution) -> str | None:
-        if self.fingerprint != Recipe.of(distribution).fingerprint:
+        if self.fingerprint != _fingerprint(distribution):
             return "was built for other settings or hardware"
         if self.product != product.digest():
             return f"holds another llama-wizard ({self.product_version}, {self.product[:8]}) than this one"
@@ -81,12 +82,23 @@ def wheelhouse_for(distribution: Distribution) -> Path:
     return store.folder_of(distribution.name) / store.WHEELS / Recipe.of(distribution).fingerprint
 
 
+def _bundled_pins(distribution: Distribution) -> Pins | None:
+    lock = wheelhouse_for(distribution) / LOCK_FILE
+    return parse_pins(lock.read_text("utf-8")) if lock.exists() else None
+
+
+def _fingerprint(distribution: Distribution) -> str:
+    """A newer bundle calls for a new build too."""
+    parts = (Recipe.of(distribution).fingerprint, _bundled_pins(distribution))
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
 def builder_for(distribution: Distribution, wheelhouse: Path | None = None) -> Builder:
     recipe, root = Recipe.of(distribution), store.folder_of(distribution.name)
     match recipe.environment:
         case VenvEnvironment() as settings:
-            if (lock := wheelhouse_for(distribution) / LOCK_FILE).exists():
-                recipe, wheelhouse = replace(recipe, locked=parse_pins(lock.read_text("utf-8"))), lock.parent
+            if pins := _bundled_pins(distribution):
+                recipe, wheelhouse = replace(recipe, locked=pins), wheelhouse_for(distribution)
             return VenvBuilder(recipe, settings, root, wheelhouse)
         case CondaEnvironment() as settings:
             return CondaBuilder(recipe, settings, root)
@@ -101,7 +113,7 @@ def planned(distribution: Distribution) -> Build:
         uuid.uuid4().hex[:12],
         recipe.environment.type,
         recipe.provider,
-        recipe.fingerprint,
+        _fingerprint(distribution),
         product.digest(),
         __version__,
         recipe.is_for_gpu,

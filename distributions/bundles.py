@@ -206,7 +206,9 @@ class Bundle:
                 if model.commit and not files.snapshot().exists():
                     write_text(files.repository / "refs" / (model.revision or "main"), model.commit)
             if distribution.environment.type == "venv":
-                for path in (*(staging / "wheels").iterdir(), staging / LOCK_FILE):  # the lock marks them complete
-                    _move(path, builds.wheelhouse_for(distribution) / path.name)
+                wheelhouse = builds.wheelhouse_for(distribution)
+                shutil.rmtree(wheelhouse.parent, ignore_errors=True)  # an earlier bundle's
+                for path in (*staging.glob("wheels/*"), *staging.glob(LOCK_FILE)):  # the lock marks them complete
+                    _move(path, wheelhouse / path.name)
         finally:
             shutil.rmtree(staging, ignore_errors=True)

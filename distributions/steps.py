@@ -92,5 +92,9 @@ def run_steps(steps: Sequence[Step], log_path: Path, watcher: Watcher) -> None:
             if failure is not None:
                 quoted = "".join(f"\n  {line}" for line in failure)
                 raise UserError(f"{step.title} failed:{quoted}", f"{step.fix} The whole log is {log_path}.")
-            if step.action:
-                step.action()
+            try:
+                if step.action:
+                    step.action()
+            except UserError as error:
+                log.write(f"{error}\n")
+                raise

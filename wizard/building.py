@@ -11,7 +11,7 @@ from llama_wizard.distributions.builders.image import ImageBuilder
 from llama_wizard.distributions.builds import Build
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.distributions.recipe import Recipe, name_of
-from llama_wizard.errors import BadInputError
+from llama_wizard.errors import BadInputError, UserError
 from llama_wizard.generation import Message, Request, Sampling
 from llama_wizard.providers.protocol import Provider, generate
 from llama_wizard.providers.remote.provider import Client
@@ -89,8 +89,13 @@ def build(distribution: Distribution) -> Build | None:
         builds.builder_for(distribution).check()
         download(distribution)
         output.say(f"Building the {distribution.environment.type} environment of {distribution.name}.", "bold")
-        with TerminalWatcher() as watcher:
-            made = builds.make(distribution, watcher, prove)
+        try:
+            with TerminalWatcher() as watcher:
+                made = builds.make(distribution, watcher, prove)
+        except (UserError, KeyboardInterrupt):
+            if builds.current(distribution.name):
+                output.say("The previous environment is kept.")
+            raise
     output.say(f"Built {made.image.tag if made.image else made.folder}")
     return made
 

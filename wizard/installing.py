@@ -92,18 +92,18 @@ def pid_of(provider: Provider) -> int | None:
     return None if isinstance(provider, Client) else os.getpid()
 
 
-def _announce(name: str) -> None:
+def announce(name: str) -> None:
     output.say(f"The model generates. Chat with `llama run {name}`, or serve it with `llama serve {name}`.", "green")
 
 
 def prove(provider: Provider, name: str) -> None:
     building.generate_tokens(provider)
-    _announce(name)
+    announce(name)
 
 
 def finish(distribution: Distribution, force: bool) -> None:
     """Plans, builds and tries a saved distribution, unless just this has been done before."""
-    from llama_wizard.wizard.fit import require_fit
+    from llama_wizard.wizard.fit import require_fit  # `llama run` has no use for the planner
 
     name, path = distribution.name, store.folder_of(distribution.name) / store.PROOF
     proof = {"distribution": distribution.model_dump(mode="json"), "product": product.digest()}
@@ -113,7 +113,7 @@ def finish(distribution: Distribution, force: bool) -> None:
         return
     require_fit(distribution, force)
     if build(distribution):
-        _announce(name)
+        announce(name)
     else:
         with running(distribution) as provider:
             prove(provider, name)

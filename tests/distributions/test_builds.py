@@ -53,7 +53,7 @@ def test_a_second_install_does_nothing_and_a_failed_one_leaves_the_first(file, u
     error = llama("install", file, *CHANGE, code=1).err
     log = (store.folder_of("demo") / "build.log").read_text()
     assert "Installing packages failed" in error and "no such package" in error and "no such package" in log
-    assert "hush" not in error + log
+    assert "hush" not in error + log and "previous environment is kept" in error
 
     monkeypatch.setenv("UV_FAULT", "skip")  # every step passes, and yet it can't generate
     assert "No module named 'llama_wizard'" in llama("install", file, *CHANGE, code=1).err

@@ -8,18 +8,18 @@ import pytest
 from huggingface_hub import constants
 
 from llama_wizard import hub
-from llama_wizard.distributions import bundles, store
+from llama_wizard.distributions import builds, bundles, store
 from llama_wizard.distributions.answers import from_answers
 from support.cli import llama
 
 COMMIT = "a" * 40
 
 
-def write(folder, **answers):
+def write(folder, version="1.17.0", **answers):
     wheels = folder / "wheels"
     wheels.mkdir()
-    (wheels / "requirements.lock").write_text("six==1.17.0\n")
-    (wheels / "six-1.17.0-py3-none-any.whl").write_text("a wheel")
+    (wheels / "requirements.lock").write_text(f"six=={version}\n")
+    (wheels / f"six-{version}-py3-none-any.whl").write_text("a wheel")
     distribution = from_answers({"name": "demo", "environment": {"type": "venv", "torch": "cpu"}, **answers})
     bundles.write_bundle(folder / "demo.tar", distribution, wheels, hub.ignore_progress)
     return folder / "demo.tar"
@@ -54,6 +54,16 @@ def test_a_folder_travels_and_its_wheels_are_all_that_a_build_uses(tmp_path, tin
     assert "--no-index" in llama("install", "demo", "--dry-run").out
     assert "The model generates" in llama("install", bundle, "--environment", "current").err
     assert "only wheels" in llama("install", bundle, "--environment", "conda", code=2).err
+
+
+def test_a_bundle_with_other_versions_calls_for_a_new_build(tmp_path, tiny_llama):
+    fingerprints = set()
+    for version in ("1.16.0", "1.17.0", "1.17.0"):
+        folder = tmp_path / str(len(list(tmp_path.iterdir())))
+        folder.mkdir()
+        llama("install", write(folder, version, model=tiny_llama.as_posix()), "--no-download")
+        fingerprints.add(builds.planned(store.load("demo")).fingerprint)
+    assert len(fingerprints) == 2 and len(list(store.folder_of("demo").rglob("*.whl"))) == 1
 
 
 def test_a_hub_model_keeps_its_name_and_leaves_another_commit_alone(tmp_path, tiny_llama, monkeypatch):

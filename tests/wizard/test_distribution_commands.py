@@ -87,4 +87,5 @@ def test_a_name_is_never_a_path(file):
 def test_install_saves_what_does_not_fit_and_goes_on_only_by_force(file, monkeypatch):
     monkeypatch.setattr(Plan, "fits", False)
     assert "does not fit" in llama("install", file, code=3).err and names() == ["demo"]
+    assert "Warning" in llama("install", file, "--no-download").err
     assert "The model generates" in llama("install", file, "--force").err

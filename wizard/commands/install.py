@@ -45,21 +45,19 @@ def install(
 ) -> None:
     """Set up a model from a YAML file, with no questions."""
     from llama_wizard.distributions import builds, bundles
-    from llama_wizard.wizard import building, installing, output
+    from llama_wizard.wizard import building, fit, installing, output
 
     flags = flags if name is None else {**flags, "name": name}
     bundle = bundles.Bundle(Path(file)) if file and not template and bundles.is_bundle(file) else None
     distribution = bundle.distribution(flags) if bundle else read_source(file, template, flags)
     if bundle and distribution.environment.type not in ("venv", "current"):
         raise BadInputError("A bundle holds only wheels.", "Use `--environment venv` or `--environment current`.")
+    if not bundle:  # whose model is not on disk yet
+        installing.check(distribution)
     if dry_run:
-        if not bundle:  # whose model is not on disk yet
-            installing.check(distribution)
         is_offline = bundle and distribution.environment.type == "venv"
         building.print_plan(distribution, builds.wheelhouse_for(distribution) if is_offline else None)
         return
-    if not bundle:
-        installing.check(distribution)
     with building.locked(distribution.name):
         if bundle:
             with output.TerminalReporter() as reporter:
@@ -68,6 +66,8 @@ def install(
         installing.save(distribution)
         if download:
             installing.finish(distribution, force)
+        else:  # it may be meant for another day, so this only warns
+            fit.require_fit(distribution, force=True)
 
 
 @with_field_flags
