@@ -29,6 +29,8 @@ def test_a_version_1_file_keeps_every_value():
     [
         PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
         PLAIN.encode("utf-16"),
+        PLAIN.encode("utf-16-le"),
+        PLAIN.replace("\n", "\t \n"),
         PLAIN.replace(" ", "\xa0"),
         f"```yaml\n{PLAIN}```\n",
         f"---\n{PLAIN}server:\nenvironment:\n",
@@ -36,7 +38,18 @@ def test_a_version_1_file_keeps_every_value():
         PLAIN.replace("4096", "04096").replace("fp8", "{type: FP8}"),
         '{"name": "demo", "provider": {"model": "acme/tiny", "quantization": "fp8_mixed", "max_seq_len": "4k"}}',
     ],
-    ids=["windows", "utf-16", "no-break-spaces", "code-fence", "empty-sections", "spelling", "not-octal", "json"],
+    ids=[
+        "windows",
+        "utf-16",
+        "no-mark",
+        "trailing-tabs",
+        "no-break-spaces",
+        "code-fence",
+        "empty-sections",
+        "spelling",
+        "not-octal",
+        "json",
+    ],
 )
 def test_files_as_people_save_them_read_the_same(content):
     assert read(content) == from_answers(
@@ -65,6 +78,7 @@ def test_a_relative_model_folder_is_beside_the_file(tmp_path):
         (PLAIN.replace("  model", "\tmodel"), "demo.yaml:3: YAML does not allow a tab"),
         (PLAIN.encode() + b"# caf\xe9\n", "demo.yaml:6: This is not UTF-8"),
         (PLAIN + "server: &loop [*loop]\n", "far more than a distribution holds"),
+        (PLAIN + f"a: &a {'x' * 5000}\nb: [{'*a, ' * 500}]\n", "far more than a distribution holds"),
         (PLAIN + "server:\n  api_key: sk-hush\n", "demo.yaml:7: server.api_key: Keep the key in an environment"),
         (PLAIN + "server:\n  api_key: sk-hush: x\n", "demo.yaml:7: This is not valid YAML"),
         ("#" * 1_000_001, "is over 1 MB"),
