@@ -6,13 +6,13 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from llama_wizard.providers.coercion import WHOLE, Config, keyword, one_of, read_tagged
+from llama_wizard.providers.coercion import WHOLE, Config, inline_mapping, keyword, one_of, read_tagged
 from llama_wizard.schemes import DEFAULT_INT4, DEFAULT_INT8, GROUP_SIZES, Scheme
 from llama_wizard.suggest import nearest
 
 
 class AutoQuantization(Config):
-    """FP8, for a checkpoint that is not quantized."""
+    """A quantized checkpoint as it is stored, and FP8 for any other."""
 
     type: Literal["auto"] = "auto"
 
@@ -98,13 +98,7 @@ _ALIASES: dict[str, dict[str, str]] = {
 
 
 def _read_quantization(value: object) -> Config:
-    if isinstance(value, str) and value.strip().startswith("{"):  # a mapping, typed in a prompt or a flag
-        import yaml
-
-        try:
-            value = yaml.load(value, yaml.BaseLoader)
-        except (yaml.YAMLError, RecursionError):
-            raise ValueError(f"{value!r} is not a valid mapping. Write it like {{type: fp8}}.") from None
+    value = inline_mapping(value, "{type: fp8}")
     if isinstance(value, Config):
         value = value.model_dump()
     fields = dict(value) if isinstance(value, Mapping) else {"type": value}

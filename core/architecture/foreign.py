@@ -6,7 +6,7 @@ from llama_wizard.architecture.families import MOST_LAYERS
 from llama_wizard.architecture.spec import ModelSpec, Rope, TensorNames
 from llama_wizard.checkpoint.values import Values, is_positive
 
-_GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "LMHead", "Decoder", "ForConditionalGeneration")
 _UNSTATED_CONTEXT = 2**20  # recurrent and ALiBi models have no limit of their own
 
 

@@ -139,7 +139,7 @@ def _load_with_transformers(
     foreign = ForeignModel(checkpoint, settings.adapter, settings.trust_remote_code)
     warn(f"{name} runs through transformers, which is slower: {checkpoint.spec.fallback}.")
     scheme = foreign.main_scheme(settings.scheme, settings.auto)
-    choice = choose_kernels(device, scheme, checkpoint.inventory.stored, threads, warn)
+    choice = choose_kernels(device, scheme, checkpoint.inventory.stored, threads, warn, progress)
     warn_of_rounding(checkpoint, foreign.scheme, choice.scheme, warn)
     format = foreign.cache_format(choice)
     if (settings.kv_cache_format or ("e4m3" if checkpoint.inventory.quantization.fp8_cache else format)) != format:

@@ -1,6 +1,5 @@
 """A model that our decoder lacks: transformers' own, with our linear layers swapped in."""
 
-import functools
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -146,11 +145,9 @@ class ForeignModel:
         else:
             matrix = quantize(weight_of(module), scheme, threads)
         rows, columns = matrix.codes.shape
-        bias = None if bias is None else bias.detach().to(backend.device, torch.float32, copy=True)
         ceiling = checkpoint.inventory.quantization.input_ceiling
-        layer = Linear(scheme, rows, columns, backend.pack(matrix), bias, input_scale, ceiling)
-        is_head = name == self.head
-        return QuantizedLinear(layer, functools.partial(backend.multiply, is_head=is_head), like, is_head)
+        layer = Linear(scheme, rows, columns, backend.pack(matrix), None, input_scale, ceiling)
+        return QuantizedLinear(layer, bias, backend.multiply, like, is_head=name == self.head)
 
     def load(
         self, choice: Choice, limits: Limits, threads: Executor, warn: Callable[[str], None], progress: Progress

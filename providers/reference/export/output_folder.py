@@ -1,0 +1,92 @@
+"""A folder that appears only once it is whole."""
+
+import glob
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from llama_wizard import hub
+from llama_wizard.checkpoint.quantization import SIDE_FILES
+from llama_wizard.errors import BadInputError, MachineError, UserError, describe_os_error
+from llama_wizard.units import format_bytes
+
+# Left beside the new files, these would be read as part of the model.
+_MODEL_FILES = (
+    *("*.safetensors", "pytorch_model*.bin", "*.index.json", "config.json"),
+    *(*SIDE_FILES, *hub.TEXT_FILES, *hub.OLDER_TOKENIZER_FILES),
+)
+
+
+def _is_empty(folder: Path) -> bool:
+    return all(entry.match(".*.partial") for entry in folder.iterdir())
+
+
+def check_output(output: Path, force: bool, sources: list[Path]) -> None:
+    if any(output == source.resolve() for source in sources):
+        raise BadInputError(f"{output} holds the source itself.", "Choose another --output.")
+    try:
+        if output.exists() and not output.is_dir():
+            raise BadInputError(f"{output} is a file.", "Give a folder as --output.")
+        if output.exists() and not (force or _is_empty(output)):
+            raise BadInputError(
+                f"{output} is not empty.", "Choose another --output, or add --force to replace its model."
+            )
+    except OSError as error:
+        raise BadInputError(f"Can't use {output}: {describe_os_error(error)}.", "Choose another --output.") from error
+
+
+def _remove_abandoned(place: Path, prefix: str) -> None:
+    for partial in place.glob(f"{glob.escape(prefix)}*.partial"):
+        owner = partial.name.removeprefix(prefix).removesuffix(".partial")
+        if owner.isdecimal() and (int(owner) == os.getpid() or not psutil.pid_exists(int(owner))):
+            shutil.rmtree(partial)
+
+
+def _replace_model(output: Path, partial: Path) -> None:
+    """Its other files stay. config.json goes first and comes last, so that a mixture never looks like a model."""
+    new, old = sorted(partial.iterdir(), key=lambda file: file.name == "config.json"), partial / "old"
+    stale = {file for pattern in _MODEL_FILES for file in output.glob(pattern)}
+    stale |= {output / file.name for file in new if os.path.lexists(output / file.name)}
+    moves = [(file, old / file.name) for file in sorted(stale, key=lambda file: file.name != "config.json")]
+    moves += [(file, output / file.name) for file in new]
+    old.mkdir()
+    done = []
+    try:
+        for source, target in moves:
+            source.rename(target)
+            done.append((source, target))
+    except BaseException:
+        for source, target in reversed(done):
+            target.rename(source)
+        raise
+
+
+@contextmanager
+def building(output: Path, force: bool, needed_bytes: int) -> Iterator[Path]:
+    # Within a folder that exists, since that may be a mount of its own.
+    place, prefix = (output, ".") if output.is_dir() else (output.parent, f".{output.name}.")
+    partial = place / f"{prefix}{os.getpid()}.partial"
+    try:
+        place.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(place, prefix)
+        if needed_bytes > (free := shutil.disk_usage(place).free):
+            raise MachineError(
+                f"{output} needs {format_bytes(needed_bytes)} of disk, and {format_bytes(free)} is free.",
+                "Free some space, or choose another --output.",
+            )
+        partial.mkdir()
+        yield partial
+        if place == output and (force or _is_empty(output)):
+            _replace_model(output, partial)
+        else:
+            partial.rename(output)  # which fails if someone has filled it meanwhile
+    except OSError as error:
+        raise UserError(
+            f"Can't write {output}: {describe_os_error(error)}.", "Check the folder's permissions and free space."
+        ) from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
