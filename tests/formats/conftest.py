@@ -2,7 +2,14 @@ import functools
 
 import pytest
 
+from llama_wizard import hardware
 from support.models import save_tiny_model
+
+
+@pytest.fixture(autouse=True)
+def _one_thread(monkeypatch):
+    """On models this small, more would only wait for each other."""
+    monkeypatch.setattr(hardware, "usable_threads", lambda: 1)
 
 
 @pytest.fixture(scope="session")

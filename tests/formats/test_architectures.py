@@ -47,6 +47,7 @@ def test_every_architecture_with_every_quantization(tiny, family, scheme):
         assert take_inventory(folder, family, tensors).weights_bytes(scheme, loaded.choice.head) == loaded.weights_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -63,6 +64,7 @@ def test_optional_features(tmp_path, family, settings):
     assert_matches_transformers(save_tiny_model(tmp_path, family, **settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "removed", "older_keys"),
     [
@@ -96,6 +98,7 @@ def test_phi_3_rotates_by_its_short_factors_unless_a_longer_context_is_asked_for
     assert "max_seq_len above 64" in warnings[0]
 
 
+@pytest.mark.slow
 def test_the_text_model_of_a_gemma_3_that_also_sees(tmp_path):
     from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 

@@ -59,6 +59,7 @@ def assert_transformers_agrees(folder):
     return ours
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("quantization", "tensors", "limit"),
     [
@@ -76,12 +77,14 @@ def test_each_quantization_loads_in_transformers(even_llama, output, quantizatio
     assert 0 < mean_kl(transformers_logits(even_llama, TOKENS), assert_transformers_agrees(output)) < limit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*FAMILIES, "olmo2"])
 def test_each_architecture_loads_in_transformers(tiny, output, family):
     quantize(tiny(family), output, "--quantization", "fp8_tensor")
     assert mean_kl(transformers_logits(tiny(family), TOKENS), assert_transformers_agrees(output)) < 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantization", ["int4", "fp8_block"])
 def test_sizes_that_no_group_divides(tmp_path, output, quantization):
     source = save_tiny_model(tmp_path / "source", "llama", **EVEN | {"intermediate_size": 301})
@@ -89,6 +92,7 @@ def test_sizes_that_no_group_divides(tmp_path, output, quantization):
     assert_transformers_agrees(output)
 
 
+@pytest.mark.slow
 def test_calibration_measures_what_transformers_computes(even_llama, output, text_file):
     text_file.write_text(PROSE[:400])
     report = quantize(even_llama, output, "--calibration", text_file, "--attention-scales", "--json").json()
@@ -108,6 +112,7 @@ def test_calibration_measures_what_transformers_computes(even_llama, output, tex
     assert_transformers_agrees(output)
 
 
+@pytest.mark.slow
 def test_the_report_has_the_size_and_the_measured_kl(tiny, output, home):
     result = llama("quantize", tiny("llama"), "-o", output, "--quantization", "int4", "--json")
     report, tokens = result.json(), load_tokenizer(output).encode(PROSE).ids[:511]
@@ -117,6 +122,7 @@ def test_the_report_has_the_size_and_the_measured_kl(tiny, output, home):
     assert report["quality"]["kl"] == pytest.approx(expected, rel=0.02)
 
 
+@pytest.mark.slow
 def test_skipped_layers_and_metas_recipe(tmp_path, output):
     def quantized(*flags):
         result = quantize(source, output, "--force", *flags)
@@ -143,6 +149,7 @@ def test_metas_layout_gains_a_config_a_tokenizer_and_a_template(tmp_path, output
     assert ModelText(output).end_tokens == ModelText(source).end_tokens
 
 
+@pytest.mark.slow
 def test_an_adapter_is_merged_and_unties_the_head_that_it_changes(tiny, tmp_path, output):
     model = save_adapter(tiny("gemma3_text"), tmp_path / "adapter", target_modules=["lm_head", "up_proj"])
     quantize(tiny("gemma3_text"), output, "--adapter", tmp_path / "adapter")

@@ -61,6 +61,7 @@ def folder(request, tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp(request.param), request.param, **FOREIGN[request.param])
 
 
+@pytest.mark.slow
 def test_our_layers_are_swapped_in_and_start_up_says_that_it_is_slower(folder):
     expected, warnings = transformers_logits(folder, TOKENS), []
     loaded = load(folder, DEFAULT_INT8, warn=warnings.append)
@@ -101,6 +102,7 @@ def test_a_batch_with_shared_prefixes_generates_what_each_does_alone(tiny):
     assert fed[-15:] == [1] * 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "pack", "config"),
     [
@@ -119,6 +121,7 @@ def test_a_quantized_checkpoint_runs_as_stored_here_too(tmp_path, family, pack, 
     assert mean_kl(transformers_logits(reference, TOKENS), logits_of(loaded.forward, TOKENS)) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_model_that_rescales_its_own_weights(tmp_path):
     folder = save_tiny_model(tmp_path, "rwkv", rescale_every=1, attention_hidden_size=144)
     ours = logits_of(load_foreign(folder, FP32).forward, TOKENS[:9])

@@ -23,6 +23,7 @@ def ours(folder, adapter, scheme=FP32):
     return logits_of(load(folder, scheme, adapter=adapter, warn=lambda message: None).forward, TOKENS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -48,6 +49,7 @@ def test_an_adapter_fits_metas_layout_too(tiny, tmp_path):
     torch.testing.assert_close(ours(folder, tmp_path / "adapter"), expected, atol=2e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_adapter_on_a_quantized_checkpoint_says_what_it_costs(tiny, tmp_path):
     config = {"quant_method": "gptq", "bits": 4, "group_size": 32}
     reference, warnings = export(tiny("llama"), tmp_path / "gptq", gptq(desc_act=True), config), []

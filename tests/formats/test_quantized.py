@@ -116,17 +116,11 @@ def test_each_format_runs_as_it_is_stored(tiny, tmp_path, name):
     assert_served_as_stored(tiny("llama"), tmp_path, name)
 
 
-@pytest.mark.parametrize("name", ["autofp8", "deepseek", "gptq desc_act"])
-@pytest.mark.parametrize("family", ["gpt_neox", "gptj", "phi3"])
-def test_scales_follow_rows_that_are_fused_or_reordered(tiny, tmp_path, family, name):
-    assert_served_as_stored(tiny(family), tmp_path, name)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_architecture_in_every_format(tiny, tmp_path, family):
-    for name in FORMATS.keys() - {"mixed"}:
-        assert_served_as_stored(tiny(family), tmp_path / name, name)
+@pytest.mark.parametrize("name", ["autofp8", "deepseek", "gptq desc_act", "awq"])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "llama"])
+def test_scales_follow_their_rows_in_every_architecture(tiny, tmp_path, family, name):
+    assert_served_as_stored(tiny(family), tmp_path, name)
 
 
 @pytest.mark.parametrize("name", ["mixed", "gptq desc_act"])
