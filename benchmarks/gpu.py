@@ -31,6 +31,7 @@ LLAMA_8B = {
 }
 TINY = LLAMA_8B | {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 PROMPT_TOKENS, SHORT_ANSWER, ROUNDS = 32, 128, 3
+CACHE_BYTES_A_TOKEN, OTHER_BYTES = 2**17, 18 * 2**30
 
 
 def seconds(device: torch.device, work: Callable[[], object]) -> float:
@@ -50,6 +51,13 @@ def median_seconds(device: torch.device, work: Callable[[], object]) -> float:
 def read_bandwidth(device: torch.device, size: int) -> float:
     data = torch.ones(size // 4, device=device)
     return 10 * size / median_seconds(device, lambda: [data.sum() for _ in range(10)])
+
+
+def shrunk_to_fit(batch: int, answer: int, free_bytes: int) -> tuple[int, int]:
+    """Shorter answers first, then fewer, until their cache fits beside 16-bit weights."""
+    while batch > 16 and batch * (PROMPT_TOKENS + answer) * CACHE_BYTES_A_TOKEN > free_bytes - OTHER_BYTES:
+        batch, answer = (batch, answer // 2) if answer > SHORT_ANSWER else (batch // 2, answer)
+    return batch, answer
 
 
 def ours(device: torch.device, config: dict[str, Any], scheme: Scheme, batch: int, answer: int) -> list[float]:
@@ -103,6 +111,8 @@ def main() -> int:
     device, config = (torch.device("cpu"), TINY) if options.rehearse else (torch.device("cuda", 0), LLAMA_8B)
     half: FloatFormat = "bf16" if options.rehearse or torch.cuda.get_device_capability() >= (8, 0) else "fp16"
     batch, answer = options.batch, options.answer_tokens
+    if not options.rehearse:
+        batch, answer = shrunk_to_fit(batch, answer, torch.cuda.mem_get_info()[0])
 
     bandwidth = read_bandwidth(device, 2**24 if options.rehearse else 2**31)
     name = "A rehearsal on the CPU" if options.rehearse else torch.cuda.get_device_name()
@@ -114,20 +124,21 @@ def main() -> int:
         f"llama-wizard {half}": functools.partial(ours, device, config, Scheme(half), batch, answer),
         f"transformers {half}": functools.partial(theirs, device, config, half, batch),
     }
-    sizes = []
+    sizes = {}
     for engine, run in runs.items():
         try:
             size, alone, batched = run()
         except torch.OutOfMemoryError:
-            print(f"| {engine} | does not fit: lower --batch or --answer-tokens | | | |")
+            print(f"| {engine} | does not fit | | | |")
         else:
-            sizes.append(size)
+            sizes[engine] = size
             print(f"| {engine} | {size / 1e9:.2f} GB | {alone:.0f} | {alone * size / bandwidth:.0%} | {batched:.0f} |")
         gc.collect()
         torch.cuda.empty_cache()
     if len(sizes) == len(runs):
-        print(f"\nFP8 weights take {sizes[0] / sizes[1]:.1%} of the memory of our {half} weights.")
-    return 0 if sizes else 1
+        fp8, sixteen_bit, _ = sizes.values()
+        print(f"\nFP8 weights take {fp8 / sixteen_bit:.1%} of the memory of our {half} weights.")
+    return 0 if "llama-wizard FP8" in sizes else 1
 
 
 if __name__ == "__main__":

@@ -17,10 +17,6 @@ _GRAPH_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _CONTEXT_BYTES = 2**29  # the driver's, and the compiled kernels
 
 
-def has_fp8_cores(gpu: Gpu) -> bool:
-    return gpu.has_fp8_cores
-
-
 def has_bf16(gpu: Gpu) -> bool:
     return gpu.platform == "rocm" or gpu.capability >= (8, 0)
 

@@ -4,17 +4,27 @@ Needs only torch, Triton, transformers and pytest. Arguments go to the benchmark
 """
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from bootstrap import ROOT, SOURCE_FOLDERS
 
 TEST_SECONDS, TOTAL_SECONDS = 210, 470
-# test_compilation.py is for machines with no card.
-TESTS = ("test_products.py", "test_attention.py", "test_sampling.py", "test_backend.py")
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+# Run side by side, since compiling takes most of their time. The other files are for machines with no card.
+TESTS = [
+    *(f"test_products.py -k ragged and {tokens}-" for tokens in ("1-21", "19-70", "67-131")),
+    "test_products.py -k not ragged",
+    "test_attention.py",
+    "test_sampling.py",
+    *(f"test_backend.py -k {part}" for part in ("neox", "qwen3", "gemma3", "replaced", "doctors")),
+    "test_backend.py -k not (neox or qwen3 or gemma3 or replaced or doctors)",
+]
 
 
 def linked_environment(folder: Path) -> dict[str, str]:
@@ -36,6 +46,9 @@ def passes(name: str, process: subprocess.Popen[bytes], deadline: float) -> bool
     try:
         return process.wait(max(deadline - time.monotonic(), 0)) == 0
     except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGINT)  # so that pytest reports what it has
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(2)
         process.kill()
         print(f"\n{name} ran out of time. Triton keeps what it compiled, so another run gets further.")
         return False
@@ -48,18 +61,9 @@ def main() -> int:
         folder = Path(name)
         environment = linked_environment(folder)
         running = {}
-        for test in () if "--no-tests" in sys.argv else TESTS:  # side by side, since compiling takes most of their time
-            command = [
-                sys.executable,
-                "-m",
-                "pytest",
-                "-q",
-                "--tb=short",
-                "-p",
-                "no:cacheprovider",
-                f"tests/gpu/{test}",
-            ]
+        for test in [] if "--no-tests" in sys.argv else TESTS:
             with (folder / f"{test}.log").open("wb") as log:
+                command = [*PYTEST, *f"tests/gpu/{test}".split(maxsplit=2)]
                 running[test] = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log)
         for test, process in running.items():
             results[test] = passes(test, process, started + TEST_SECONDS)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+SCRIPTS = Path(__file__).parents[2] / "scripts"
 # Our dependencies that torch, transformers and pytest don't bring, and our own installed copy.
 BARE_MACHINE = """
 import sys
@@ -18,12 +19,12 @@ sys.modules.update(dict.fromkeys(["psutil", "pydantic", "pynvml", "questionary",
 @pytest.mark.slow
 def test_the_script_for_a_gpu_box_needs_no_install(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BARE_MACHINE)
-    script = Path(__file__).parents[2] / "scripts" / "gpu_check.py"
-    # The other tests have just run, so one of each file is enough to show that it can.
-    selection = '-k "bf16_weights or 3-1-24 or not_finite or timed_once"'
-    environment = os.environ | {"PYTHONPATH": str(tmp_path), "PYTEST_ADDOPTS": selection}
-    command = [sys.executable, script, "--rehearse", "--batch", "2", "--answer-tokens", "4"]
+    # The tests have just run, so a few are enough to show that every file can.
+    tests = ["test_products.py -k bf16", "test_attention.py -k 3-1-24", "test_backend.py -k timed_once"]
+    program = f"import gpu_check; gpu_check.TESTS = {tests}; raise SystemExit(gpu_check.main())"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [tmp_path, SCRIPTS]))}
+    command = [sys.executable, "-c", program, "--rehearse", "--batch", "2", "--answer-tokens", "4"]
     done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert len(re.findall(r"^\d+ passed", done.stdout, re.MULTILINE)) == 4
+    assert len(re.findall(r"^\d+ passed", done.stdout, re.MULTILINE)) == len(tests)
     assert len(re.findall(r"\| [\d.]+ GB \| \d+ \| \d+% \| \d+ \|", done.stdout)) == 3

@@ -65,6 +65,10 @@ def test_every_tile_matches_float64_where_it_needs_no_mask(card, tokens):
             assert_product(card, FP8, tile, tokens, 33, 2 * tile.columns)
 
 
+def test_a_long_row_keeps_its_precision(card):
+    assert_product(card, FP8, tiles.candidates(card.gpu, FP8, 64)[0][0], 64, 16, 14336)
+
+
 def test_bf16_weights(card):
     # The interpreter can't multiply bf16 matrices, but a lone token is widened first.
     for tokens in (1, 19) if card.device.type == "cuda" and card.gpu.capability >= (8, 0) else (1,):

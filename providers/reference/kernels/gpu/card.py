@@ -32,8 +32,9 @@ class Card:
         return int(torch.cuda.get_device_properties(self.device).multi_processor_count)
 
     @cached_property
-    def _graph_memory(self) -> Any:
-        return torch.cuda.graph_pool_handle()
+    def _capturing(self) -> tuple[Any, torch.cuda.Stream]:
+        """Memory for all graphs to share, and a stream. torch's own stream stays on the card that first captured."""
+        return torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)
 
     def active(self) -> AbstractContextManager[object]:
         """Triton launches on the calling thread's current card."""
@@ -52,7 +53,8 @@ class Card:
 
     def capture(self, launch: Callable[[], object]) -> Callable[[], None]:
         """Returns what replays it."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
+        graph, (memory, stream) = torch.cuda.CUDAGraph(), self._capturing
+        # The outer context restores the current stream, which a failed capture leaves switched.
+        with torch.cuda.stream(stream), torch.cuda.graph(graph, memory, stream, capture_error_mode="thread_local"):
             launch()
         return graph.replay

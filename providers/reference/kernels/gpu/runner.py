@@ -62,7 +62,7 @@ class Runner:
         return self._logits[: len(batch.output_rows)]
 
     def capture_graphs(self, limits: Limits, findings: Findings) -> None:
-        """Before any request, since the trials write to the cache. A bucket that fails is left to the next."""
+        """Before any request, since the trials write to the cache. After a failure, CUDA is not asked again."""
         spec, device = self._model.spec, self._card.device
         buckets = [size for size in gpu_kernels.graph_buckets(limits.max_batch_size) if size <= limits.max_step_tokens]
         largest = buckets[-1]
@@ -85,8 +85,9 @@ class Runner:
             tokens = [(bucket + at) % spec.vocab_size for at in range(min(bucket, 2))]
             batch = Batch([Span(tokens, 0, [0], len(tokens))])
             expected = self._launch(batch, self._bucket_shape(bucket))  # also compiles, which a capture may not
-            if findings.agrees(GRAPHS, functools.partial(capture_and_replay, batch, bucket), expected, 1e-3):
-                self._buckets.insert(0, bucket)
+            if not findings.agrees(GRAPHS, functools.partial(capture_and_replay, batch, bucket), expected, 1e-3):
+                return
+        self._buckets = buckets
 
     def _compute(self, batch: Batch) -> Tensor:
         fitting = self._buckets[bisect.bisect_left(self._buckets, len(batch.tokens)) :]

@@ -113,13 +113,15 @@ def multiply(
             x = _load(input_starts + at[:, None], at[:, None] < columns, EVEN)
             if not FP8_CORES:
                 weights = weights.to(x.dtype)
-            # Left alone, sm_90 would add up a whole row of FP8 products with few bits.
+            # FP8 cores add with few bits, so each step starts from zero. The limit also keeps Triton from undoing that.
             IMPRECISE: tl.constexpr = COLUMNS if FP8_CORES else None
             if GROUP > 0 and not SCALE_WEIGHTS:
                 factor = tl.load(scales + read_row * groups + first // GROUP).to(tl.float32)
                 total += tl.dot(weights, x, max_num_imprecise_acc=IMPRECISE) * factor[:, None]
+            elif FP8_CORES:
+                total += tl.dot(weights, x, max_num_imprecise_acc=IMPRECISE)
             else:
-                total = tl.dot(weights, x, total, max_num_imprecise_acc=IMPRECISE)
+                total = tl.dot(weights, x, total)
 
     if TOKENS == 1:
         total = tl.sum(total, 1, keep_dims=True)
