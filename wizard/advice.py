@@ -17,7 +17,7 @@ from llama_wizard.wizard import completion, shelf
 from llama_wizard.wizard.prompters import Option
 
 _QUANTIZATIONS = {
-    "fp8": "near the original; fastest 8-bit",
+    "fp8": "near the original",
     "int8": "nearer still, and a little larger",
     "int4": "clearly less exact; smallest",
     "none": "exact, as the model is stored",

@@ -4,6 +4,7 @@ Commands import what they need when they run, so that `--help` and the first que
 """
 
 import atexit
+import copy
 import gc
 import io
 import os
@@ -47,6 +48,17 @@ def root(
         raise typer.Exit
     if context.invoked_subcommand is None:
         setup.start_wizard(None, {})
+
+
+def _program_for(arguments: list[str]) -> typer.Typer:
+    """Without the commands that won't run, since building all their options would delay the first question."""
+    wanted = [command for command in app.registered_commands if [command.name] == arguments[:1]]
+    is_completing = any(name.startswith("_") and name.endswith("_COMPLETE") for name in os.environ)
+    if is_completing or (arguments and not wanted):
+        return app
+    program = copy.copy(app)
+    program.registered_commands = wanted
+    return program
 
 
 def _as_user_error(error: Exception) -> UserError:
@@ -97,7 +109,7 @@ def main() -> None:
     _prepare_streams()
     try:
         try:
-            app()
+            _program_for(sys.argv[1:])()
         finally:
             _flush_results()
     except KeyboardInterrupt:

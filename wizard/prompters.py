@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 BACK = "<"
 _POINTER_WIDTH = 3
+_CONFIRM_WIDTH = 12  # the mark before a question, and (Y/n) with the answer after it
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,8 @@ class KeyboardPrompter:
         import questionary
 
         with _asking(question):
-            return bool(questionary.confirm(question, default, auto_enter=False, output=self._screen).unsafe_ask())
+            wrapped = textwrap.fill(question, output.messages.width - _CONFIRM_WIDTH, break_on_hyphens=False)
+            return bool(questionary.confirm(wrapped, default, auto_enter=False, output=self._screen).unsafe_ask())
 
 
 def _take_on_key(keys: "KeyBindings", value: str) -> None:

@@ -93,7 +93,7 @@ def _install(prompter: Prompter, distribution: Distribution, state: Unfinished, 
     with ExitStack() as stack:
         provider = None
         if switches.download and installing.build(distribution):  # which has tried the model
-            output.say(f"The model generates. Chat with `llama run {distribution.name}`.", "green")
+            installing.announce(distribution.name)
         elif switches.download:
             provider = stack.enter_context(installing.running(distribution))
             installing.prove(provider, distribution.name)

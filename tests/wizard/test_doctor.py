@@ -23,6 +23,7 @@ def tools(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.slow
 def test_a_healthy_machine_passes_with_its_optional_tools_named(tools, fake_hub, tiny_llama):
     (tools / "micromamba").write_text("#!/bin/sh\necho 2.3.4\n")
     (tools / "micromamba").chmod(0o755)
@@ -62,6 +63,7 @@ def test_every_gpu_check_is_printed(tools, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="The peak is not read there.")
+@pytest.mark.slow
 def test_a_real_model_passes_and_is_set_beside_its_plan(smol_folder):
     report = llama("doctor", SMOL, "--max-seq-len", 256, "--device", "cpu", "--json").json()
     assert {checks(report)[name][0] for name in ("Template", "End tokens", "Streaming")} == {"ok"}

@@ -154,6 +154,7 @@ def test_a_chat_is_pasted_interrupted_saved_and_loaded(smol_folder, home):
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="This system has no bash.")
+@pytest.mark.slow
 def test_bash_completes_commands_names_and_values(tiny_llama, tmp_path):
     llama("setup", "my-own", "--yes", "--no-download", stdin=f"{tiny_llama}\n\n\n\n\n")
     folder = Path(sys.executable).parent

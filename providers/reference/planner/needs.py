@@ -10,7 +10,7 @@ from llama_wizard.schemes import BITS
 
 # Resident sizes measured on Linux. benchmarks/planner.py shows how well they hold.
 _PROCESS_BYTES = {"cpu": 268 * 2**20, "cuda": 548 * 2**20, "rocm": 548 * 2**20}  # by torch's build; rocm is assumed
-_TRANSFORMERS_BYTES = 200 * 2**20
+_TRANSFORMERS_BYTES = 320 * 2**20
 _TOKENIZER_BYTES_PER_TOKEN = 500
 # The table is mapped, so only the pages of tokens that occur are read, and the system can take those back.
 _EMBEDDING_SHARE = 0.5

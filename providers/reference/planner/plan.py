@@ -11,7 +11,7 @@ from llama_wizard.hardware import Gpu
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.planner import facts, needs
 from llama_wizard.providers.reference.planner.facts import Facts
-from llama_wizard.providers.reference.planner.machines import Machine, installed_torch_platform
+from llama_wizard.providers.reference.planner.machines import Machine
 from llama_wizard.providers.reference.planner.needs import Need
 from llama_wizard.providers.reference.planner.speed import estimate_speed
 from llama_wizard.providers.reference.planner.storage import Storage, choose_storage
@@ -76,7 +76,9 @@ class Planner:
 
     @functools.cached_property
     def _torch_platform(self) -> str:
-        return self.machine.torch_platform or installed_torch_platform() or "cuda"
+        """Where the installed torch is not the one that will run, it will be one that suits the cards."""
+        suited = next((gpu.platform for gpu in self.machine.gpus if gpu.platform != "mps"), "cpu")
+        return self.machine.torch_platform or suited
 
     def facts_of(self, model: str, revision: str | None = None) -> Facts:
         if (key := (model, revision)) not in self._facts:
