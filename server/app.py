@@ -30,7 +30,7 @@ def _status_routes(service: Service) -> APIRouter:
         fault = await service.fault()
         return json_response({"status": bad, "message": fault}, 503) if fault else json_response({"status": good})
 
-    @router.get("/health")
+    @router.api_route("/health", methods=["GET", "HEAD"])  # as `wget --spider` probes
     async def health() -> Response:
         return await status("ok", "error")
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from llama_wizard.generation import Chunk, Json, TokenScore, Usage
+from llama_wizard.server.chat_requests import ChatBody
 from llama_wizard.server.requests import OpenAiBody
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -117,10 +118,11 @@ class CompletionWriter(_OpenAiWriter):
 
 
 class ChatWriter(_OpenAiWriter):
-    def __init__(self, model: str, body: OpenAiBody, with_logprobs: bool) -> None:
+    def __init__(self, model: str, body: ChatBody, with_logprobs: bool) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__("chatcmpl", kind, model, body, with_logprobs)
         self._calls_sent: dict[int, int] = {}  # for each choice that has begun
+        self._may_call = bool(body.tools)
 
     def _content(self, index: int, chunk: Chunk) -> Json:
         message: Json = {} if index in self._calls_sent else {"role": "assistant"}
@@ -129,8 +131,10 @@ class ChatWriter(_OpenAiWriter):
             message["reasoning_content"] = message["reasoning"] = chunk.reasoning
         sent = self._calls_sent.get(index, 0)
         self._calls_sent[index] = sent + len(chunk.tool_calls)
-        if chunk.tool_calls:
+        # An answer that is only calls has null content, so its pieces must add up to null too.
+        if sent or chunk.tool_calls or (self._may_call and not chunk.finish_reason):
             message["content"] = chunk.text or None
+        if chunk.tool_calls:
             message["tool_calls"] = [
                 ({"index": number} if self._streams else {})
                 | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

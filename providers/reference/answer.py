@@ -78,6 +78,9 @@ class Answer:
             self._add(*self._splitter.flush())
         self._add_content(self._stops.flush())
         content, calls = self._collector.flush() if self._collector else ("", [])
+        if content:  # special tokens were kept only to find calls by
+            for mark in self._marks.intersection(self._text.special_tokens.values()):
+                content = content.replace(mark, "")
         self._content += content
         return calls
 

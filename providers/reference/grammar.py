@@ -10,41 +10,25 @@ import numpy.typing as npt
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from llama_wizard.errors import BadInputError, OptionError
-from llama_wizard.generation import Json, Request, Tool
+from llama_wizard.generation import Json, Request
 from llama_wizard.providers.reference.reply import Calling, Thinking
+from llama_wizard.providers.reference.schemas import arguments_schema, closed
 from llama_wizard.providers.reference.text import ModelText
 
-# Given free white space, a model that would rather write something else fills its whole answer with it.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_JSON_STYLE = {
+    # Given free white space, a model that would rather write something else fills its whole answer with it.
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    # Otherwise a model that starts to escape an accented letter must finish it as a control character.
+    "json_allow_general_unicode_escapes": True,
+}
 _ANY_TEXT = "/(?s:.*)/"
-_COMBINING = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"}
-
-
-def _closed(schema: object) -> object:
-    """An object that lists its properties gets no others unless it asks for them: a model would invent some."""
-    if not isinstance(schema, dict) or _COMBINING & schema.keys():
-        return schema
-    schema = {key: _closed(value) if key == "items" else value for key, value in schema.items()}
-    properties, required = schema.get("properties"), schema.get("required", [])
-    if isinstance(properties, dict) and properties and isinstance(required, list):
-        schema["properties"] = {name: _closed(value) for name, value in properties.items()}
-        if all(isinstance(name, str) and name in properties for name in required):
-            schema.setdefault("additionalProperties", False)
-    return schema
+_CALL_ID = "/[A-Za-z0-9]{9}/"
 
 
 def _json_rule(schema: Json) -> str:
-    closed = _closed(schema)
-    assert isinstance(closed, dict)
-    return "%json " + json.dumps(closed | {"x-guidance": _JSON_STYLE})
-
-
-def _arguments_schema(tool: Tool, is_enforced: bool) -> Json:
-    if not is_enforced:
-        return {"type": "object"}
-    if not tool.parameters or tool.parameters == {"type": "object", "properties": {}}:
-        return {"type": "object", "additionalProperties": False}
-    return tool.parameters | {"type": "object"}
+    return "%json " + json.dumps(closed(schema) | {"x-guidance": _JSON_STYLE})
 
 
 class _Lark:
@@ -76,11 +60,16 @@ class _Lark:
         def literal(text: str) -> str:
             return self._literal(text, format.marks)
 
+        # A model that was taught to give its calls ids would be thrown off by having to leave them out.
+        early_id = f"({literal(format.id_mark)} {_CALL_ID})?" if format.id_mark in self._special else ""
+        late_id = " ".join(("(", literal(', "id": "'), _CALL_ID, literal('"'), ")?")) if format.has_id_field else ""
+        before_name, _, after_name = format.head.partition("NAME")
         options = []
         for tool in request.tools:
-            schema = _arguments_schema(tool, tool.strict or request.tool_choice == "required")
-            options.append(f"{literal(format.head.replace('NAME', tool.name))} {self._rule(_json_rule(schema))}")
-        call = self._rule(f"({' | '.join(options)}) {literal(format.tail)}")
+            schema = arguments_schema(tool) if tool.strict or request.tool_choice == "required" else {"type": "object"}
+            head = f"{literal(before_name + tool.name)} {early_id} {literal(after_name)}"
+            options.append(f"{head} {self._rule(_json_rule(schema))}")
+        call = self._rule(f"({' | '.join(options)}) {late_id} {literal(format.tail)}")
         more = f"({literal(format.between)} {call})*" if calling.parallel and format.between else ""
         return self._rule(
             f'" "? {literal(format.start.removeprefix(format.opener))} {call} {more} {literal(format.end)}'

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
+from itertools import chain, groupby, zip_longest
 from typing import NoReturn
 
 import jinja2
@@ -56,7 +57,7 @@ def _with_calls_as_text(messages: Sequence[Message], format: ToolFormat) -> list
     plain: list[Message] = []
     for index, message in enumerate(messages):
         if message.tool_calls:
-            calls = format.write([(call.name, call.arguments) for call in message.tool_calls])
+            calls = format.write([(call.name, call.arguments or "{}") for call in message.tool_calls])
             message = replace(message, content=f"{message.content}\n{calls}".lstrip(), tool_calls=())
         elif message.role == "tool":
             earlier = f"{plain.pop().content}\n" if index and messages[index - 1].role == "tool" else ""
@@ -65,12 +66,36 @@ def _with_calls_as_text(messages: Sequence[Message], format: ToolFormat) -> list
     return plain
 
 
-def _with_single_calls(messages: Sequence[Message]) -> list[Message]:
-    single = []
+def _with_results_in_order(messages: Sequence[Message], one_call_a_turn: bool) -> list[Message]:
+    """Clients match a result to its call by id, but most templates write no ids: there only its place tells."""
+    turns: list[tuple[Message, list[Message]]] = []
     for message in messages:
-        single.append(replace(message, tool_calls=message.tool_calls[:1]))
-        single += [Message(message.role, "", (call,)) for call in message.tool_calls[1:]]
-    return single
+        if message.role == "tool" and turns and turns[-1][0].tool_calls:
+            turns[-1][1].append(message)
+        else:
+            turns.append((message, []))
+    ordered = []
+    for message, results in turns:
+        calls = message.tool_calls
+        places = {call.id: place for place, call in enumerate(calls)}
+        if len(places) == len(calls):
+            results.sort(key=lambda result: places.get(result.tool_call_id or "", len(places)))
+        if one_call_a_turn and len(calls) > 1:
+            singles = [replace(message, tool_calls=calls[:1]), *(Message(message.role, "", (c,)) for c in calls[1:])]
+            ordered += filter(None, chain.from_iterable(zip_longest(singles, results)))
+        else:
+            ordered += [message, *results]
+    return ordered
+
+
+def _with_runs_joined(messages: Sequence[Message]) -> list[Message]:
+    """For templates whose roles must alternate. OpenAI's clients know no such rule."""
+    joined = []
+    for (role, has_calls), group in groupby(messages, lambda message: (message.role, bool(message.tool_calls))):
+        run = list(group)
+        stay_apart = has_calls or role == "tool"
+        joined += run if stay_apart else [replace(run[0], content="\n\n".join(message.content for message in run))]
+    return joined
 
 
 class ChatTemplate:
@@ -141,10 +166,9 @@ class ChatTemplate:
         try:
             if tools and not (self._lists_tools and "tools" in self._variables):
                 messages, tools = _with_tools_described(messages, tools, self.tool_format), ()
+            messages = _with_results_in_order(messages, self._writes_calls and self.tool_format.between is None)
             if not self._writes_calls:
                 messages = _with_calls_as_text(messages, self.tool_format)
-            elif self.tool_format.between is None:
-                messages = _with_single_calls(messages)
             variables = {
                 "messages": [self._turn(message) for message in messages],
                 "tools": [_tool_json(tool) for tool in tools] or None,
@@ -152,7 +176,11 @@ class ChatTemplate:
                 "add_generation_prompt": True,
                 **self._special_tokens,
             }
-            prompt = self._template.render((options or {}) | variables)
+            try:
+                prompt = self._template.render((options or {}) | variables)
+            except jinja2.TemplateError:
+                variables["messages"] = [self._turn(message) for message in _with_runs_joined(messages)]
+                prompt = self._template.render((options or {}) | variables)
         except Exception as error:  # a template can raise whatever its expressions do
             problem = f"The model's chat template refused these messages: {error}"
             raise OptionError("messages", problem, "Check their roles and order.") from error

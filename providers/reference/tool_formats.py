@@ -25,12 +25,14 @@ class ToolFormat:
     between: str | None  # None if a turn holds only one call
     end: str = ""
     inner_marks: tuple[str, ...] = ()
+    id_mark: str = ""  # between the name and an id that the model may make up
+    has_id_field: bool = False  # the model may make up an "id" after the arguments
     may_be_unmarked: bool = False  # an answer that starts with a brace may be a call
 
     @property
     def marks(self) -> tuple[str, ...]:
         """The parts that a tokenizer may have a special token for."""
-        return tuple(filter(None, (self.opener, self.closer, *self.inner_marks)))
+        return tuple(filter(None, (self.opener, self.closer, self.id_mark, *self.inner_marks)))
 
     def write(self, calls: Sequence[tuple[str, str]]) -> str:
         """From each call's name and arguments."""
@@ -54,14 +56,17 @@ UNTAUGHT = replace(HERMES, between=None)
 LLAMA_3 = ToolFormat(
     opener="<|python_tag|>", start="", head='{"name": "NAME", "parameters": ', between=None, may_be_unmarked=True
 )
-MISTRAL = ToolFormat(opener="[TOOL_CALLS]", start="[TOOL_CALLS][", head=_JSON_HEAD, between=", ", end="]")
+MISTRAL = ToolFormat(
+    opener="[TOOL_CALLS]", start="[TOOL_CALLS][", head=_JSON_HEAD, between=", ", end="]", has_id_field=True
+)
 MISTRAL_NAMED = ToolFormat(
     opener="[TOOL_CALLS]",
     start="[TOOL_CALLS]",
     head="NAME[ARGS]",
     tail="",
     between="[TOOL_CALLS]",
-    inner_marks=("[ARGS]", "[CALL_ID]"),
+    inner_marks=("[ARGS]",),
+    id_mark="[CALL_ID]",
 )
 
 
@@ -75,6 +80,10 @@ def format_in(template: str) -> ToolFormat | None:
 
 
 def _call(value: object) -> ToolCall:
+    # Small Llamas copy the shape in which their tools were listed, whole or in part.
+    if isinstance(value, dict) and "name" not in value:
+        function = value.get("function")
+        value = function if isinstance(function, dict) else value | {"name": function}
     if not isinstance(value, dict) or not isinstance(name := value.get("name"), str):
         raise ValueError("not a call")
     arguments = value.get("arguments", value.get("parameters")) or {}

@@ -38,6 +38,8 @@ def split(pieces, has_begun=False):
         (HERMES, '<tool_call>{"name": "add", "arguments": "{\\"a\\": 1}"}</tool_call>', "", 1),
         (HERMES, f'<tool_call>{ADD}</tool_call><tool_call>{{"name": "a', "", 1),
         (LLAMA_3, ' {"type": "function", "name": "add", "parameters": {"a": 1}}', "", 1),
+        (LLAMA_3, '{"type": "function", "function": "add", "parameters": {"a": 1}}', "", 1),
+        (LLAMA_3, '{"type": "function", "function": {"name": "add", "parameters": {"a": 1}}}', "", 1),
         (MISTRAL_NAMED, '[TOOL_CALLS]add[CALL_ID]a1b2c3d4e[ARGS]{"a": 1}', "", 1),
     ],
 )
@@ -54,6 +56,7 @@ def test_calls_are_read_as_models_really_write_them(format, text, content, count
         (HERMES, '<tool_call>{"name": "add", "arguments": [1]}</tool_call>'),
         (HERMES, "<tool_call>" + "[" * 5000),
         (LLAMA_3, '{"name": "Ada", "parameters": {}}'),
+        (LLAMA_3, '{"function": "sine"}'),
         (LLAMA_3, f"For example: {ADD}"),
         (MISTRAL, "[TOOL_CALLS] []"),
     ],

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 from contextlib import closing
 
@@ -15,6 +16,7 @@ from llama_wizard.generation import Message, Request, Sampling, Tool, ToolCall
 from llama_wizard.providers.protocol import generate
 from llama_wizard.providers.reference import provider as provider_module
 from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.reference.template import ChatTemplate
 from llama_wizard.providers.reference.text import ModelText
 from llama_wizard.providers.registry import start_provider
 from llama_wizard.server.order import join_chunks
@@ -95,6 +97,20 @@ def test_the_grammar_lets_a_family_write_in_its_own_way(puppet, options):
     assert (answer.text, calls_of(answer)) == ("", expected)
 
 
+def test_a_forced_call_may_carry_the_id_that_its_family_writes(puppet):
+    text = FAMILIES[puppet.name].two_calls.partition(";")[0]
+    if puppet.name == "mistral":
+        text = text.replace("}}", '}, "id": "a1B2c3D4e"}')
+    text = text.replace("[ARGS]", "[CALL_ID]a1B2c3D4e[ARGS]")
+    answer = puppet.says(text + "</s>", tools=TOOLS, tool_choice="required")
+    assert calls_of(answer) == BOTH_CALLS[: 1 if puppet.name == "llama3" else 2]
+
+
+def test_special_tokens_that_start_no_call_stay_out_of_the_text(puppet):
+    marks = FAMILIES[puppet.name].special
+    assert puppet.says("".join(marks) + "print(1)</s>", tools=TOOLS).text == "print(1)"
+
+
 def test_a_forced_call_fits_its_schema_whatever_the_model_wants(puppet):
     for _ in range(8):
         answer = puppet.says("I refuse.</s>", tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
@@ -114,6 +130,11 @@ def test_a_schema_binds_the_answer_and_not_the_reasoning(puppet):
     answer = puppet.says("Sure!", json_schema={"type": "object", **TERMS})
     jsonschema.validate(json.loads(answer.text), TERMS)
     assert (answer.reasoning, answer.finish_reason) == ("Hm." if puppet.name in THOUGHT else "", "stop")
+
+
+def test_a_string_may_escape_any_character(puppet):
+    answer = puppet.says(json.dumps({"a": "é 猫 😀"}) + "</s>", json_schema={"properties": {"a": {"type": "string"}}})
+    assert json.loads(answer.text) == {"a": "é 猫 😀"}
 
 
 def test_every_beam_fits_the_schema(puppet):
@@ -136,6 +157,26 @@ def test_calls_and_their_results_reach_the_template(puppet):
     assert prompt.count('{"a": 1, "b": 2}') == prompt.count("Adds two digits.") == 1
     assert prompt.count("RESULT") - prompt.count("RESULTS") == 2
     assert "You can call these tools" not in prompt
+
+
+def test_results_are_placed_by_their_ids(puppet):
+    calls = (ToolCall("1", "first_call", "{}"), ToolCall("2", "second_call", "{}"))
+    results = [Message("tool", "second_result", (), "2"), Message("tool", "first_result", (), "1")]
+    tokens = puppet.provider.tokenize(Request([*CHAT, Message("assistant", "", calls), *results]))
+    expected = ["first_call", "second_call", "first_result", "second_result"]
+    shown = re.findall("|".join(expected), puppet.provider.detokenize(tokens))
+    assert shown == (sorted(expected) if puppet.name == "llama3" else expected)
+
+
+def test_messages_of_one_role_are_joined_only_for_a_template_that_refuses_them():
+    lenient = "{% for m in messages %}<{{ m.content }}>{% endfor %}"
+    check = "{% if loop.previtem and loop.previtem.role == m.role %}{{ raise_exception('alternate') }}{% endif %}"
+    strict = ChatTemplate(lenient.replace("<", check + "<"), {})
+    chat = [Message("system", "a"), Message("system", "b"), Message("user", "c"), Message("user", "d")]
+    assert ChatTemplate(lenient, {}).render(chat) == "<a><b><c><d>"
+    assert strict.render(chat) == "<a\n\nb><c\n\nd>"
+    chat = [*CHAT, Message("assistant", "", (ToolCall("1", "now", ""),)), Message("tool", "noon", (), "1"), *CHAT]
+    assert strict.render(chat).endswith("{}}\n</tool_call>><<tool_response>\nnoon\n</tool_response>\n\nHi>")
 
 
 def test_a_template_takes_only_the_settings_that_it_has(puppet):

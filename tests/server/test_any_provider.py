@@ -72,6 +72,28 @@ def test_reasoning_and_calls_are_the_same_streamed_or_not():
         assert completion.usage.completion_tokens_details.reasoning_tokens == 2
 
 
+@pytest.mark.parametrize(("calls", "content"), [((ToolCall("a", "now", "{}"),), None), ((), "")])
+def test_an_answer_without_text_has_the_same_content_streamed_or_not(calls, content):
+    sinks, tools = [], [{"type": "function", "function": {"name": "now"}}]
+    last = Chunk("", finish_reason="tool_calls" if calls else "stop", tool_calls=calls)
+    with serving_provider(Parrot(lambda request, sink: sink(last))) as server, server.client() as client:
+        assert client.chat.completions.create(**CHAT, tools=tools).choices[0].message.content == content
+    provider = Parrot(lambda request, sink: (sinks.append(sink), sink(Chunk(""))))
+    with (
+        serving_provider(provider) as server,
+        server.client() as client,
+        client.chat.completions.stream(**CHAT, tools=tools) as stream,
+    ):
+        next(stream)
+        sinks[0](last)
+        assert stream.get_final_completion().choices[0].message.content == content
+
+
+def test_liveness_answers_a_head_request():
+    with serving_provider(Parrot()) as server:
+        assert server.fetch("/health", method="HEAD")[0].status == 200
+
+
 def test_a_piece_is_sent_without_waiting_for_the_next_and_an_error_follows_the_text_before_it():
     sinks = []
     with serving_provider(Parrot(lambda request, sink: (sinks.append(sink), sink(Chunk("a"))))) as server:

@@ -44,7 +44,7 @@ FAMILIES = {
     "mistral-small": Family(
         _MISTRAL.replace("CALL", "[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}"),
         '[TOOL_CALLS]add[ARGS]{"a": 1, "b": 2}[TOOL_CALLS]now[ARGS]{}',
-        ("[TOOL_CALLS]", "[ARGS]"),
+        ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
     ),
 }
 
