@@ -37,8 +37,9 @@ def shortfall(plan: Plan) -> str:
     need, faults = plan.fullest, []
     if need.share > 1:
         where = plan.gpu.name if plan.gpu and need.device != "cpu" else "system"
+        card = f" on {need.device}" if need.device != "cpu" and plan.config.tensor_parallel_size > 1 else ""
         faults.append(
-            f"it needs {format_bytes(need.total_bytes)} of {where} memory, "
+            f"it needs {format_bytes(need.total_bytes)} of {where} memory{card}, "
             f"which is {format_bytes(need.total_bytes - (need.free_bytes or 0))} more than is free"
         )
     if not plan.fits_on_disk:

@@ -26,6 +26,7 @@ FIELDS = {
     "speculation": "auto or none.",
     "draft_model": "A small model that guesses tokens ahead.",
     "threads": "CPU threads.",
+    "tensor_parallel_size": "GPUs, or CPU processes, that share the model.",
     "environment": "Where it runs: current, venv, conda or docker.",
     "provider": "What runs it: reference or remote.",
     "base_url": "The remote provider's address.",

@@ -1,11 +1,13 @@
 """A plan as `llama plan` prints it, for people and as JSON."""
 
+import itertools
 import shlex
 from dataclasses import asdict
 from typing import Any
 
 from llama_wizard import gpu_kernels, weight_cache
 from llama_wizard.files import home
+from llama_wizard.providers.reference.parallel.shares import Share
 from llama_wizard.providers.reference.planner.alternatives import Alternative
 from llama_wizard.providers.reference.planner.needs import Need
 from llama_wizard.providers.reference.planner.plan import Plan, free_disk
@@ -27,14 +29,17 @@ def _cached_bytes(plan: Plan) -> int:
     if plan.gpu or not plan.storage.scheme.is_quantized or plan.facts.spec.fallback:
         return 0
     cached = () if plan.machine.name else weight_cache.cached_files()
-    is_there = any((file.model, file.scheme) == (plan.config.model, str(plan.storage.scheme)) for file in cached)
+    label = Share(plan.facts.spec, 0, plan.config.tensor_parallel_size).label(str(plan.storage.scheme))
+    is_there = any((file.model, file.scheme) == (plan.config.model, label) for file in cached)
     return 0 if is_there else plan.needs[0].weights_bytes
 
 
 def _notes(plan: Plan) -> list[str]:
-    machine, notes = plan.machine, []
-    if plan.gpu and len(machine.gpus) > 1:
-        notes.append(f"A model runs on one device, so this plan uses one of the {len(machine.gpus)} GPUs.")
+    machine, size, notes = plan.machine, plan.config.tensor_parallel_size, []
+    if plan.gpu and len(machine.gpus) > size:
+        notes.append(f"This plan uses {size} of the {len(machine.gpus)} GPUs. tensor_parallel_size sets how many.")
+    if size > 1 and not plan.gpu:
+        notes.append("Ranks on one CPU take more memory than a single process, and are slower.")
     if machine.gpus and not machine.usable_gpus():
         notes.append(f"The installed torch can't use the {machine.gpus[0].name}. `llama doctor` says why.")
     if reason := plan.facts.spec.fallback:
@@ -61,6 +66,7 @@ def plan_json(plan: Plan, alternatives: list[Alternative]) -> dict[str, Any]:
         "kv_cache_dtype": storage.cache.replace("e4m3", "fp8"),
         "max_seq_len": plan.limits.max_seq_len,
         "max_batch_size": plan.limits.max_batch_size,
+        "tensor_parallel_size": plan.config.tensor_parallel_size,
         "kernel": {"decode": storage.decode_kernel, "prefill": storage.prefill_kernel},
         "fp8": _fp8_meaning(plan),
         "memory": _need_json(plan.fullest),
@@ -85,9 +91,10 @@ def plan_json(plan: Plan, alternatives: list[Alternative]) -> dict[str, Any]:
 
 def _memory_rows(plan: Plan, need: Need) -> list[tuple[str, str]]:
     limits, on_card = plan.limits, need.device != "cpu"
+    has_draft = bool(plan.config.draft_model) and need is plan.needs[0]
     cache = f"{plan.storage.cache.replace('e4m3', 'fp8')}, {limits.max_seq_len} tokens x {limits.max_batch_size}"
     parts = [
-        ("Weights", need.weights_bytes, f"{plan.storage.scheme}{', with the draft' * bool(plan.config.draft_model)}"),
+        ("Weights", need.weights_bytes, f"{plan.storage.scheme}{', with the draft' * has_draft}"),
         ("Embeddings", need.embedding_bytes, "the part of the table in use"),
         ("KV cache", need.kv_cache_bytes, cache),
         ("Activations", need.activations_bytes, "with graphs and the driver's context" * on_card),
@@ -103,6 +110,8 @@ def _summary_rows(plan: Plan) -> list[tuple[str, str]]:
     storage, speed = plan.storage, plan.tokens_per_second
     threads = counted(plan.config.threads or plan.machine.threads, "core")
     device = plan.gpu.name if plan.gpu else f"CPU, {threads}{' assumed' * bool(plan.machine.name)}"
+    if (size := plan.config.tensor_parallel_size) > 1:
+        device += f", split over {size} ranks"
     kernels = storage.decode_kernel
     if storage.prefill_kernel != kernels:
         kernels += f" to decode, {storage.prefill_kernel} to prefill"
@@ -127,10 +136,12 @@ def print_plan(plan: Plan, alternatives: list[Alternative]) -> None:
         output.say(text, style, to=output.results)
 
     output.print_table(_summary_rows(plan))
-    for need in plan.needs:
+    for rows, alike in itertools.groupby(plan.needs, lambda need: _memory_rows(plan, need)):
+        first, *others = (need.device for need in alike)
+        devices = f"each of {first} to {others[-1]}" if others else first
         say()
-        say("System memory" if need.device == "cpu" else f"Memory of {need.device}", "bold")
-        output.print_table(_memory_rows(plan, need))
+        say("System memory" if first == "cpu" else f"Memory of {devices}", "bold")
+        output.print_table(rows)
     say()
     for note in _notes(plan):
         say(note, "yellow")

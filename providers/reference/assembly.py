@@ -9,6 +9,8 @@ from llama_wizard.errors import BadInputError
 from llama_wizard.providers.protocol import Reporter
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.kernels.choose import choose_device
+from llama_wizard.providers.reference.parallel.devices import rank_devices
+from llama_wizard.providers.reference.parallel.leader import Ranks
 from llama_wizard.providers.reference.scheduler import Limits
 from llama_wizard.providers.reference.startup import LoadedModel, Settings, load_model
 from llama_wizard.providers.reference.text import ModelText
@@ -22,6 +24,7 @@ class Parts:
     text: ModelText
     limits: Limits
     summary: str
+    ranks: Ranks
 
 
 def engine_settings(config: ReferenceConfig, folder: Path) -> Settings:
@@ -44,14 +47,15 @@ def engine_settings(config: ReferenceConfig, folder: Path) -> Settings:
     )
 
 
-def _summary(loaded: LoadedModel, draft: LoadedModel | None) -> str:
+def _summary(loaded: LoadedModel, draft: LoadedModel | None, ranks: int) -> str:
     backend, scheme = loaded.choice.backend, loaded.choice.scheme
     models = [loaded, draft] if draft else [loaded]
     threads = f" ({loaded.threads} thread{'s' * (loaded.threads > 1)})" if backend.device.type == "cpu" else ""
+    split = f" x {ranks} ranks" if ranks > 1 else ""
     cache_format = loaded.model.cache.format.replace("e4m3", "fp8")
     kernel = backend.kernel_name(scheme) + (" under transformers" if loaded.model.spec.fallback else "")
     return (
-        f"device {backend.device}{threads} | kernel {kernel} | quantization {scheme} | "
+        f"device {backend.device}{threads}{split} | kernel {kernel} | quantization {scheme} | "
         f"memory {format_bytes(sum(model.weights_bytes for model in models))} weights"
         f"{' with the draft' if draft else ''} + up to "
         f"{format_bytes(sum(model.kv_cache_bytes for model in models))} {cache_format} KV cache"
@@ -72,7 +76,7 @@ def _load_draft(name: str, text: ModelText, settings: Settings, reporter: Report
 
 def fetch_checked(config: ReferenceConfig, reporter: Reporter) -> Path:
     """The model's folder. What only torch or transformers can tell is wrong fails before the download."""
-    choose_device(config.device, warn=lambda message: None)
+    rank_devices(config.device, config.tensor_parallel_size, warn=lambda message: None)
     config.check()
     folder = hub.fetch_config(config.model, config.revision)
     if read_spec(folder, config.model).fallback:
@@ -86,6 +90,11 @@ def fetch_checked(config: ReferenceConfig, reporter: Reporter) -> Path:
 def assemble(config: ReferenceConfig, reporter: Reporter) -> Parts:
     folder = fetch_checked(config, reporter)
     settings, text = engine_settings(config, folder), ModelText(folder)
-    loaded = load_model(config.model, folder, settings, reporter.warn, reporter.progress)
-    draft = _load_draft(config.draft_model, text, settings, reporter) if config.draft_model else None
-    return Parts(loaded, draft, text, settings.limits, _summary(loaded, draft))
+    ranks = Ranks(config.tensor_parallel_size)
+    try:
+        loaded = ranks.load(config.model, folder, settings, reporter.warn, reporter.progress)
+        draft = _load_draft(config.draft_model, text, settings, reporter) if config.draft_model else None
+    except BaseException:
+        ranks.close()
+        raise
+    return Parts(loaded, draft, text, settings.limits, _summary(loaded, draft, ranks.size), ranks)

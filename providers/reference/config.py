@@ -8,16 +8,17 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from llama_wizard import hub
-from llama_wizard.architecture import read_spec
+from llama_wizard.architecture import ModelSpec, read_spec, spec_from
 from llama_wizard.architecture.foreign import has_own_code
 from llama_wizard.checkpoint import read_config
 from llama_wizard.checkpoint.adapter import read_adapter_config
 from llama_wizard.checkpoint.inventory import take_inventory
-from llama_wizard.errors import BadInputError
+from llama_wizard.errors import BadInputError, UserError
 from llama_wizard.model_names import catalogue_entry
 from llama_wizard.providers.coercion import OPTIONAL, WHOLE, ModelName, Text, keyword, one_of
 from llama_wizard.providers.protocol import ProviderConfig, Reporter
 from llama_wizard.providers.quantization import AutoQuantization, Quantization
+from llama_wizard.providers.reference.parallel.shares import MOST_RANKS, require_divisible
 from llama_wizard.schemes import CacheFormat
 from llama_wizard.suggest import advise
 
@@ -67,12 +68,37 @@ class ReferenceConfig(ProviderConfig):
     threads: Annotated[Annotated[int, Field(ge=1, le=256), WHOLE] | None, OPTIONAL] = Field(
         None, description="CPU threads, or none for one on each usable core."
     )
+    tensor_parallel_size: Annotated[int, Field(ge=1, le=MOST_RANKS), WHOLE] = Field(
+        1, description="How many GPUs, or CPU processes, each hold a slice of the model."
+    )
 
     @model_validator(mode="after")
     def _draft_needs_speculation(self) -> Self:
         if self.draft_model and self.speculation == "none":
             raise ValueError("draft_model does nothing while speculation is none. Remove one of the two.")
         return self
+
+    @model_validator(mode="after")
+    def _can_be_split(self) -> Self:
+        if self.tensor_parallel_size == 1 or str(self.type) == "vllm":  # which has these fields, and its own limits
+            return self
+        if self.device == "mps":
+            raise ValueError("An Apple GPU is one device. Set tensor_parallel_size to 1, or device to cpu.")
+        if self.trust_remote_code:
+            raise ValueError("A model's own code can't be split. Remove trust_remote_code or tensor_parallel_size.")
+        try:
+            if spec := self._spec_at_hand():
+                require_divisible(self.model, spec, self.tensor_parallel_size)
+        except BadInputError as error:
+            raise ValueError(str(error)) from error
+        return self
+
+    def _spec_at_hand(self) -> ModelSpec | None:
+        """Never uses the network. `check` sees to a model that is unknown or damaged."""
+        with suppress(UserError):
+            if folder := hub.find_on_disk(self.model, self.revision):
+                return read_spec(folder, self.model)
+        return spec_from(entry.config, entry.id) if (entry := catalogue_entry(self.model)) else None
 
     def kv_cache_format(self) -> CacheFormat | None:
         if self.kv_cache_dtype == "auto":
@@ -97,6 +123,7 @@ class ReferenceConfig(ProviderConfig):
             self.length_within(entry.context)
         folder = hub.fetch_config(self.model, self.revision)
         self.context_length(folder)
+        require_divisible(self.model, read_spec(folder, self.model), self.tensor_parallel_size)
         take_inventory(folder, self.model, {})  # refuses a quantization that we don't read
         if self.adapter and (adapter := hub.find_adapter(self.adapter)):
             read_adapter_config(adapter)

@@ -12,6 +12,16 @@ from llama_wizard.schemes import Scheme
 Rows = TypeVar("Rows")  # a back end's handle on one float32 row for each token
 
 
+class Exchange(Protocol):
+    """Combines the rows of all the ranks of a split model. It may overwrite those that it is given."""
+
+    @property
+    def width(self) -> int:
+        """Of the result."""
+
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class Linear:
     scheme: Scheme
@@ -22,6 +32,9 @@ class Linear:
     # These two matter only where activations are held in FP8.
     input_scale: float | None = None  # calibrated, in place of a scale for each token
     input_ceiling: float | None = None  # caps the maximum from which a token's scale is found
+    # In a split model, what the ranks do with the product's input, and with its result.
+    before: Exchange | None = None
+    after: Exchange | None = None
 
 
 Fused = Linear | tuple[Linear, ...]  # several, side by side, when their rows can't share one matrix
@@ -67,6 +80,10 @@ class Weights:
     final_norm: Norm
     head: Linear
 
+    @property
+    def is_split(self) -> bool:
+        return self.head.after is not None
+
 
 class Ops(Protocol[Rows]):
     def norm(self, x: Rows, norm: Norm, residual: Rows | None = None) -> Rows: ...
@@ -84,6 +101,13 @@ class Ops(Protocol[Rows]):
     def select(self, x: Rows) -> Rows:
         """Keeps the rows whose logits are wanted."""
 
+    def exchange(self, x: Rows, exchange: Exchange, residual: Rows | None = None) -> Rows: ...
+
+
+def _multiply(ops: Ops[Rows], x: Rows, layer: Linear, residual: Rows | None = None) -> Rows:
+    x = ops.exchange(x, layer.before) if layer.before else x
+    return ops.exchange(ops.linear(x, layer), layer.after, residual) if layer.after else ops.linear(x, layer, residual)
+
 
 def _project(ops: Ops[Rows], x: Rows, fused: Fused) -> Rows:
     parts = fused if isinstance(fused, tuple) else (fused,)
@@ -91,7 +115,7 @@ def _project(ops: Ops[Rows], x: Rows, fused: Fused) -> Rows:
 
 
 def _add_branch(ops: Ops[Rows], x: Rows, layer: Linear, norm: Norm | None, residual: Rows) -> Rows:
-    return ops.norm(ops.linear(x, layer), norm, residual) if norm else ops.linear(x, layer, residual)
+    return ops.norm(_multiply(ops, x, layer), norm, residual) if norm else _multiply(ops, x, layer, residual)
 
 
 def decode_layer(ops: Ops[Rows], spec: ModelSpec, layer: Layer, x: Rows, is_last: bool = False) -> Rows:
@@ -107,4 +131,4 @@ def decode(ops: Ops[Rows], spec: ModelSpec, weights: Weights, x: Rows) -> Rows:
     """From embeddings, already multiplied by `spec.embedding_scale`, to logits."""
     for index, layer in enumerate(weights.layers):
         x = decode_layer(ops, spec, layer, x, is_last=index == spec.layers - 1)
-    return ops.linear(ops.norm(x, weights.final_norm), weights.head)
+    return _multiply(ops, ops.norm(x, weights.final_norm), weights.head)

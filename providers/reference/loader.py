@@ -25,7 +25,7 @@ Packed = dict[str, dict[str, Tensor]]  # each matrix's arrays, by its name
 
 
 @dataclass(frozen=True)
-class _Plan:
+class Plan:
     """Stored matrices that become one, each with the order to take its rows in."""
 
     scheme: Scheme
@@ -69,25 +69,28 @@ class Loader:
             return [halves_order(heads, spec.head_dim, spec.rope.dimensions) for heads in (spec.heads, spec.kv_heads)]
         return []
 
-    def _plan(self, matrices: list[StoredMatrix], row_orders: list[Tensor] | None = None) -> list[_Plan]:
-        plans: list[_Plan] = []
+    def _plan(self, matrices: list[StoredMatrix], row_orders: list[Tensor] | None = None) -> list[Plan]:
+        plans: list[Plan] = []
         orders = iter(row_orders or ())
         for matrix in matrices:
             scheme = self._holding.scheme_of(matrix, is_head=matrix is self._model.head)
             column_order = self._checkpoint.column_order(matrix, scheme)
             if not plans or not plans[-1].admits(scheme, column_order):
-                plans.append(_Plan(scheme, column_order))
+                plans.append(Plan(scheme, column_order))
             plans[-1].parts.append((matrix, next(orders, None)))
         return plans
 
-    def _pack(self, plan: _Plan, threads: Executor | None) -> dict[str, Tensor]:
+    def _pack(self, plan: Plan, threads: Executor | None) -> dict[str, Tensor]:
         matrices = ((self._checkpoint.matrix(part, plan.scheme, threads), order) for part, order in plan.parts)
         matrix = join_rows([each if order is None else each.take_rows(order) for each, order in matrices])
         return self._backend.pack(matrix)
 
-    def pack_matrices(self, threads: Executor, progress: Progress) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    def _check_embedding(self) -> None:
         if self._model.embedding is not self._model.head.weight:
-            self._checkpoint.values(self._model.embedding)  # only to check it
+            self._checkpoint.values(self._model.embedding)
+
+    def pack_matrices(self, threads: Executor, progress: Progress) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        self._check_embedding()
         # The largest first, while nothing else is held.
         plans = [self._head, *(plan for layer in self._layers for fused in layer for plan in fused)]
         done, total = 0, sum(plan.stored_bytes for plan in plans)
@@ -106,7 +109,7 @@ class Loader:
         weight, bias = self._vector(stored[0]), self._vector(stored[1]) if stored[1] else None
         return Norm(weight + 1 if self._spec.names.norms_from_zero else weight, bias)
 
-    def _linear(self, plan: _Plan, packed: Packed | None) -> Linear:
+    def _linear(self, plan: Plan, packed: Packed | None) -> Linear:
         def bias_of(part: StoredMatrix, order: Tensor | None) -> Tensor:
             values = self._vector(part.bias) if part.bias else torch.zeros(part.rows, device=self._backend.device)
             return values if order is None else values[order]

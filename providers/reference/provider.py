@@ -17,7 +17,7 @@ from llama_wizard.providers.reference.worker import Job, Worker
 class ReferenceProvider:
     def __init__(self, config: ReferenceConfig, reporter: Reporter) -> None:
         parts = assemble(config, reporter)
-        self._text, limits = parts.text, parts.limits
+        self._text, self._ranks, limits = parts.text, parts.ranks, parts.limits
         self._prompts = PromptReader(parts.text, limits, parts.loaded.model.spec.vocab_size)
         speculator = None
         if config.speculation == "auto":
@@ -49,7 +49,8 @@ class ReferenceProvider:
         return self._worker.occupancy()
 
     def fault(self) -> str | None:
-        return self._worker.fault
+        return self._worker.fault or self._ranks.fault
 
     def close(self) -> None:
         self._worker.close()
+        self._ranks.close()

@@ -14,8 +14,9 @@ from llama_wizard.providers.protocol import Reporter
 from llama_wizard.providers.reference.assembly import engine_settings
 from llama_wizard.providers.reference.batch import Batch, Span
 from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.reference.parallel.leader import Ranks
 from llama_wizard.providers.reference.scheduler import Limits
-from llama_wizard.providers.reference.startup import LoadedModel, Settings, load_model
+from llama_wizard.providers.reference.startup import LoadedModel, Settings
 from llama_wizard.providers.reference.text import ModelText
 
 MOST_TOKENS = 1024
@@ -47,10 +48,10 @@ def measure(config: ReferenceConfig, tokens: list[int], reporter: Reporter) -> Q
     if take_inventory(folder, config.model, {}).quantization.method:
         reporter.warn(f"{config.model} is stored quantized, so accuracy is measured against that, not its original.")
     variant = (config.model, folder, engine_settings(config, folder))
-    return compare(variant, variant, tokens, reporter)
+    return compare(variant, variant, tokens, reporter, config.tensor_parallel_size)
 
 
-def compare(original: Variant, candidate: Variant, tokens: list[int], reporter: Reporter) -> Quality:
+def compare(original: Variant, candidate: Variant, tokens: list[int], reporter: Reporter, ranks: int = 1) -> Quality:
     """The original keeps its stored weights and a float32 KV cache. One model is held at a time."""
     exact = (*original[:2], replace(original[2], scheme=None, kv_cache_format="fp32"))
     limits = Limits(min(candidate[2].limits.max_seq_len, MOST_TOKENS, len(tokens)), 1)
@@ -58,8 +59,9 @@ def compare(original: Variant, candidate: Variant, tokens: list[int], reporter: 
 
     results = []
     for name, folder, settings in (exact, candidate):
-        loaded = load_model(name, folder, replace(settings, limits=limits), reporter.warn, reporter.progress)
-        results.append(torch.cat(list(_logprobs(loaded, limits, inputs))))
+        with Ranks(ranks) as group:
+            loaded = group.load(name, folder, replace(settings, limits=limits), reporter.warn, reporter.progress)
+            results.append(torch.cat(list(_logprobs(loaded, limits, inputs))))
         del loaded
     reference, ours = results
 

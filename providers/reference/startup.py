@@ -22,6 +22,9 @@ from llama_wizard.providers.reference.kernels.interface import Forward, Model
 from llama_wizard.providers.reference.kv_cache import KVCache
 from llama_wizard.providers.reference.loader import Loader
 from llama_wizard.providers.reference.pages import release_heap
+from llama_wizard.providers.reference.parallel.link import Link
+from llama_wizard.providers.reference.parallel.shares import Share, require_divisible
+from llama_wizard.providers.reference.parallel.slices import SliceLoader
 from llama_wizard.providers.reference.scheduler import Limits
 from llama_wizard.schemes import CacheFormat, Scheme
 from llama_wizard.units import format_bytes
@@ -159,9 +162,13 @@ def load_model(
     settings: Settings,
     warn: Callable[[str], None],
     progress: Progress = ignore_progress,
+    link: Link | None = None,
 ) -> LoadedModel:
+    """With a `link`, it loads that rank's slice."""
     checkpoint = Checkpoint(name, folder, settings.adapter, settings.trust_remote_code)
-    spec, inventory, limits = checkpoint.spec, checkpoint.inventory, settings.limits
+    share = Share(checkpoint.spec, link.rank, link.size) if link else Share(checkpoint.spec)
+    require_divisible(name, share.whole, share.size)
+    spec, inventory, limits = share.spec, checkpoint.inventory, settings.limits
     threads = settings.threads or hardware.usable_threads()
     if spec.fallback:
         return _load_with_transformers(checkpoint, settings, threads, warn, progress)
@@ -174,12 +181,17 @@ def load_model(
             "position, which is a little less exact for short texts."
         )
     holding = Holding(choice.scheme, choice.head, choice.scheme == inventory.scheme, checkpoint.adapted)
-    loader = Loader(checkpoint, holding, choice.backend, limits.max_seq_len)
+    loading = (checkpoint, holding, choice.backend, limits.max_seq_len)
+    loader = SliceLoader(*loading, link) if link else Loader(*loading)
 
     cache_format = _cache_format(checkpoint, settings.kv_cache_format, choice, warn)
-    weights_bytes = inventory.weights_bytes(choice.scheme, choice.head, checkpoint.adapted)
+    whole_bytes = inventory.weights_bytes(choice.scheme, choice.head, checkpoint.adapted)
+    weights_bytes = share.weights_bytes(whole_bytes, choice.scheme, choice.head)
     cache_bytes = memory.kv_cache_bytes(spec, limits.blocks, cache_format)
-    _check_fit(name, device, _free_bytes(device, spec, limits), weights_bytes, cache_bytes, warn)
+    if device.type != "cpu":
+        _check_fit(share.label(name), device, _free_bytes(device, spec, limits), weights_bytes, cache_bytes, warn)
+    elif share.rank == 0:  # the ranks share one memory, which the others find partly taken
+        _check_fit(name, device, _free_bytes(device, spec, limits), whole_bytes, share.size * cache_bytes, warn)
 
     try:
         cache = KVCache(spec, limits.blocks, cache_format, device)
@@ -190,6 +202,7 @@ def load_model(
         if choice.backend.layout and choice.scheme.is_quantized and settings.caches_weights:
             fingerprint = weight_cache.fingerprint(checkpoint.files, (spec, inventory.quantization, choice.head))
             label = f"{choice.scheme} with {settings.adapter}" if settings.adapter else str(choice.scheme)
+            label = share.label(label)
             packed = CachedWeights(name, folder, label, choice.backend.layout, fingerprint, threads).load(build, warn)
         else:
             packed = dict(build())

@@ -10,6 +10,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
+
 from llama_wizard import hardware
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.errors import BadInputError
@@ -41,7 +43,10 @@ def _peak_resident_bytes(pid: int) -> int | None:
 
 def _measure_memory(provider: Provider, plan: Plan) -> int | None:
     if plan.gpu is None or plan.gpu.platform == "mps":
-        return _peak_resident_bytes(pid) if (pid := installing.pid_of(provider)) else None
+        if not (pid := installing.pid_of(provider)):
+            return None
+        ranks = psutil.Process(pid).children() if plan.config.tensor_parallel_size > 1 else []
+        return sum(_peak_resident_bytes(each) or 0 for each in (pid, *(rank.pid for rank in ranks))) or None
     # torch keeps what it has once taken, so what has gone from the card is the peak.
     return plan.gpu.free_bytes - hardware.gpus()[plan.machine.gpus.index(plan.gpu)].free_bytes
 

@@ -105,7 +105,10 @@ class Checkpoint:
     def matrix(self, stored: StoredMatrix, scheme: Scheme, threads: Executor | None = None) -> Matrix:
         if self._keeps_codes(stored, scheme):
             return readers.read_matrix(self.source, stored, self.inventory.quantization)
-        weight = self.weight(stored)
+        return self.rounded(stored, self.weight(stored), scheme, threads)
+
+    def rounded(self, stored: StoredMatrix, weight: Tensor, scheme: Scheme, threads: Executor | None) -> Matrix:
+        """`weight` is all of the stored matrix, or a part."""
         if scheme.format == "fp16" and (peak := peak_of(weight)) > torch.finfo(torch.float16).max:
             raise stored.weight.refuse(f"holds {peak:g}, too large for fp16", "Use `--quantization bf16`.")
         return quantize(weight, scheme, threads)

@@ -9,7 +9,7 @@ from torch.nn import functional
 from llama_wizard.architecture import Activation
 from llama_wizard.memory import BLOCK_TOKENS, ceil_div
 from llama_wizard.providers.reference.batch import Batch
-from llama_wizard.providers.reference.decoder import Attention, Linear, Norm, decode
+from llama_wizard.providers.reference.decoder import Attention, Exchange, Linear, Norm, decode
 from llama_wizard.providers.reference.kernels import torch_linear
 from llama_wizard.providers.reference.kernels.interface import Forward, Logits, Model
 from llama_wizard.providers.reference.quantize import Matrix, decode_fp8, encode_fp8
@@ -103,6 +103,9 @@ class TorchOps:
 
     def select(self, x: Tensor) -> Tensor:
         return x[self.output_rows]
+
+    def exchange(self, x: Tensor, exchange: Exchange, residual: Tensor | None = None) -> Tensor:
+        return exchange(x) if residual is None else exchange(x) + residual
 
     def split_heads(self, qkv: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
         """Queries and keys, normed and rotated, and values: each [token, head, head_dim]."""

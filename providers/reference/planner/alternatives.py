@@ -1,12 +1,14 @@
 """Changes that make a plan fit, those that give up least first. Each is planned before it is offered."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from llama_wizard.errors import UserError
 from llama_wizard.model_names import CatalogueEntry, catalogue, catalogue_entry
 from llama_wizard.providers.coercion import coerce
 from llama_wizard.providers.reference.config import DEFAULT_CONTEXT, ReferenceConfig
+from llama_wizard.providers.reference.parallel.shares import possible_sizes
 from llama_wizard.providers.reference.planner.facts import from_catalogue
 from llama_wizard.providers.reference.planner.plan import Plan, Planner
 from llama_wizard.schemes import BITS
@@ -82,11 +84,30 @@ class _Search:
         swaps = (self._swap_for(entry) | more for more in ({}, self._fp8 | modest) for entry in smaller)
         return next((swap for swap in swaps if self.fitting(swap)), None)
 
+    def _splits(self) -> list[Changes]:
+        """Over more of the machine's cards, the fewest first."""
+        plan, splits = self._plan, list[Changes]()
+        for size in possible_sizes(plan.facts.spec):
+            with suppress(UserError):
+                if size > plan.config.tensor_parallel_size and plan.machine.rank_gpus(plan.config.device, size):
+                    splits.append({"tensor_parallel_size": size})
+        return splits
+
+    def _split(self) -> Iterator[Changes | None]:
+        """If no split is enough by itself, the widest with as little else as it takes."""
+        splits = self._splits()
+        if enough := next(filter(self.fitting, splits), None):
+            yield enough
+        elif splits and not self._plan.config.trust_remote_code:
+            savings = (self._fp8, self._fp8 | self._fp8_cache, self._int4, self._int4 | self._fp8_cache)
+            yield next(filter(None, (self._squeezed(splits[-1] | saving) for saving in savings)), None)
+
     def candidates(self) -> Iterator[Changes | None]:
         plan = self._plan
         if plan.gpu and not plan.machine.name:
             for index in range(len(plan.machine.usable_gpus())):
                 yield {"device": f"cuda:{index}"}
+        yield from self._split()
         yield {"draft_model": "none"} if plan.config.draft_model else None
         yield self._fp8
         yield self._fp8_cache
@@ -98,7 +119,9 @@ class _Search:
         yield self._int4
         yield self._squeezed(self._int4) or self._squeezed(self._int4 | self._fp8_cache)
         yield self._smaller_model()
-        yield {"device": "cpu"} if plan.gpu and plan.machine.free_memory is not None else None
+        whole: Changes = {"tensor_parallel_size": 1} if plan.config.tensor_parallel_size > 1 else {}
+        yield whole  # on a CPU, where each rank is one more process
+        yield {"device": "cpu", **whole} if plan.gpu and plan.machine.free_memory is not None else None
 
 
 def find_alternatives(planner: Planner, plan: Plan) -> list[Alternative]:

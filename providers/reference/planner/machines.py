@@ -12,6 +12,7 @@ from llama_wizard import hardware
 from llama_wizard.errors import BadInputError, MachineError
 from llama_wizard.hardware import Gpu
 from llama_wizard.providers.reference.kernels.cpu import library
+from llama_wizard.providers.reference.parallel.shares import rank_cards
 from llama_wizard.suggest import advise
 
 _SPEC = re.compile(r"(?:([1-9]\d{0,2})x)?([a-z][a-z0-9]*?)(?::(\d{1,6}(?:\.\d{1,3})?)([mgt])(?:i?b)?)?", re.ASCII)
@@ -45,6 +46,14 @@ class Machine:
                 "Use `--device auto`. `llama doctor` shows what was found.",
             )
         return "mps" if kind == "mps" else f"cuda:{index}", cards[index]
+
+    def rank_gpus(self, device: str, size: int) -> list[tuple[str, Gpu]]:
+        """As `find_gpu`, for each rank of a model on CUDA cards. Empty for any other device."""
+        name, _ = self.find_gpu(device) or ("cpu", None)
+        if not name.startswith("cuda:"):
+            return []
+        cards = [gpu for gpu in self.usable_gpus() if gpu.platform != "mps"]
+        return [(f"cuda:{at}", cards[at]) for at in rank_cards(int(name.removeprefix("cuda:")), size, len(cards))]
 
 
 def installed_torch_platform() -> str | None:

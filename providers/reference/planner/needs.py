@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 
 from llama_wizard import gpu_kernels, memory
+from llama_wizard.architecture import ModelSpec
+from llama_wizard.providers.reference.parallel.shares import Share
 from llama_wizard.providers.reference.planner.facts import Facts
 from llama_wizard.providers.reference.planner.storage import Storage
 from llama_wizard.providers.reference.scheduler import Limits
@@ -18,7 +20,7 @@ _EMBEDDING_SHARE = 0.5
 
 @dataclass(frozen=True)
 class Need:
-    """What one device holds. A model split over several would have one of these for each rank."""
+    """What one device holds: a card has one rank, and the CPU has all of them."""
 
     device: str
     free_bytes: int | None  # None if it is not known
@@ -58,30 +60,29 @@ class Need:
         )
 
 
-def _cpu_activations(facts: Facts, limits: Limits) -> int:
+def _cpu_activations(spec: ModelSpec, limits: Limits) -> int:
     """float32 rows of the widest step, and the logits of a step that checks every guess."""
-    spec = facts.spec
     widths = sum(rows + columns for rows, columns in spec.layer_matrices())
     guessing_rows = limits.max_step_tokens - limits.prefill_tokens
     rotary = limits.max_seq_len * spec.rope.dimensions
     return 4 * (limits.max_step_tokens * widths + guessing_rows * spec.vocab_size + rotary)
 
 
-def _conversion(facts: Facts, storage: Storage) -> int:
-    """The largest matrix as it is read, beside its converted copy."""
+def _conversion(facts: Facts, storage: Storage, ranks: int) -> int:
+    """The largest matrix as it is read, beside its converted copy. Each rank may read a whole one of the layers'."""
     spec, stored_size = facts.spec, BITS[facts.inventory.stored] // 8
     matrices = [(*shape, storage.scheme) for shape in spec.layer_matrices()]
-    return max(
+    return ranks * max(
         rows * columns * stored_size + memory.matrix_bytes(rows, columns, scheme)
-        for rows, columns, scheme in (*matrices, (spec.vocab_size, spec.hidden_size, storage.head))
+        for rows, columns, scheme in (*matrices, (spec.vocab_size // ranks, spec.hidden_size, storage.head))
     )
 
 
-def host_need(facts: Facts, storage: Storage, free: int | None, torch_platform: str) -> Need:
-    """What the process takes wherever the model runs."""
+def host_need(facts: Facts, storage: Storage, free: int | None, torch_platform: str, ranks: int) -> Need:
+    """What the processes take wherever the model runs. They share the embeddings, and only one has a tokenizer."""
     spec = facts.spec
     table = spec.vocab_size * spec.hidden_size * BITS[facts.inventory.stored] // 8
-    overhead = _PROCESS_BYTES[torch_platform] + _TOKENIZER_BYTES_PER_TOKEN * spec.vocab_size
+    overhead = ranks * _PROCESS_BYTES[torch_platform] + _TOKENIZER_BYTES_PER_TOKEN * spec.vocab_size
     return Need(
         "cpu",
         free,
@@ -89,18 +90,19 @@ def host_need(facts: Facts, storage: Storage, free: int | None, torch_platform: 
         if spec.fallback
         else int(table * _EMBEDDING_SHARE),  # transformers holds it among the weights
         overhead_bytes=overhead + (_TRANSFORMERS_BYTES if spec.fallback else 0),
-        loading_bytes=_conversion(facts, storage),
+        loading_bytes=_conversion(facts, storage, ranks),
     )
 
 
-def with_model(need: Need, facts: Facts, storage: Storage, limits: Limits, on_card: bool) -> Need:
-    """Adds the weights, the KV cache and the working memory, by the sums that the engine allocates by."""
-    spec, weights = facts.spec, facts.inventory.weights_bytes(storage.scheme, storage.head)
-    workspace = gpu_kernels.workspace_bytes(spec, limits.max_batch_size) if on_card else _cpu_activations(facts, limits)
+def with_share(need: Need, facts: Facts, share: Share, storage: Storage, limits: Limits, on_card: bool) -> Need:
+    """Adds a rank's weights, KV cache and working memory, by the sums that the engine allocates by."""
+    spec, whole = share.spec, facts.inventory.weights_bytes(storage.scheme, storage.head)
+    weights = need.weights_bytes + share.weights_bytes(whole, storage.scheme, storage.head)
+    workspace = gpu_kernels.workspace_bytes(spec, limits.max_batch_size) if on_card else _cpu_activations(spec, limits)
     return replace(
         need,
         weights_bytes=weights,
-        kv_cache_bytes=memory.kv_cache_bytes(spec, limits.blocks, storage.cache),
-        activations_bytes=workspace,
+        kv_cache_bytes=need.kv_cache_bytes + memory.kv_cache_bytes(spec, limits.blocks, storage.cache),
+        activations_bytes=need.activations_bytes + workspace,
         loading_bytes=max(need.loading_bytes, weights),
     )

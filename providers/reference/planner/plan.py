@@ -9,6 +9,7 @@ from pathlib import Path
 from llama_wizard.errors import UserError
 from llama_wizard.hardware import Gpu
 from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.reference.parallel.shares import Share, require_divisible
 from llama_wizard.providers.reference.planner import facts, needs
 from llama_wizard.providers.reference.planner.facts import Facts
 from llama_wizard.providers.reference.planner.machines import Machine
@@ -28,7 +29,7 @@ class Plan:
     gpu: Gpu | None
     storage: Storage
     limits: Limits
-    needs: tuple[Need, ...]  # the device that runs the model comes first
+    needs: tuple[Need, ...]  # the devices that run the model come first, by rank
     download_bytes: int
     free_disk: int | None  # None on another machine
 
@@ -49,6 +50,8 @@ class Plan:
 
     @property
     def tokens_per_second(self) -> float | None:
+        if self.config.tensor_parallel_size > 1:  # it depends on the links between the ranks
+            return None
         return estimate_speed(self.facts, self.storage, self.gpu, self.config.threads or self.machine.threads)
 
 
@@ -93,22 +96,29 @@ class Planner:
     def forget(self) -> None:
         self._facts.clear()
 
-    def _needs(self, config: ReferenceConfig, model: Facts, limits: Limits) -> list[Need]:
-        device, gpu = self.machine.find_gpu(config.device) or ("cpu", None)
+    def _needs(self, config: ReferenceConfig, model: Facts, limits: Limits, size: int) -> dict[str, Need]:
+        """By device."""
+        require_divisible(config.model, model.spec, size)
+        _, gpu = self.machine.find_gpu(config.device) or ("cpu", None)
         storage = choose_storage(config, model, gpu, self.machine.cpu_kernel)
-        host = needs.host_need(model, storage, self.machine.free_memory, self._torch_platform)
-        if gpu is None or gpu.platform == "mps":  # which shares the host's memory
-            return [needs.with_model(host, model, storage, limits, on_card=bool(gpu))]
-        return [needs.with_model(Need(device, gpu.free_bytes), model, storage, limits, on_card=True), host]
+        cards = self.machine.rank_gpus(config.device, size)
+        devices = {name: Need(name, card.free_bytes) for name, card in cards}
+        devices["cpu"] = needs.host_need(model, storage, self.machine.free_memory, self._torch_platform, size)
+        for rank in range(size):
+            name = cards[rank][0] if cards else "cpu"  # an Apple GPU shares the host's memory
+            share = Share(model.spec, rank, size)
+            devices[name] = needs.with_share(devices[name], model, share, storage, limits, on_card=bool(gpu))
+        return devices
 
     def plan(self, config: ReferenceConfig, known: Facts | None = None) -> Plan:
         """`known` stands in for looking the model up."""
         models = [known or self.facts_of(config.model, config.revision)]
         limits = Limits(config.length_within(models[0].spec.context), config.max_batch_size)
-        devices = self._needs(config, models[0], limits)
+        devices = self._needs(config, models[0], limits, config.tensor_parallel_size)
         if config.draft_model:
             models.append(self.facts_of(config.draft_model))
-            devices = list(map(Need.plus, devices, self._needs(config, models[1], limits)))
+            for name, draft in self._needs(config, models[1], limits, size=1).items():  # whole, beside rank 0
+                devices[name] = devices[name].plus(draft)
         _, gpu = self.machine.find_gpu(config.device) or ("cpu", None)
         return Plan(
             config,
@@ -117,7 +127,7 @@ class Planner:
             gpu,
             choose_storage(config, models[0], gpu, self.machine.cpu_kernel),
             limits,
-            tuple(devices),
+            tuple(devices.values()),
             sum(model.download_bytes for model in models if self.machine.name or not model.is_on_disk),
             self._free_disk,
         )

@@ -33,7 +33,7 @@ class NativeBackend:
     def compile(self, model: Model, limits: Limits) -> Forward:
         recorder = Recorder(model)
         decode(recorder, model.spec, model.weights, Value(model.spec.hidden_size))
-        program = Program(recorder.steps, limits.max_step_tokens)
+        program = Program(recorder.steps, limits.max_step_tokens, recorder.exchanges)
         embedded, logits = program.input.numpy(), program.output.numpy()
 
         def forward(batch: Batch) -> Logits:

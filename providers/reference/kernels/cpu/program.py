@@ -1,5 +1,9 @@
-"""Records the decoder's operations once, as a program that C runs in a single call."""
+"""Records the decoder's operations once, as a program that C runs in a single call.
 
+A split model's program comes back to Python for each exchange between its ranks.
+"""
+
+import ctypes
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -9,7 +13,7 @@ from torch import Tensor
 
 from llama_wizard.memory import round_up
 from llama_wizard.providers.reference.batch import Batch
-from llama_wizard.providers.reference.decoder import Attention, Linear, Norm
+from llama_wizard.providers.reference.decoder import Attention, Exchange, Linear, Norm
 from llama_wizard.providers.reference.kernels.cpu import library
 from llama_wizard.providers.reference.kernels.interface import Model
 from llama_wizard.providers.reference.pages import untouched
@@ -24,6 +28,20 @@ class Value:
 
 
 Step = dict[str, Value | Tensor | float | None]  # the fields of one library.Op
+
+
+@dataclass(frozen=True)
+class Pause:
+    exchange: Exchange
+    selected: bool
+    source: Tensor
+    result: Tensor
+    residual: Tensor | None
+
+    def run(self, batch: Batch) -> None:
+        rows = len(batch.output_rows if self.selected else batch.tokens)
+        residual = 0 if self.residual is None else self.residual.numpy()[:rows]
+        np.add(self.exchange(self.source[:rows]).numpy(), residual, out=self.result.numpy()[:rows])
 
 
 def matmul_fields(layer: Linear) -> Step:
@@ -49,6 +67,7 @@ class Recorder:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.steps: list[Step] = []
+        self.exchanges: dict[int, Exchange] = {}  # by the number of their step
 
     def _record(self, kind: str, source: Value, width: int, fields: Step) -> Value:
         result = Value(width, source.selected or kind == "select")
@@ -96,6 +115,12 @@ class Recorder:
     def select(self, x: Value) -> Value:
         return self._record("select", x, x.width, {})
 
+    def exchange(self, x: Value, exchange: Exchange, residual: Value | None = None) -> Value:
+        result = Value(exchange.width, x.selected)
+        self.exchanges[len(self.steps)] = exchange
+        self.steps.append({"selected": x.selected, "input": x, "output": result, "residual": residual})
+        return result
+
 
 def _assign_buffers(steps: list[Step], max_tokens: int) -> dict[Value, Tensor]:
     """Gives every value a buffer, reusing those whose last reader has run."""
@@ -127,8 +152,8 @@ def multiply(isa: str, threads: int, x: Tensor, layer: Linear) -> Tensor:
 class Program:
     """Reads the first step's input and leaves the last step's output."""
 
-    def __init__(self, steps: list[Step], max_tokens: int) -> None:
-        buffers = _assign_buffers(steps, max_tokens)
+    def __init__(self, steps: list[Step], max_tokens: int, exchanges: dict[int, Exchange] | None = None) -> None:
+        buffers, exchanges = _assign_buffers(steps, max_tokens), exchanges or {}
         self.tensors: list[Tensor] = []  # everything that C points into
         self.ops = (library.Op * len(steps))()
         for op, step in zip(self.ops, steps, strict=True):
@@ -138,9 +163,22 @@ class Program:
                     assert tensor.is_contiguous()
                     self.tensors.append(tensor)
                 setattr(op, name, tensor.data_ptr() if isinstance(tensor, Tensor) else tensor)
-        first, last = steps[0]["input"], steps[-1]["output"]
-        assert isinstance(first, Value) and isinstance(last, Value)
-        self.input, self.output = buffers[first], buffers[last]
+
+        def buffer(index: int, name: str) -> Tensor:
+            value = steps[index][name]
+            assert isinstance(value, Value)
+            return buffers[value]
+
+        def pause(at: int) -> Pause:
+            residual = buffer(at, "residual") if steps[at]["residual"] else None
+            selected = bool(steps[at]["selected"])
+            return Pause(exchanges[at], selected, buffer(at, "input"), buffer(at, "output"), residual)
+
+        self.input, self.output = buffer(0, "input"), buffer(-1, "output")
+        self._stretches: list[tuple[ctypes.Array[library.Op], Pause | None]] = [
+            ((library.Op * (end - start))(*self.ops[start:end]), pause(end) if end in exchanges else None)
+            for start, end in zip([0, *(at + 1 for at in exchanges)], [*exchanges, len(steps)], strict=True)
+        ]
 
     def run(self, isa: str, threads: int, batch: Batch) -> None:
         if len(batch.tokens) > len(self.input):
@@ -150,4 +188,8 @@ class Program:
         lists = (batch.positions, batch.slots, batch.starts, tables, batch.output_rows)
         arrays = [np.array(values, dtype=np.int32) for values in lists]
         sizes = (len(batch.tokens), len(batch.output_rows), len(batch.spans), width)
-        library.run(isa, threads, self.ops, library.BatchView(*sizes, *(array.ctypes.data for array in arrays)))
+        view = library.BatchView(*sizes, *(array.ctypes.data for array in arrays))
+        for ops, pause in self._stretches:
+            library.run(isa, threads, ops, view)
+            if pause:
+                pause.run(batch)

@@ -52,7 +52,8 @@ class TritonBackend(TorchBackend):
                 tuner.save(self._warn)
                 self._progress(_TASK, 1, 2)
                 runner = Runner(model, self._card, self._kernels, self)
-                if not self._kernels.needs_torch:  # whose shapes follow the batch
+                # torch's shapes follow the batch, and a capture that failed on one rank would leave the others waiting.
+                if not self._kernels.needs_torch and not model.weights.is_split:
                     runner.capture_graphs(limits, findings)
         except torch.OutOfMemoryError:
             raise

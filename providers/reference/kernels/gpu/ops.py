@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from llama_wizard.providers.reference.decoder import Attention, Linear, Norm
+from llama_wizard.providers.reference.decoder import Attention, Exchange, Linear, Norm
 from llama_wizard.providers.reference.kernels.gpu import attention as paged
 from llama_wizard.providers.reference.kernels.gpu import inputs, products
 from llama_wizard.providers.reference.kernels.gpu.card import Card
@@ -89,3 +89,7 @@ class TritonOps:
 
     def select(self, x: Rows) -> Rows:
         return self.computed(x).index_select(0, self._step.output_rows)
+
+    def exchange(self, x: Rows, exchange: Exchange, residual: Rows | None = None) -> Rows:
+        result = exchange(self.computed(x))
+        return result if residual is None else result + self.computed(residual)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from llama_wizard.providers.reference.batch import Batch, Draw, Span
-from llama_wizard.providers.reference.decoder import Attention, Linear, Norm, decode
+from llama_wizard.providers.reference.decoder import Attention, Exchange, Linear, Norm, decode
 from llama_wizard.providers.reference.kernels.gpu import attention as paged
 from llama_wizard.providers.reference.kernels.gpu import inputs, products, sampling, step, tiles
 from llama_wizard.providers.reference.kernels.gpu.card import Card
@@ -81,6 +81,11 @@ class SelfCheck:
 
     def select(self, x: Rows) -> Rows:
         return x
+
+    def exchange(self, x: Rows, exchange: Exchange, residual: Rows | None = None) -> Rows:
+        if isinstance(x, Deferred):
+            self._check_rowwise(x, "fp32", self._model.weights.head)
+        return self._noise(exchange.width)
 
     def linear(self, x: Rows, layer: Linear, residual: Rows | None = None) -> Rows:
         for first, trial in zip(tiles.TOKEN_RANGES, _TRIAL_TOKENS, strict=True):

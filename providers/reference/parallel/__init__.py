@@ -1,0 +1,1 @@
+"""Tensor parallelism: one model, split over several processes that each run a slice of every layer."""

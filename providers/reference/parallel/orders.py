@@ -1,0 +1,72 @@
+"""What the leader tells its followers, and how they carry it out. Only the leader schedules and samples."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from llama_wizard.providers.reference.batch import Batch, Span
+from llama_wizard.providers.reference.parallel.link import Link
+from llama_wizard.providers.reference.startup import LoadedModel, Settings, load_model
+
+
+@dataclass(frozen=True)
+class Follower:
+    link: Link
+    models: list[LoadedModel] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    weights_bytes: int
+    kv_cache_bytes: int
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Load:
+    name: str
+    folder: Path
+    settings: Settings
+
+    def __call__(self, follower: Follower) -> Loaded:
+        if self.settings.device != "cpu":
+            torch.cuda.set_device(self.settings.device)  # or it would also take a context on the first card
+        warnings: list[str] = []
+        loaded = load_model(self.name, self.folder, self.settings, warnings.append, link=follower.link)
+        follower.models.append(loaded)
+        return Loaded(loaded.weights_bytes, loaded.kv_cache_bytes, warnings)
+
+
+@dataclass(frozen=True)
+class Connect:
+    meeting: Path
+
+    def __call__(self, follower: Follower) -> None:
+        follower.link.connect(self.meeting, follower.models[0].choice.backend.device)
+
+
+@dataclass(frozen=True)
+class Step:
+    model: int
+    spans: list[Span]
+
+    def __call__(self, follower: Follower) -> None:
+        forward, batch = follower.models[self.model].forward, Batch(self.spans)
+        if sample := getattr(forward, "sample", None):
+            sample(batch, [])  # which leaves the logits on the card
+        else:
+            forward(batch)
+
+
+@dataclass(frozen=True)
+class CopyBlock:
+    model: int
+    source: int
+    target: int
+
+    def __call__(self, follower: Follower) -> None:
+        follower.models[self.model].model.cache.copy_block(self.source, self.target)
+
+
+Order = Load | Connect | Step | CopyBlock
