@@ -155,8 +155,8 @@ class Program:
     def __init__(self, steps: list[Step], max_tokens: int, exchanges: dict[int, Exchange] | None = None) -> None:
         buffers, exchanges = _assign_buffers(steps, max_tokens), exchanges or {}
         self.tensors: list[Tensor] = []  # everything that C points into
-        self.ops = (library.Op * len(steps))()
-        for op, step in zip(self.ops, steps, strict=True):
+        ops = (library.Op * len(steps))()
+        for op, step in zip(ops, steps, strict=True):
             for name, field in step.items():
                 tensor = buffers[field] if isinstance(field, Value) else field
                 if isinstance(tensor, Tensor):
@@ -176,7 +176,7 @@ class Program:
 
         self.input, self.output = buffer(0, "input"), buffer(-1, "output")
         self._stretches: list[tuple[ctypes.Array[library.Op], Pause | None]] = [
-            ((library.Op * (end - start))(*self.ops[start:end]), pause(end) if end in exchanges else None)
+            ((library.Op * (end - start))(*ops[start:end]), pause(end) if end in exchanges else None)
             for start, end in zip([0, *(at + 1 for at in exchanges)], [*exchanges, len(steps)], strict=True)
         ]
 
