@@ -19,8 +19,14 @@ def location_of(key: str) -> tuple[str, ...]:
     return ("provider", "type" if key == "provider" else key.removeprefix("provider_"))
 
 
-def _provider_key(field: str) -> str:
-    return f"provider_{field}" if field in ServerConfig.model_fields else field
+def provider_key(field: str) -> str:
+    """The answer for a provider's field, whose name may mean something else outside its section."""
+    return field if location_of(field) == ("provider", field) else f"provider_{field}"
+
+
+def required_keys(provider: str) -> list[str]:
+    fields = config_types()[provider].model_fields
+    return [provider_key(name) for name, field in fields.items() if field.is_required()]
 
 
 def to_answers(distribution: Distribution) -> dict[str, object]:
@@ -29,7 +35,7 @@ def to_answers(distribution: Distribution) -> dict[str, object]:
         "name": distribution.name,
         "environment": distribution.environment.model_dump(mode="json"),
         "provider": provider.pop("type"),
-        **{_provider_key(field): value for field, value in provider.items()},
+        **{provider_key(field): value for field, value in provider.items()},
         **distribution.server.model_dump(mode="json"),
     }
 
@@ -37,7 +43,7 @@ def to_answers(distribution: Distribution) -> dict[str, object]:
 def _flat(fault: Fault) -> Fault:
     section, *inner = fault.location
     if section == "provider" and inner:
-        inner[0] = _provider_key(inner[0])
+        inner[0] = provider_key(inner[0])
     return Fault(tuple(inner), fault.message) if section in ("provider", "server") else fault
 
 
@@ -55,6 +61,13 @@ def from_answers(answers: Answers) -> Distribution:
     if "name" in answers:
         return distribution
     return distribution.model_copy(update={"name": name_for(distribution.provider.model)})
+
+
+def default_answers(distribution: Distribution) -> dict[str, object]:
+    """What each would be if only those without a default were given."""
+    answers = to_answers(distribution)
+    given = ("provider", *required_keys(distribution.provider.type))
+    return to_answers(from_answers({key: answers[key] for key in given}))
 
 
 def merged(before: Answers, changes: Answers) -> dict[str, object]:

@@ -1,17 +1,22 @@
 """The distribution: one typed description of what to run, where, and how to serve it."""
 
+import logging
 import re
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, ValidationInfo
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from llama_wizard.distributions.environment_config import ENVIRONMENTS, AnyEnvironment, Environment
+from llama_wizard.errors import UserError
 from llama_wizard.providers.coercion import WHOLE, Config, Text, read_tagged
 from llama_wizard.providers.protocol import ProviderConfig
 from llama_wizard.providers.registry import DEFAULT_PROVIDER, config_types
 from llama_wizard.server.config import ServerConfig
 from llama_wizard.suggest import nearest
+
+logger = logging.getLogger(__name__)
 
 VERSION = 1
 ENVIRONMENT_TYPES = tuple(ENVIRONMENTS)
@@ -71,23 +76,33 @@ class Distribution(Config):
         return super().advise_key(key)
 
 
-def json_schema() -> dict[str, Any]:
+def _working_providers(warn: Callable[[str], None]) -> Iterator[type[ProviderConfig]]:
+    for name in (types := config_types()):
+        try:
+            yield types[name]
+        except UserError as error:
+            warn(str(error))
+
+
+def json_schema(warn: Callable[[str], None] = logger.warning) -> dict[str, Any]:
     """Describes the normalised form, and the plain words that stand for a mapping."""
-    providers = list(config_types().values())
+    providers = list(_working_providers(warn))
     models: list[type[Config]] = [Distribution, *providers]
-    _, combined = models_json_schema([(model, "validation") for model in models])
+    references, combined = models_json_schema([(model, "validation") for model in models])
     definitions = combined["$defs"]
     schema = definitions.pop("Distribution")
     del definitions["ProviderConfig"]
     properties = schema["properties"]
     properties["version"]["const"] = VERSION
     properties["name"]["pattern"] = f"^{_NAME.pattern}$"
-    properties["provider"] = {"anyOf": [{"$ref": f"#/$defs/{model.__name__}"} for model in providers]}
+    properties["provider"] = {"anyOf": [references[model, "validation"] for model in providers]}
     del properties["environment"]["discriminator"]
     properties["environment"]["anyOf"] = [{"enum": [*ENVIRONMENT_TYPES]}, *properties["environment"].pop("oneOf")]
     for model in providers:
-        fields = definitions[model.__name__]["properties"]
-        if quantization := fields.get("quantization"):
+        described = definitions[references[model, "validation"]["$ref"].removeprefix("#/$defs/")]
+        if model.model_fields["type"].default != DEFAULT_PROVIDER:
+            described["required"] = ["type", *described.get("required", ())]
+        if "discriminator" in (quantization := described["properties"].get("quantization", {})):
             words = list(quantization.pop("discriminator")["mapping"])
             quantization["anyOf"] = [{"enum": words}, *quantization.pop("oneOf")]
     return {"$schema": GenerateJsonSchema.schema_dialect, **schema, "$defs": definitions}

@@ -2,7 +2,12 @@
 
 from llama_wizard.distributions import tools
 from llama_wizard.distributions.config import Distribution
-from llama_wizard.distributions.environment_config import CondaEnvironment, DockerEnvironment, VenvEnvironment
+from llama_wizard.distributions.environment_config import (
+    CondaEnvironment,
+    DockerEnvironment,
+    Environment,
+    VenvEnvironment,
+)
 
 
 def unavailable_reason(environment: str) -> str | None:
@@ -12,6 +17,8 @@ def unavailable_reason(environment: str) -> str | None:
 
 def require_environment(distribution: Distribution) -> None:
     match distribution.environment:
+        case Environment():
+            distribution.provider.check_installed()
         case CondaEnvironment(tool=tool):
             tools.require("conda", tools.CONDA_TOOLS if tool == "auto" else [tool])
         case DockerEnvironment(engine=engine):

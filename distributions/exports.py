@@ -25,10 +25,11 @@ from llama_wizard.distributions.environment_config import (
     Environment,
     VenvEnvironment,
 )
-from llama_wizard.distributions.recipe import Recipe, format_pins
+from llama_wizard.distributions.recipe import Recipe, format_pins, name_of
 from llama_wizard.distributions.steps import Command, Step
 from llama_wizard.distributions.yaml_file import to_yaml
 from llama_wizard.errors import BadInputError
+from llama_wizard.providers.registry import PROVIDERS
 
 CONDA_SOURCE = "llama-wizard-source"
 
@@ -53,7 +54,7 @@ def require_unused(path: Path) -> None:
 
 
 @contextmanager
-def _whole_folder(output: Path) -> Iterator[Path]:
+def whole_folder(output: Path) -> Iterator[Path]:
     """Yields a folder whose contents go to `output` only once they are complete."""
     require_unused(output)
     partial = output.absolute().parent / f".llama-export-{uuid.uuid4().hex[:8]}"
@@ -110,7 +111,7 @@ def export_docker(distribution: Distribution, output: Path) -> None:
     fix = "Give an address that a container can reach, with `--base-url`."
     containers.check(distribution.model_copy(update={"environment": DockerEnvironment()}), fix)
     recipe = recipe_as(DockerEnvironment, distribution)
-    with _whole_folder(output) as folder:
+    with whole_folder(output) as folder:
         write_context(folder, distribution, recipe, PipSettings.read())
         write_files(folder, {"compose.yaml": _compose(distribution, recipe)})
 
@@ -119,17 +120,18 @@ def export_conda(distribution: Distribution, output: Path) -> Path:
     """`output` is a folder, or the YAML file itself, which then gets the sources beside it. Returns that file."""
     # A file like this can't ask for --no-deps, so it pins all that llama-wizard declares.
     recipe = recipe_as(CondaEnvironment, distribution)
-    whole = replace(recipe, provider="reference", locked=None)
+    whole = recipe if recipe.torch_build else replace(recipe, provider="reference", locked=None)
+    named = [line for line in PROVIDERS[recipe.provider].requirements if name_of(line) not in recipe.pins]
     index = [f"--extra-index-url {whole.torch_index}"] if whole.torch else []
     pins = format_pins(whole.pins | recipe.pins).splitlines()
-    packages = [*index, *pins, *recipe.environment.packages, f"./{CONDA_SOURCE}"]
+    packages = [*index, *pins, *named, *recipe.environment.packages, f"./{CONDA_SOURCE}"]
     dependencies = [f"python={recipe.python}", "pip", {"pip": packages}]
     text = _dump({"name": distribution.name, "channels": ["conda-forge", "nodefaults"], "dependencies": dependencies})
     inner = to_yaml(distribution.model_copy(update={"environment": Environment()}))
     is_file = output.suffix.lower() in (".yml", ".yaml")
     if is_file:
         require_unused(output)
-    with _whole_folder(output.with_name(CONDA_SOURCE) if is_file else output) as folder:
+    with whole_folder(output.with_name(CONDA_SOURCE) if is_file else output) as folder:
         product.write_sources(folder if is_file else folder / CONDA_SOURCE)
         write_files(folder, {"distribution.yaml": inner} | ({} if is_file else {"environment.yml": text}))
     if is_file:

@@ -172,9 +172,7 @@ def _model(root: _Value, entry: _Entry) -> _Value:
 
 def _put_bundled(entry: _Entry, imported: Imported) -> set[str]:
     """Returns the settings that it read."""
-    kind = "vllm" if entry.kind == "vllm" and "vllm" in config_types() else "reference"
-    if entry.kind == "vllm" and kind != "vllm":
-        imported.notes.append("The bundled engine runs in place of vLLM.")
+    kind = "vllm" if entry.kind == "vllm" else "reference"
     imported.put(("provider", "type"), entry.value, kind)
     imported.put(("provider", "quantization"), entry.config, "bf16")
     read = {"model", "checkpoint_dir"}

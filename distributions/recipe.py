@@ -13,7 +13,9 @@ from packaging.utils import canonicalize_name
 from llama_wizard.distributions import product, torch_builds
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.distributions.environment_config import RUNNING_PYTHON, Buildable
-from llama_wizard.providers.registry import PROVIDERS
+from llama_wizard.errors import BadInputError
+from llama_wizard.providers.plugins import package_of
+from llama_wizard.providers.registry import DEFAULT_PROVIDER, PROVIDERS
 
 Pins = dict[str, str]
 
@@ -72,14 +74,20 @@ class Recipe:
 
     @cached_property
     def requirements(self) -> list[str]:
-        ours = PROVIDERS[self.provider].requirements
-        others = {name_of(line) for entry in PROVIDERS.values() for line in entry.requirements} - {*map(name_of, ours)}
+        ours, package = PROVIDERS[self.provider].requirements, package_of(self.provider)
+        # A name that we guessed could fetch a stranger's package.
+        if package not in (product.NAME, *map(name_of, (*ours, *self.environment.packages))):
+            problem = f"The {self.provider} provider comes from {package}, which a built environment would lack."
+            raise BadInputError(problem, "Add it to environment.packages, or use `--environment current`.")
+        others = {*PROVIDERS[DEFAULT_PROVIDER].requirements} - {*map(name_of, ours)}
         declared = [line for line in metadata.requires(product.NAME) or () if "extra ==" not in line]
         kept = [line for line in declared if name_of(line) not in others]
         return [*kept, *(line for line in ours if line not in map(name_of, kept)), *self.environment.packages]
 
     @cached_property
     def torch_build(self) -> str | None:
+        if PROVIDERS[self.provider].brings_cuda:
+            return torch_builds.DEFAULT
         if "torch" not in map(name_of, self.requirements):
             return None
         platform = "linux" if self.environment.type == "docker" else sys.platform
@@ -88,7 +96,8 @@ class Recipe:
     @cached_property
     def pins(self) -> Pins:
         """Constraints: the platform decides which of them are installed."""
-        pins = dict(self.locked or _running_versions(self.requirements))
+        running = {} if PROVIDERS[self.provider].brings_cuda else _running_versions(self.requirements)
+        pins = dict(self.locked or running)
         for requirement in map(Requirement, self.environment.packages):
             name = canonicalize_name(requirement.name)
             if exact := [part.version for part in requirement.specifier if part.operator == "=="]:

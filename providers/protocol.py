@@ -25,6 +25,14 @@ class ProviderConfig(Config):
     type: str
     model: ModelName = Field(description="A Hub id, a model's folder, or a name from `llama models`.")
 
+    @property
+    def starts_alone(self) -> bool:
+        """False for one node of several, which can't be tried until the others run."""
+        return True
+
+    def check_installed(self) -> None:
+        """Raises if this Python lacks what the provider runs on."""
+
     def check(self) -> None:
         """Raises what can be known to be wrong without downloading anything large."""
 

@@ -8,6 +8,7 @@ from llama_wizard.distributions.environments import unavailable_reason
 from llama_wizard.errors import UserError
 from llama_wizard.model_names import is_local
 from llama_wizard.providers.coercion import coerce
+from llama_wizard.providers.engines import engine_here
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.planner.machines import this_machine
 from llama_wizard.providers.reference.planner.plan import Plan, Planner
@@ -47,6 +48,13 @@ def _model_option(offer: shelf.Offer, recommended: str) -> Option:
     return Option(offer.model, note, label=entry.name if entry else "", detail=", ".join(costs))
 
 
+def _provider_option(name: str) -> Option:
+    try:
+        return Option(name, PROVIDERS[name].summary)
+    except UserError as error:
+        return Option(name, unavailable=error.problem)
+
+
 class Advisor:
     """The machine is read once, so that the figures of one set-up agree with each other."""
 
@@ -72,7 +80,7 @@ class Advisor:
 
     def plan(self, distribution: Distribution, **changes: object) -> Plan | None:
         """None if it runs elsewhere, or can't be planned yet. The questions and the start explain any fault."""
-        if not isinstance(config := distribution.provider, ReferenceConfig):
+        if not (config := engine_here(distribution.provider)):
             return None
         try:
             return self.planner(distribution).plan(coerce(ReferenceConfig, config.model_dump() | changes))
@@ -84,15 +92,19 @@ class Advisor:
         if key == "environment":
             return [Option(kind, unavailable=unavailable_reason(kind)) for kind in ENVIRONMENT_TYPES]
         if key == "provider":
-            return list(map(Option, PROVIDERS))
+            return list(map(_provider_option, PROVIDERS))
         if key == "model" and isinstance(config, ReferenceConfig):
             offers = shelf.offers(self._here, (config.model,)) if is_local(config.model) else self._offers
             return [_model_option(offer, self.recommended) for offer in offers]
-        if key == "quantization":
+        if key == "quantization" and isinstance(config, ReferenceConfig):
             return [self._quantization_option(name, distribution) for name in _QUANTIZATIONS]
         return list(map(Option, completion.WORDS.get(key, ())))
 
     def _quantization_option(self, name: str, distribution: Distribution) -> Option:
+        try:
+            coerce(type(distribution.provider), distribution.provider.model_dump() | {"quantization": name})
+        except UserError:
+            return Option(name, unavailable=f"not with {distribution.provider.type}")
         # Whether it can fit at all, since the length and the batch are still to come.
         plan = self.plan(distribution, quantization=name, max_seq_len=2, max_batch_size=1)
         if plan is None:

@@ -108,7 +108,7 @@ def _run_in(build: Build, distribution: Distribution, options: dict[str, object]
 
 
 def run_benchmark(distribution: Distribution, rounds: int, with_quality: bool, as_json: bool) -> None:
-    if not isinstance(distribution.provider, ReferenceConfig):
+    if distribution.provider.type != "reference":
         raise BadInputError(
             f"{distribution.name} uses the {distribution.provider.type} provider.",
             "Only the bundled engine can be measured.",

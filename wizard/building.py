@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
 
+from llama_wizard import hardware
 from llama_wizard.distributions import builds, launching, store
 from llama_wizard.distributions.builders.image import ImageBuilder
 from llama_wizard.distributions.builds import Build
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.distributions.recipe import Recipe, name_of
-from llama_wizard.errors import BadInputError, UserError
+from llama_wizard.errors import BadInputError, MachineError, UserError
 from llama_wizard.generation import Message, Request, Sampling
 from llama_wizard.providers.protocol import Provider, generate
+from llama_wizard.providers.registry import PROVIDERS
 from llama_wizard.providers.remote.provider import Client
 from llama_wizard.wizard import output
 
@@ -76,16 +78,26 @@ def generate_tokens(provider: Provider) -> None:
         list(generate(provider, Request([Message("user", "Hi")], Sampling(max_tokens=length))))
 
 
+def _require_cuda(provider: str) -> None:
+    if PROVIDERS[provider].brings_cuda and not hardware.nvidia_gpus():
+        raise MachineError(
+            f"A built environment for {provider} needs an NVIDIA GPU, and none was found.",
+            "Use `--provider reference`, or `llama export --format docker` to build it for another machine.",
+        )
+
+
 def build(distribution: Distribution) -> Build | None:
     """None if there was nothing to build."""
 
     def prove(made: Build) -> None:
-        with tied_server(distribution, made) as (_, client):
-            generate_tokens(client)
+        if distribution.provider.starts_alone:
+            with tied_server(distribution, made) as (_, client):
+                generate_tokens(client)
 
     with locked(distribution.name):
         if builds.is_up_to_date(distribution):
             return None
+        _require_cuda(distribution.provider.type)
         builds.builder_for(distribution).check()
         download(distribution)
         output.say(f"Building the {distribution.environment.type} environment of {distribution.name}.", "bold")

@@ -10,7 +10,7 @@ WORDS = {
     "kv_cache_dtype": ("auto", "fp16", "bf16", "fp8"),
     "speculation": ("auto", "none"),
     "environment": ("current", "venv", "conda", "docker"),
-    "provider": ("reference", "remote"),
+    "provider": ("reference", "remote", "ray", "vllm"),
 }
 
 

@@ -1,15 +1,19 @@
 """The answers so far, each checked as it is given."""
 
+from contextlib import suppress
+
 from llama_wizard import hub
 from llama_wizard.architecture import read_spec
 from llama_wizard.distributions import store
 from llama_wizard.distributions.answers import Answers, from_answers, merged, to_answers
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.distributions.environments import require_environment
-from llama_wizard.errors import UserError
+from llama_wizard.errors import MachineError, UserError
 from llama_wizard.model_names import catalogue_entry
+from llama_wizard.providers.coercion import ConfigError
 from llama_wizard.providers.quantization import shortest_name
 from llama_wizard.providers.reference.config import DEFAULT_CONTEXT, ReferenceConfig
+from llama_wizard.providers.vllm.config import VllmConfig
 from llama_wizard.wizard import output
 from llama_wizard.wizard.unfinished import Unfinished
 
@@ -50,6 +54,14 @@ class Draft:
             return False
         return True
 
+    def faults_of(self, key: str, changes: Answers) -> list[str]:
+        """Of one answer, while others may still be missing."""
+        try:
+            from_answers(merged(self.state.answers, changes))
+        except ConfigError as error:
+            return [str(fault) for fault in error.faults if fault.location[:1] == (key,)]
+        return []
+
     def _context(self, model: str, revision: str | None, just_named: bool = False) -> int | None:
         """Looks the model up once. Only the answer that names it is refused for its faults, and any other is warned."""
         key = (model, revision)
@@ -80,6 +92,9 @@ class Draft:
             changes["revision"] = None
         config = self.distribution(changes).provider
         assert isinstance(config, ReferenceConfig)
+        if isinstance(config, VllmConfig) and changes.keys() & {"tensor_parallel_size", "pipeline_parallel_size"}:
+            with suppress(hub.ModelUnreachableError, hub.ModelNotFoundError):
+                config.check_split(hub.fetch_config(config.model, config.revision))
         if "draft_model" in changes and config.draft_model:
             self._context(config.draft_model, None, just_named=True)
         if look_up and changes.keys() & {"model", "revision", "max_seq_len"}:
@@ -91,9 +106,20 @@ class Draft:
             elif context:
                 config.length_within(context)
 
+    def _give_it_an_environment(self, changes: dict[str, object]) -> None:
+        """A provider that this Python lacks gets a venv, unless the user said where it runs."""
+        distribution = self.distribution(changes)
+        if distribution.environment.type == "current" and "environment" not in {*changes, *self.flags}:
+            try:
+                distribution.provider.check_installed()
+            except MachineError as error:
+                output.warn(f"{error.problem} environment is now venv, which installs it.")
+                changes["environment"] = "venv"
+
     def apply(self, changes: Answers, look_up: bool = True) -> None:
         """Keeps the changes, or raises and keeps none."""
         changes = dict(changes)
+        self._give_it_an_environment(changes)
         require_environment(self.distribution(changes))
         if isinstance(self.distribution(changes).provider, ReferenceConfig):
             self._follow_model(changes, look_up)

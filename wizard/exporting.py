@@ -3,9 +3,11 @@
 import shlex
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-from llama_wizard.distributions import bundles, containers, exports
+from llama_wizard import hub
+from llama_wizard.distributions import bundles, containers, exports, model_files
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.distributions.steps import require_disk, run_steps
 from llama_wizard.errors import BadInputError
@@ -47,4 +49,23 @@ def _bundle(distribution: Distribution, path: Path) -> None:
     output.say(f"Wrote {path} ({size}). `llama install {shlex.quote(path.name)}` installs it with no network.")
 
 
-FORMATS: dict[str, Callable[[Distribution, Path], None]] = {"docker": _docker, "conda": _conda, "bundle": _bundle}
+def _triton(distribution: Distribution, path: Path) -> None:
+    from llama_wizard.distributions.triton.repository import export_triton
+
+    with suppress(hub.ModelUnreachableError):
+        distribution.provider.check()
+    source = export_triton(distribution, path)
+    for files in model_files.named_by(distribution):
+        if files.own_folder():
+            output.say(f"{files.name} is not copied: Triton must find it at that path.")
+    output.say(f"Wrote {path}. Install llama-wizard into Triton's Python, then serve it:")
+    output.say_command(["pip", "install", str(source.absolute())])
+    output.say_command(["tritonserver", "--model-repository", str(path.absolute())])
+
+
+FORMATS: dict[str, Callable[[Distribution, Path], None]] = {
+    "docker": _docker,
+    "conda": _conda,
+    "bundle": _bundle,
+    "triton": _triton,
+}

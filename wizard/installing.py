@@ -21,7 +21,9 @@ _servers: WeakKeyDictionary[Provider, servers.Server] = WeakKeyDictionary()
 
 def check(distribution: Distribution) -> None:
     """Refuses what is known not to work. A model that can't be reached yet passes."""
-    if not builds.is_up_to_date(distribution):
+    if distribution.environment.type == "current":
+        distribution.provider.check_installed()
+    elif not builds.is_up_to_date(distribution):
         builds.builder_for(distribution).check()
     with suppress(hub.ModelUnreachableError):
         distribution.provider.check()
@@ -101,10 +103,20 @@ def prove(provider: Provider, name: str) -> None:
     announce(name)
 
 
+def finish_node(distribution: Distribution) -> None:
+    """One node of several can't be tried alone."""
+    if not build(distribution):
+        building.download(distribution)
+    output.say(f"Installed. Run `llama serve {distribution.name} --node-rank N` on every node.", "green")
+
+
 def finish(distribution: Distribution, force: bool) -> None:
     """Plans, builds and tries a saved distribution, unless just this has been done before."""
     from llama_wizard.wizard.fit import require_fit  # `llama run` has no use for the planner
 
+    if not distribution.provider.starts_alone:
+        finish_node(distribution)
+        return
     name, path = distribution.name, store.folder_of(distribution.name) / store.PROOF
     proof = {"distribution": distribution.model_dump(mode="json"), "product": product.digest()}
     if read_record(path) == proof and builds.is_up_to_date(distribution):

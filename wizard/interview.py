@@ -4,18 +4,27 @@ import sys
 
 from llama_wizard import hub
 from llama_wizard.distributions import store
-from llama_wizard.distributions.answers import from_answers, to_answers
+from llama_wizard.distributions.answers import (
+    Answers,
+    default_answers,
+    location_of,
+    required_keys,
+    to_answers,
+)
 from llama_wizard.distributions.config import Distribution
-from llama_wizard.errors import UserError
+from llama_wizard.errors import BadInputError, UserError
 from llama_wizard.providers.coercion import keyword
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.planner.alternatives import find_alternatives
 from llama_wizard.providers.reference.planner.plan import Plan
+from llama_wizard.providers.registry import PROVIDERS, config_types
 from llama_wizard.units import format_bytes
 from llama_wizard.wizard import fit, gated, output, questions
 from llama_wizard.wizard.advice import Advisor
 from llama_wizard.wizard.draft import Draft
 from llama_wizard.wizard.prompters import BACK, Option, Prompter, Suggestions
+
+_SHARING_FIELDS = {"reference", "ray", "vllm"}
 
 
 class Interview:
@@ -37,11 +46,31 @@ class Interview:
         if limit := self._advisor.limit(key, self._draft.distribution()):
             output.say(limit, "dim")
 
+    def ask_required(self, changes: Answers) -> dict[str, object]:
+        """A plug-in's fields without a default come first: until they have answers, there is nothing to check."""
+        provider, given = keyword(changes.get("provider")), dict[str, object]()
+        known = {"model", *changes, *(self._state.answers if self._state.answers.get("provider") == provider else ())}
+        for key in required_keys(provider) if provider in PROVIDERS else ():
+            while key not in known:
+                output.say()
+                output.say(config_types()[provider].model_fields[location_of(key)[-1]].description or "", "dim")
+                answer = self._prompter.text(key, "", Suggestions([], lambda text: True))
+                if answer == BACK:
+                    raise BadInputError(f"The {provider} provider needs {key}.", "Give it, or choose another provider.")
+                given[key] = answer or None
+                if faults := self._draft.faults_of(key, {**changes, **given}):
+                    output.say("\n".join(faults), "red")
+                else:
+                    known.add(key)
+        return given
+
     def _answer(self, key: str, text: str) -> None:
         before = self._draft.distribution().provider.type
-        if key == "provider" and keyword(text) != before:  # a model's name means something else there
-            self._draft.apply({key: text, "model": self._advisor.recommended}, look_up=False)
-            self._state.asked = [asked for asked in self._state.asked if asked not in self._main()]
+        # Beyond the providers that share the engine's fields, a model's name means something else.
+        if key == "provider" and keyword(text) != before and not {keyword(text), before} <= _SHARING_FIELDS:
+            required = self.ask_required({key: text})
+            self._draft.apply({key: text, "model": self._advisor.recommended, **required}, look_up=False)
+            self._state.asked = [asked for asked in self._state.asked if asked not in self._main()] + [*required]
             self._draft.flags -= set(self._main())
         else:
             is_list = isinstance(to_answers(self._draft.distribution())[key], list)
@@ -115,7 +144,7 @@ class Interview:
     def _listed(self) -> list[Option]:
         """The main answers, and the advanced ones that are not at their defaults."""
         answers = to_answers(self._draft.distribution())
-        defaults = to_answers(from_answers({key: answers[key] for key in ("provider", "model")}))
+        defaults = default_answers(self._draft.distribution())
         changed = [key for key in self._advanced() if answers[key] != defaults[key]]
         return self._rows([*self._main(), *questions.GENERAL, *changed])
 

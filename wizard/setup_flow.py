@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from llama_wizard import hardware
 from llama_wizard.distributions import store
-from llama_wizard.distributions.answers import Answers, from_answers, to_answers
+from llama_wizard.distributions.answers import Answers, default_answers, from_answers, to_answers
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.errors import UserError
 from llama_wizard.generation import Sampling
@@ -58,7 +58,7 @@ def _starting_point(prompter: Prompter, name: str, resume: bool | None, model: s
 def repeating_command(distribution: Distribution, switches: Switches) -> list[str]:
     """With flags where they can say everything, so that it also works on a machine that lacks the file."""
     answers = to_answers(distribution)
-    defaults = to_answers(from_answers({"model": distribution.provider.model, "provider": answers["provider"]}))
+    defaults = default_answers(distribution)
     changed = [key for key in answers if key != "name" and answers[key] != defaults[key]]
     changed += ["provider"] * (answers["provider"] != "reference")
     typed = {key: as_typed(distribution, key) for key in (*questions.main_questions(distribution), *changed)}
@@ -91,15 +91,17 @@ def _install(prompter: Prompter, distribution: Distribution, state: Unfinished, 
     state.answers["name"] = state.replaces = distribution.name
     state.save()
     with ExitStack() as stack:
-        provider = None
-        if switches.download and installing.build(distribution):  # which has tried the model
+        provider, starts = None, switches.download and distribution.provider.starts_alone
+        if switches.download and not starts:
+            installing.finish_node(distribution)
+        elif starts and installing.build(distribution):  # which has tried the model
             installing.announce(distribution.name)
-        elif switches.download:
+        elif starts:
             provider = stack.enter_context(installing.running(distribution))
             installing.prove(provider, distribution.name)
         state.discard()
         _conclude(distribution, switches)
-        if switches.download and prompter.interactive and not switches.accept and _wants_chat(prompter):
+        if starts and prompter.interactive and not switches.accept and _wants_chat(prompter):
             chat.converse(provider or stack.enter_context(installing.running(distribution)), Sampling(), None)
 
 
@@ -110,8 +112,8 @@ def run_wizard(prompter: Prompter, name: str | None, flags: Answers, switches: S
     _show_hardware(advisor.machine)
     state = _starting_point(prompter, name or "", switches.resume, advisor.recommended)
     draft = Draft(state)
-    draft.apply_flags(flags)
     interview = Interview(prompter, draft, advisor)
+    draft.apply_flags({**flags, **interview.ask_required(flags)})
     back = "Esc" if prompter.interactive else BACK
     output.say(f"Enter takes the default, and {back} goes back a question.", "dim")
     try:

@@ -39,7 +39,7 @@ def schema(as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False
     from llama_wizard.distributions.config import json_schema
     from llama_wizard.wizard import output
 
-    output.print_json(json_schema())
+    output.print_json(json_schema(output.warn))
 
 
 def _print_key(name: str) -> None:

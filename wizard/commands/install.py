@@ -74,7 +74,7 @@ def install(
 def export(
     flags: Flags,
     target: Target,
-    format: Annotated[str, typer.Option(help="docker, conda or bundle.")],
+    format: Annotated[str, typer.Option(help="docker, conda, bundle or triton.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder or file to write.")],
 ) -> None:
     """Write a distribution out for another machine."""

@@ -16,6 +16,7 @@ def _known_models() -> list[str]:
     from llama_wizard.architecture import read_spec
     from llama_wizard.distributions import store
     from llama_wizard.model_names import catalogue
+    from llama_wizard.providers.registry import PROVIDERS
     from llama_wizard.wizard import output
 
     models = [entry.id for entry in catalogue()] + [file.model for file in weight_cache.cached_files()]
@@ -25,7 +26,7 @@ def _known_models() -> list[str]:
             models.append(model)
     for name in store.names():
         try:
-            if (config := store.load(name).provider).type == "reference":
+            if "model" in PROVIDERS[(config := store.load(name).provider).type].model_fields:
                 models.append(config.model)
         except UserError as error:
             output.warn(f"{name} can't be read. {error}")

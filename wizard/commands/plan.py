@@ -20,18 +20,24 @@ Hardware = Annotated[
 def plan(flags: Flags, target: Target, hardware: Hardware = None, as_json: AsJson = False) -> None:
     """Say whether a model fits, before downloading it."""
     from llama_wizard.distributions.targets import resolve_target
-    from llama_wizard.providers.reference.config import ReferenceConfig
+    from llama_wizard.providers.engines import engine_of
     from llama_wizard.providers.reference.planner.alternatives import find_alternatives
     from llama_wizard.providers.reference.planner.machines import read_hardware
     from llama_wizard.providers.reference.planner.plan import Planner
     from llama_wizard.wizard import fit, output, plan_report
 
     distribution = resolve_target(target, flags)
-    if not isinstance(config := distribution.provider, ReferenceConfig):
+    kind = distribution.provider.type
+    if kind == "vllm":
+        fix = "With `--provider reference`, this sizes the same model on the bundled engine."
+        raise BadInputError("vLLM takes a fixed share of each GPU, and plans within it by itself.", fix)
+    if not (config := engine_of(distribution.provider)):
         raise BadInputError(
-            f"The provider is {config.type}, so the model takes no memory here and there is nothing to plan.",
+            f"The provider is {kind}, so the model takes no memory here and there is nothing to plan.",
             "`llama doctor` with the same target checks that it answers.",
         )
+    if kind == "ray":
+        output.say("This is the plan for one replica.", "dim")
     planner = fit.planner_for(distribution) if hardware is None else Planner(read_hardware(hardware))
     planned = planner.plan(config)
     alternatives = [] if planned.fits else find_alternatives(planner, planned)
