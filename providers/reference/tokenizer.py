@@ -32,16 +32,16 @@ def _reading(path: Path) -> Iterator[None]:
         raise BadInputError(f"Can't read the tokenizer in {path}: {error}", FETCH_AGAIN) from error
 
 
-def _model_file(folder: Path) -> Path | None:
+def find_model_file(folder: Path) -> Path | None:
     # Meta's download script puts Llama 1's and 2's beside the folders of all the sizes.
     original = meta_folder(folder)
-    places = [folder, original, folder.parent] if original else [folder]
+    places = [folder, original, folder.resolve().parent] if original else [folder]
     return next((place / _MODEL_FILE for place in places if (place / _MODEL_FILE).exists()), None)
 
 
 def read_text_config(folder: Path, filename: str) -> dict[str, Any]:
     """One of the model's JSON files, or what Meta's layout implies for it. Empty if there is neither."""
-    if not (folder / filename).exists() and meta_folder(folder) and (file := _model_file(folder)):
+    if not (folder / filename).exists() and meta_folder(folder) and (file := find_model_file(folder)):
         with _reading(file):
             return implied_files(file.read_bytes()).get(filename, {})
     return read_model_json(folder / filename, required=False)
@@ -59,7 +59,7 @@ def _add_listed_tokens(tokenizer: Tokenizer, folder: Path, config: dict[str, Any
 
 
 def _convert(folder: Path) -> Tokenizer:
-    file, config = _model_file(folder), read_model_json(folder / "tokenizer_config.json", required=False)
+    file, config = find_model_file(folder), read_model_json(folder / "tokenizer_config.json", required=False)
     if file and str(config.get("tokenizer_class") or "Llama").startswith(_PLAIN_CLASSES):
         with _reading(file):
             data = file.read_bytes()

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import shutil
 from importlib import resources
 
@@ -162,12 +163,14 @@ def test_a_large_model_is_sharded_and_force_replaces_only_the_model(tiny, output
         quantize(tiny("llama"), output)
     assert len(list(output.glob("model-*-of-*.safetensors"))) > 2
     assert_transformers_agrees(output)
-    (output / "notes.txt").write_text("mine")
+    mine = {"notes.txt", "adapter_model.safetensors", "search.index.json"}
+    for name in mine:
+        (output / name).write_text("mine")
     assert "--force" in quantize(tiny("llama"), output, "--quantization", "int8", code=2).err
     assert settings_of(output)["format"] == "float-quantized"
     quantize(tiny("llama"), output, "--quantization", "int8", "--force")
     assert settings_of(output)["format"] == "pack-quantized"
-    assert {file.name for file in output.iterdir()} == {"notes.txt", *(file.name for file in tiny("llama").iterdir())}
+    assert {file.name for file in output.iterdir()} == {*mine, *(file.name for file in tiny("llama").iterdir())}
 
 
 @pytest.mark.parametrize(("failure", "code"), [(OSError(errno.ENOSPC, "No space left"), 1), (KeyboardInterrupt(), 130)])
@@ -207,6 +210,18 @@ def test_sources_that_cannot_be_quantized_there(tiny, output, tmp_path):
     assert "already quantized" in quantize(output, tmp_path / "again", code=2).err
     assert "holds the source" in quantize(output, output, "--force", code=2).err
     assert "quantized as it loads" in quantize(tiny("gpt2"), tmp_path / "again", code=2).err
+
+
+def test_force_spares_every_part_of_the_source_and_another_programs_config(tiny, tmp_path):
+    meta = save_meta_layout(tiny("llama"), tmp_path / "download" / "7b", 1)
+    (meta / "tokenizer.model").rename(meta.with_name("tokenizer.model"))
+    real, links, project = shutil.copytree(tiny("llama"), tmp_path / "real"), tmp_path / "links", tmp_path / "project"
+    shutil.copytree(real, links, copy_function=os.symlink)
+    project.mkdir()
+    (project / "config.json").write_text('{"port": 80}')
+    assert "holds the source" in quantize(meta, meta.parent, "--force", code=2).err
+    assert "holds the source" in quantize(links, real, "--force", code=2).err
+    assert "is not a model's" in quantize(real, project, "--force", code=2).err
 
 
 @pytest.mark.slow

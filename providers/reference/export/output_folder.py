@@ -10,13 +10,16 @@ from pathlib import Path
 import psutil
 
 from llama_wizard import hub
+from llama_wizard.checkpoint.containers import CONFIG_FILE, INDEX_FILE, WHOLE_FILE
 from llama_wizard.checkpoint.quantization import SIDE_FILES
 from llama_wizard.errors import BadInputError, MachineError, UserError, describe_os_error
+from llama_wizard.files import read_model_json
 from llama_wizard.units import format_bytes
 
 # Left beside the new files, these would be read as part of the model.
 _MODEL_FILES = (
-    *("*.safetensors", "pytorch_model*.bin", "*.index.json", "config.json"),
+    *(WHOLE_FILE, "model-*-of-*.safetensors", INDEX_FILE, CONFIG_FILE),
+    *("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
     *(*SIDE_FILES, *hub.TEXT_FILES, *hub.OLDER_TOKENIZER_FILES),
 )
 
@@ -25,7 +28,15 @@ def _is_empty(folder: Path) -> bool:
     return all(entry.match(".*.partial") for entry in folder.iterdir())
 
 
+def _has_another_programs_config(folder: Path) -> bool:
+    try:
+        return (folder / CONFIG_FILE).exists() and "model_type" not in read_model_json(folder / CONFIG_FILE)
+    except BadInputError:
+        return True
+
+
 def check_output(output: Path, force: bool, sources: list[Path]) -> None:
+    """`sources` are the folders that the source's files lie in."""
     if any(output == source.resolve() for source in sources):
         raise BadInputError(f"{output} holds the source itself.", "Choose another --output.")
     try:
@@ -34,6 +45,11 @@ def check_output(output: Path, force: bool, sources: list[Path]) -> None:
         if output.exists() and not (force or _is_empty(output)):
             raise BadInputError(
                 f"{output} is not empty.", "Choose another --output, or add --force to replace its model."
+            )
+        if _has_another_programs_config(output):
+            raise BadInputError(
+                f"{output / CONFIG_FILE} is not a model's, and would be overwritten.",
+                "Choose another --output, or move that file.",
             )
     except OSError as error:
         raise BadInputError(f"Can't use {output}: {describe_os_error(error)}.", "Choose another --output.") from error

@@ -18,7 +18,7 @@ from llama_wizard.providers.reference.export.writer import Writer
 from llama_wizard.providers.reference.formats.opened import Checkpoint
 from llama_wizard.providers.reference.kernels.choose import choose_device
 from llama_wizard.providers.reference.startup import loading_threads
-from llama_wizard.providers.reference.tokenizer import load_tokenizer
+from llama_wizard.providers.reference.tokenizer import find_model_file, load_tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,13 +47,19 @@ def _samples(checkpoint: Checkpoint, text: str, reporter: Reporter) -> list[list
     return calibration.samples_of(tokens, opening, checkpoint.spec.context)
 
 
+def _source_folders(checkpoint: Checkpoint) -> list[Path]:
+    """Meta's files may lie in original/ or beside the folder, and any file may be a link to elsewhere."""
+    files = [*checkpoint.files, *checkpoint.folder.iterdir(), *filter(None, [find_model_file(checkpoint.folder)])]
+    return [place.parent for file in files if file.exists() for place in (file, file.resolve())]
+
+
 def write_quantized(config: ReferenceConfig, recipe: Recipe, output: Path, force: bool, reporter: Reporter) -> Written:
     check_output(output, force, [Path(name) for name in (config.model, config.adapter) if name])
     folder = fetch_checked(config, reporter)
-    check_output(output, force, [folder])
     settings = engine_settings(config, folder)
     load_tokenizer(folder)  # a bad one fails before the long work
     checkpoint = Checkpoint(config.model, folder, settings.adapter, settings.trust_remote_code)
+    check_output(output, force, _source_folders(checkpoint))
     selection = select_layers(checkpoint, recipe, settings, reporter.warn)
     samples = [] if recipe.calibration is None else _samples(checkpoint, recipe.calibration, reporter)
     writer, peaks = Writer(checkpoint, recipe, selection), calibration.Peaks()
