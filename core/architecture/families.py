@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from llama_wizard.architecture.rotary import read_rope, rope_section
+from llama_wizard.architecture.rotary import read_context, read_rope, rope_section
 from llama_wizard.architecture.spec import Activation, ModelSpec, Rope, TensorNames
 from llama_wizard.checkpoint.values import Values
 
@@ -43,7 +43,7 @@ def _sizes(config: Values, *, groups_heads: bool = True) -> dict[str, Any]:
         "heads": heads,
         "kv_heads": kv_heads,
         "head_dim": config.count("head_dim", hidden // heads) if groups_heads else hidden // heads,
-        "context": config.count("max_position_embeddings", 2048),
+        "context": read_context(config),
         "tied_head": config.flag("tie_word_embeddings", False),
     }
 

@@ -11,6 +11,24 @@ def rope_section(config: Values) -> Values:
     return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 
 
+def read_context(config: Values) -> int:
+    """The longest text that the model is made for, which max_position_embeddings does not always say."""
+    context, rope = config.count("max_position_embeddings", 2048), rope_section(config)
+    if (chunks := config.section("dual_chunk_attention_config")).written:
+        # Qwen2.5-1M. We lack that attention, which is the usual one up to this length.
+        return min(context, chunks.count("original_max_position_embeddings"))
+    kind, original = _kind(rope), "original_max_position_embeddings"
+    if kind == "linear":  # Vicuna's 16k models
+        return max(context, config.count("max_sequence_length", context))
+    if kind == "yarn" and rope.get("factor") and rope.get(original):  # as Qwen has its users switch it on
+        return max(context, int(rope.count(original) * rope.number("factor")))
+    return context
+
+
+def _kind(rope: Values) -> str:
+    return rope.text("rope_type", rope.text("type", "default"))
+
+
 def _yarn(rope: Values, dimensions: int, theta: float, original: int, factor: float) -> Rope:
     def index_that_turns(times: float) -> float:
         return dimensions * math.log(original / (times * 2 * math.pi)) / (2 * math.log(theta))
@@ -47,7 +65,7 @@ def read_rope(config: Values, rope: Values, head_dim: int, theta: float, fractio
         )
     theta, context = rope.number("rope_theta", theta), config.count("max_position_embeddings", 2048)
     original = config.count("original_max_position_embeddings", rope.count("original_max_position_embeddings", context))
-    kind = rope.text("rope_type", rope.text("type", "default"))
+    kind = _kind(rope)
     if kind in ("default", "dynamic"):  # "dynamic" changes only lengths past the context, which we never run
         return Rope(dimensions, theta)
     if kind == "linear":

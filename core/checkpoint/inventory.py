@@ -10,7 +10,13 @@ from llama_wizard import memory
 from llama_wizard.architecture import ModelSpec, spec_from
 from llama_wizard.checkpoint.claims import Claims
 from llama_wizard.checkpoint.containers import read_config
-from llama_wizard.checkpoint.matrices import StoredMatrix, claim_matrix, is_stored, require_declared_groups
+from llama_wizard.checkpoint.matrices import (
+    StoredMatrix,
+    claim_matrix,
+    is_stored,
+    require_declared_groups,
+    with_divided_input,
+)
 from llama_wizard.checkpoint.quantization import QuantizationConfig, read_quantization
 from llama_wizard.checkpoint.stored import FLOAT_FORMATS, TYPES, StoredTensor, stored_format
 from llama_wizard.schemes import DEFAULT_INT8, FloatFormat, Format, Scheme
@@ -88,7 +94,9 @@ def _claim_layer(claims: Claims, prefix: str, spec: ModelSpec, config: Quantizat
         matrices(names.qkv, [queries, keys, keys], hidden, spec.qkv_bias),
         matrices((names.attention_output,), [hidden], queries, spec.attention_output_bias)[0],
         matrices(names.up, [inner] * (1 + spec.gated), hidden, spec.mlp_bias),
-        matrices((names.down,), [hidden], inner, spec.mlp_bias)[0],
+        with_divided_input(
+            claims, matrices((names.down,), [hidden], inner, spec.mlp_bias)[0], f"{prefix}.mlp.act.scales"
+        ),
         claim_attention_scales(claims, f"{prefix}.{names.attention}", spec),
     )
 

@@ -8,7 +8,7 @@ from llama_wizard.checkpoint.claims import CHECK_CONFIG, Claims
 from llama_wizard.checkpoint.quantization import INTEGER_BITS, QuantizationConfig
 from llama_wizard.checkpoint.stored import FLOAT_FORMATS, TYPES, StoredTensor
 from llama_wizard.memory import ceil_div
-from llama_wizard.schemes import BLOCK_SIZE, GROUP_SIZES, SMALLEST_GROUP, Format, Scheme
+from llama_wizard.schemes import BLOCK_SIZE, DEFAULT_INT8, GROUP_SIZES, SMALLEST_GROUP, Format, Scheme
 
 Packing = Literal["plain", "bytes", "uncompressed", "words", "gptq", "awq"]
 
@@ -36,6 +36,7 @@ class StoredMatrix:
     shape: StoredTensor | None = None
     input_scale: StoredTensor | None = None
     bias: StoredTensor | None = None
+    divided: tuple[StoredTensor, Scheme] | None = None  # a divisor for each column, and the stored codes' own scheme
 
 
 def _span(size: int, count: int, config: QuantizationConfig) -> int | None:
@@ -154,6 +155,13 @@ def _with_compressed_tensors_extras(claims: Claims, matrix: StoredMatrix) -> Sto
         zeros = claims.take(name, matrix.scales.shape, TYPES if matrix.scheme.is_fp8 else ("I8",))
     groups = claims.take_if_there(f"{matrix.name}.weight_g_idx", (matrix.columns,), _INDICES)
     return replace(_with_zeros(matrix, zeros, symmetric=matrix.scheme.is_fp8), groups=groups)
+
+
+def with_divided_input(claims: Claims, matrix: StoredMatrix, name: str) -> StoredMatrix:
+    """AWQ divides an ungated activation by a vector. That is folded into the weights, which then need 8 bits."""
+    if matrix.packing != "awq" or name not in claims:
+        return matrix
+    return replace(matrix, scheme=DEFAULT_INT8, divided=(claims.take(name, (matrix.columns,)), matrix.scheme))
 
 
 def require_declared_groups(matrices: list[StoredMatrix], config: QuantizationConfig) -> None:

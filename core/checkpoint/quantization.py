@@ -60,6 +60,8 @@ def _compressed_tensors(settings: Values) -> QuantizationConfig:
         raise _unsupported(settings, "transform_config")
     if settings.section("sparsity_config").get("format", "dense") != "dense":
         raise _unsupported(settings, "sparsity_config")
+    if str(settings.get("format")).startswith(("marlin", "nvfp4", "mxfp4")):
+        raise _unsupported(settings, "format")
     groups = settings.section("config_groups")
     # A group may be a preset's name and its targets, or quantize attention and have no weights.
     spelled_out = [groups.section(name) for name in groups.written if isinstance(groups.get(name), dict)]
@@ -116,8 +118,9 @@ def _gptq(settings: Values) -> QuantizationConfig:
 
 
 def _awq(settings: Values) -> QuantizationConfig:
-    if settings.text("version", "gemm").lower() != "gemm":
-        raise _unsupported(settings, "version")
+    key = "version" if settings.get("version") else "format"
+    if settings.text(key, "gemm").lower() != "gemm":
+        raise _unsupported(settings, key)
     return _integers(settings, symmetric=False, zeros_less_one=False)
 
 

@@ -68,6 +68,6 @@ class Values:
             raise self.refuse(key, "an object there")
         return Values(value, self.source, self.filename)
 
-    def over(self, **defaults: Any) -> "Values":
+    def over(self, /, **defaults: Any) -> "Values":
         """Fills in the keys that are left out. A null that is written stays."""
         return Values(defaults | self.written, self.source, self.filename)

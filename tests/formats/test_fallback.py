@@ -166,6 +166,13 @@ def test_a_repositorys_code_does_not_run_unasked(with_own_code, tmp_path):
     assert not (tmp_path / "mark").exists()
 
 
+def test_a_config_does_not_choose_the_attention_kernel(tiny, tmp_path):
+    folder = shutil.copytree(tiny("gpt2"), tmp_path / "model")
+    edit_json(folder / "config.json", attn_implementation="flash_attention_2")
+    logits = logits_of(load_foreign(folder, FP32).forward, TOKENS)
+    assert mean_kl(transformers_logits(tiny("gpt2"), TOKENS), logits) < 1e-6
+
+
 @pytest.mark.slow
 def test_a_repositorys_code_runs_when_trusted(with_own_code, tmp_path):
     edit_json(with_own_code / "config.json", model_type="own")

@@ -43,6 +43,11 @@ def test_a_merged_adapter_matches_peft(tiny, tmp_path, family, settings):
     assert mean_kl(expected, ours(tiny(family), None)) > 0.01
 
 
+def test_an_alpha_pattern_may_be_anchored_at_the_models_root(tiny, tmp_path):
+    expected = adapted(tiny("llama"), tmp_path / "adapter", alpha_pattern={"^model.layers.0.self_attn.v_proj": 90})
+    torch.testing.assert_close(ours(tiny("llama"), tmp_path / "adapter"), expected, atol=2e-4, rtol=1e-4)
+
+
 def test_an_adapter_fits_metas_layout_too(tiny, tmp_path):
     expected = adapted(tiny("llama"), tmp_path / "adapter")
     folder = save_meta_layout(tiny("llama"), tmp_path / "meta", 2)

@@ -53,6 +53,22 @@ def test_configs(tiny, family):
     assert_reads_or_refuses(lambda generator: rotary_tables(spec_from(damaged(config, generator), "tiny").rope, 2))
 
 
+@pytest.mark.parametrize(
+    ("settings", "context"),
+    [
+        ({"rope_scaling": {"type": "linear", "factor": 4.0}, "max_sequence_length": 16384}, 16384),
+        ({"rope_scaling": {"type": "linear", "factor": 4.0}}, 4096),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}}, 16384),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}}, 4096),
+        ({"dual_chunk_attention_config": {"chunk_size": 1024, "original_max_position_embeddings": 1024}}, 1024),
+        ({"model_type": "gpt2", "self": 1}, 4096),
+    ],
+)
+def test_the_context_is_what_the_model_is_made_for(tiny, settings, context):
+    config = json.loads((tiny("qwen2") / "config.json").read_text())
+    assert spec_from(config | {"max_position_embeddings": 4096} | settings, "tiny").context == context
+
+
 def test_metas_params():
     params = {"dim": 64, "n_layers": 2, "n_heads": 4, "vocab_size": -1, "ffn_dim_multiplier": 1.3, "rope_theta": 1e4}
     assert_reads_or_refuses(lambda generator: spec_from(config_from_params(damaged(params, generator), "meta"), "meta"))

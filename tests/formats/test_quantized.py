@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from llama_wizard.checkpoint import read_headers
 from llama_wizard.checkpoint.inventory import take_inventory
@@ -262,6 +262,8 @@ def test_settings_in_a_file_of_their_own(tiny, tmp_path, filename, settings):
         ({**GPTQ, "bits": 1}, "bits 1"),
         ({**GPTQ, "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "awq", "version": "GEMV"}, "GEMV"),
+        ({"quant_method": "awq", "format": "gemv"}, "gemv"),
+        (compressed_tensors({"type": "int", "num_bits": 4}, format="marlin-24"), "marlin-24"),
         (compressed_tensors({"type": "float", "num_bits": 4}), "float4"),
         (compressed_tensors(FLOAT, transform_config={"config_groups": {"u": {}}}), "transform_config"),
         (compressed_tensors(FLOAT, sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config"),
@@ -270,6 +272,21 @@ def test_settings_in_a_file_of_their_own(tiny, tmp_path, filename, settings):
 def test_a_quantization_that_we_do_not_read_is_refused_from_the_config(tmp_path, settings, cause):
     with pytest.raises(BadInputError, match=f"{cause}.*does not read"):
         read_quantization({"quantization_config": settings}, tmp_path, "acme/model")
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "gptj"])
+def test_awqs_scaled_activation(tiny, tmp_path, family):
+    folder, tokens = tmp_path / "awq", random_tokens(40)
+    reference = export(tiny(family), folder, awq(), {"quant_method": "awq", "bits": 4, "group_size": 32})
+    unscaled = transformers_logits(reference, tokens)
+    stored, plain = (load_file(each / "model.safetensors") for each in (folder, reference))
+    for name in [name for name in plain if name.endswith(("4h_to_h.weight", "fc_out.weight"))]:
+        divisors = torch.linspace(0.4, 2, plain[name].shape[1])
+        stored[f"{name.partition('.mlp.')[0]}.mlp.act.scales"], plain[name] = divisors, plain[name] / divisors
+    for place, tensors in ((folder, stored), (reference, plain)):
+        save_file({name: each.clone() for name, each in tensors.items()}, place / "model.safetensors", {"format": "pt"})
+    expected = transformers_logits(reference, tokens)
+    assert mean_kl(expected, logits_of(load(folder, None).forward, tokens)) < 1e-3 < mean_kl(expected, unscaled) / 10
 
 
 def shared(pattern):

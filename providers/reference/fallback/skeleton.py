@@ -64,6 +64,9 @@ def build_skeleton(name: str, folder: Path, trust_remote_code: bool) -> Any:
         for part in (config, config.get_text_config()):
             for key in ("quantization_config", "compression_config"):  # we read those weights ourselves
                 vars(part).pop(key, None)
+        # A config may name a kernel that is not installed, or one on the Hub, which would be fetched and run.
+        config._attn_implementation = "eager" if config._attn_implementation == "eager" else None
+        config._experts_implementation = None
         with torch.device("meta"):
             return auto_model.from_config(config, trust_remote_code=trust_remote_code)
 

@@ -14,6 +14,7 @@ from llama_wizard.checkpoint.stored import FLOAT_FORMATS, StoredTensor
 from llama_wizard.errors import BadInputError
 from llama_wizard.providers.reference.formats.sources import open_files, require_finite
 
+_PEFT_PREFIX = "base_model.model."
 _WRONG_BASE = "Check that the adapter was trained on this model."
 # How a tensor's name ends: the parameter of its module that it changes, and its part in that.
 _ROLES = {
@@ -42,7 +43,7 @@ class Adapter:
         names = {spelling(name): name for name in shapes}
         changes: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
         for tensor in self._source.tensors.values():
-            name, role = tensor.name.removeprefix("base_model.model."), "whole"
+            name, role = tensor.name.removeprefix(_PEFT_PREFIX), "whole"
             if ending := next((ending for ending in _ROLES if name.endswith(f".{ending}")), None):
                 name, role = name.removesuffix(ending) + _ROLES[ending][0], _ROLES[ending][1]
             if spelling(name) not in names or tensor.dtype not in FLOAT_FORMATS:
@@ -76,7 +77,8 @@ class Adapter:
                 raise tensor.refuse(fault, _WRONG_BASE)
 
     def _strength(self, down: StoredTensor) -> float:
-        module, alphas = down.name.rpartition(".lora_")[0], self._config.section("alpha_pattern")
+        module = down.name.removeprefix(_PEFT_PREFIX).rpartition(".lora_")[0]
+        alphas = self._config.section("alpha_pattern")
         try:
             pattern = next((key for key in alphas.written if re.fullmatch(rf"(.*\.)?({key})", module)), None)
         except re.error as error:

@@ -1,6 +1,7 @@
 """Reads each way of storing quantized weights into the one internal form."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from llama_wizard.checkpoint.quantization import QuantizationConfig
 from llama_wizard.checkpoint.stored import StoredTensor
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.formats.sources import Source, require_finite
-from llama_wizard.providers.reference.quantize import Matrix, encode, encode_fp8, peak_of
+from llama_wizard.providers.reference.quantize import Matrix, encode, encode_fp8, peak_of, quantize
 
 _NOT_FINITE = {"F8_E4M3": 0x7F, "F8_E5M2": 0x7C}  # magnitudes from this code up
 
@@ -130,6 +131,13 @@ def read_column_order(source: Source, stored: StoredMatrix) -> Tensor | None:
 
 
 def read_matrix(source: Source, stored: StoredMatrix, config: QuantizationConfig) -> Matrix:
+    if stored.divided:
+        divisors, scheme = stored.divided
+        weight = read_matrix(source, replace(stored, scheme=scheme, divided=None), config).dequantize()
+        values = require_finite(source.read(divisors), divisors).float()
+        if values.min() <= 0:
+            raise divisors.refuse(f"holds {float(values.min()):g}, and a scale must be positive")
+        return quantize(weight / values, stored.scheme)
     scheme, order = stored.scheme, read_column_order(source, stored)
     codes, zeros = _READERS[stored.packing](source, stored, config)
     group = scheme.columns_per_scale(stored.columns)
