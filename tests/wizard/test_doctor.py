@@ -3,7 +3,13 @@ import sys
 
 import pytest
 
+from llama_wizard import hardware
+from llama_wizard.hardware import Gpu
+from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.kernels.cpu import library
+from llama_wizard.providers.reference.planner.machines import Machine
+from llama_wizard.providers.reference.planner.plan import Planner
+from llama_wizard.wizard.doctor.model import _measure_memory
 from support.cli import llama, spawn
 from support.fake_hub import unreachable_hub
 from support.models import SMOL, edit_json
@@ -60,6 +66,14 @@ def test_every_gpu_check_is_printed(tools, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     printed = [" ".join(line.split()) for line in llama("doctor", code=3).out.splitlines()]
     assert {"ok cuda:0 attention: error 1e-3", "fail cuda:1 matmul: [red]NaN"} <= set(printed)
+
+
+def test_of_two_equal_cards_the_one_in_use_is_measured(monkeypatch):
+    before, after = ([Gpu("NVIDIA L4", (8, 9), free * 2**30) for free in cards] for cards in ((20, 20), (20, 17)))
+    planner = Planner(Machine(None, 2**36, 8, "avx2", tuple(before)))
+    plan = planner.plan(ReferenceConfig(model=SMOL, device="cuda:1"))
+    monkeypatch.setattr(hardware, "gpus", lambda: after)
+    assert _measure_memory(None, plan) == 3 * 2**30
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="The peak is not read there.")

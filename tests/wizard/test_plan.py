@@ -85,6 +85,20 @@ def test_cards_are_read_as_people_write_them(written, cards, gibibytes):
     assert (len(gpus), gpus[0].total_bytes // GIB) == (cards, gibibytes)
 
 
+def test_a_card_is_found_by_its_own_name_and_by_its_size():
+    for key in card_names():
+        gpus = read_hardware(key).gpus
+        assert read_hardware(gpus[0].name).gpus == gpus
+    assert [bandwidth_of(read_hardware(f"a100:{size}gb").gpus[0]) for size in (40, 80)] == [1555e9, 1935e9]
+
+
+def test_a_full_disk_still_offers_a_smaller_model_that_is_on_it(smol_folder, monkeypatch):
+    monkeypatch.setattr(hardware, "available_memory", lambda: 64 * GIB)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, 2**20))
+    [alternative] = plan("llama3.1:405b", "--device", "cpu", code=3)["alternatives"]
+    assert plan("llama3.1:405b", "--device", "cpu", *alternative["flags"])["disk"]["download_bytes"] == 0
+
+
 def test_any_text_is_hardware_or_is_refused_with_the_choices():
     assert read_hardware("CPU:1.5GiB").free_memory == 1.5 * GIB
     rng, parts = random.Random(0), ["cpu", "t4", "x", "4", "0", ":", "gb", ".", "-", "9" * 30, "٤", " ", "\0"]

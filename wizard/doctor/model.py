@@ -47,8 +47,9 @@ def _measure_memory(provider: Provider, plan: Plan) -> int | None:
             return None
         ranks = psutil.Process(pid).children() if plan.config.tensor_parallel_size > 1 else []
         return sum(_peak_resident_bytes(each) or 0 for each in (pid, *(rank.pid for rank in ranks))) or None
+    index = next(at for at, gpu in enumerate(plan.machine.gpus) if gpu is plan.gpu)  # two idle cards compare equal
     # torch keeps what it has once taken, so what has gone from the card is the peak.
-    return plan.gpu.free_bytes - hardware.gpus()[plan.machine.gpus.index(plan.gpu)].free_bytes
+    return plan.gpu.free_bytes - hardware.gpus()[index].free_bytes
 
 
 def _read_prompts(provider: Provider, plan: Plan, count: int, length: int) -> float:

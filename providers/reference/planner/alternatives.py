@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from llama_wizard.errors import UserError
-from llama_wizard.model_names import CatalogueEntry, catalogue, catalogue_entry
+from llama_wizard.model_names import CatalogueEntry, catalogue
 from llama_wizard.providers.coercion import coerce
 from llama_wizard.providers.reference.config import DEFAULT_CONTEXT, ReferenceConfig
 from llama_wizard.providers.reference.parallel.shares import possible_sizes
@@ -43,9 +43,8 @@ class _Search:
     def fitting(self, changes: Changes | None) -> Alternative | None:
         if not changes:
             return None
-        entry = catalogue_entry(str(changes.get("model")))
         try:
-            plan = self._planner.plan(self._config(changes), from_catalogue(entry) if entry else None)
+            plan = self._planner.plan(self._config(changes))
         except UserError:  # a combination that the engine refuses is no alternative
             return None
         return Alternative(changes, plan) if plan.fits_within(_SHARE) else None

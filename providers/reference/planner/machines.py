@@ -100,7 +100,8 @@ def read_hardware(written: str) -> Machine:
     size = int(float(amount) * _UNITS[unit]) if amount and unit else None
     if kind == "cpu" and size and not count:
         return Machine(written.strip(), size, _TYPICAL_CORES, _TYPICAL_KERNEL)
-    card = next((card for key, card in _cards().items() if _spelling(key) == kind), None)
+    cards = {_spelling(name): card for key, card in _cards().items() for name in (card["name"], key)}
+    card = cards.get(f"{kind}{amount}{unit}b") or cards.get(kind or "")  # the 40 GB A100 is also a slower card
     if card is None or size == 0:
         raise BadInputError(
             f"{written!r} is not hardware that can be planned for.",
