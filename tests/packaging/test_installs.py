@@ -1,7 +1,6 @@
 """Installs outside the checkout. Each builds from a copy, since building in place would break an editable install."""
 
 import shutil
-import site
 import subprocess
 import sys
 import sysconfig
@@ -42,7 +41,7 @@ def pip_install(folder, *arguments, **variables):
     python = prefix / "bin" / "python"
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(prefix)}))
     # Python reads no .pth file inside a folder added this way, so our editable install stays out.
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    (packages / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("site-packages")))
     options = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--ignore-installed")
     call(python, "-m", "pip", "install", *options, *arguments, cwd=folder, **variables)
     return prefix, python, packages
