@@ -7,8 +7,9 @@ from typing import cast
 from llama_wizard.errors import OptionError
 from llama_wizard.generation import Json, Message, Request, Sampling, Tool
 
-_OLLAMA_CHAT = frozenset({"logprobs", "tools", "response_format", "reasoning_effort"})  # not in its text completions
-_EVERYWHERE = _OLLAMA_CHAT | {
+_CHAT = frozenset({"tools", "response_format", "reasoning_effort"})  # not in OpenAI's text completions
+_EVERYWHERE = _CHAT | {
+    "logprobs",
     "temperature",
     "top_p",
     "presence_penalty",
@@ -26,12 +27,16 @@ _VLLM = _OPENAI | _LLAMA_CPP | {"repetition_penalty", "min_tokens", "stop_token_
 class Dialect:
     name: str
     options: frozenset[str] | None  # None for all. "prompt" stands for a prompt of token ids.
+    only_in_chat: frozenset[str] = _CHAT
 
 
 OURS = Dialect("llama-wizard", None)
-OLLAMA = Dialect("Ollama", _EVERYWHERE)
+OLLAMA = Dialect("Ollama", _EVERYWHERE, _CHAT | {"logprobs"})
 OTHER = Dialect("this remote server", _OPENAI)
-BY_OWNER = {"vllm": Dialect("vLLM", _VLLM), "llamacpp": Dialect("llama-server", _LLAMA_CPP)}
+BY_OWNER = {
+    "vllm": Dialect("vLLM", _VLLM, _CHAT - {"response_format"}),
+    "llamacpp": Dialect("llama-server", _LLAMA_CPP),
+}
 
 
 def _given(values: Json) -> Json:
@@ -82,7 +87,7 @@ def write_request(request: Request, model: str, dialect: Dialect) -> tuple[str, 
     is_chat = bool(prompt) and isinstance(prompt[0], Message)
     is_tokens = not is_chat and not isinstance(prompt, str)
     for option in [*options, *(["prompt"] if is_tokens else [])]:
-        only_in_chat = dialect is OLLAMA and not is_chat and option in _OLLAMA_CHAT
+        only_in_chat = not is_chat and option in dialect.only_in_chat
         if dialect.options is not None and (option not in dialect.options or only_in_chat):
             what = "a prompt of token ids" if option == "prompt" else option
             raise OptionError(option, f"We can't count on {dialect.name} to honour {what}.", "Leave it out.")

@@ -49,6 +49,8 @@ class Call:
         self._endpoint = endpoint
         self._headers = {"Content-Type": "application/json"}
         if endpoint.api_key:
+            if not (endpoint.api_key.isascii() and endpoint.api_key.isprintable()):  # http.client would quote it
+                raise BadInputError("The API key can't go into a header.", "Set it to one line of ASCII text.")
             self._headers["Authorization"] = f"Bearer {endpoint.api_key}"
         self._socket: socket.socket | None = None
         self.cancelled = threading.Event()
@@ -67,10 +69,14 @@ class Call:
         port, address = parts.port or kind.default_port, getproxies().get(parts.scheme)
         if not address or is_loopback(host) or proxy_bypass(host):
             return kind(host, port, timeout=CONNECT_SECONDS), parts.path
-        proxy = urlsplit(address if "://" in address else f"http://{address}")
+        try:
+            proxy = urlsplit(address if "://" in address else f"http://{address}")
+            connection = kind(proxy.hostname or "", proxy.port or 80, timeout=CONNECT_SECONDS)
+        except (ValueError, http.client.InvalidURL):  # whose text can be part of the password
+            fix = "Write it as http://HOST:PORT, and percent-encode any password."
+            raise BadInputError(f"{parts.scheme}_proxy is not an address.", fix) from None
         login = base64.b64encode(unquote(f"{proxy.username}:{proxy.password or ''}").encode()).decode()
         proxy_headers = {"Proxy-Authorization": f"Basic {login}"} if proxy.username else {}
-        connection = kind(proxy.hostname or "", proxy.port or 80, timeout=CONNECT_SECONDS)
         if parts.scheme == "https":
             connection.set_tunnel(host, port, proxy_headers)
             return connection, parts.path

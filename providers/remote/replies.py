@@ -1,7 +1,6 @@
 """A stream of OpenAI's events, read back into chunks."""
 
 import uuid
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from llama_wizard.errors import UserError
@@ -46,7 +45,8 @@ def _usage(counts: Json) -> Usage:
 
 def read_chunks(events: Iterable[Json]) -> Iterator[Chunk]:
     """The last chunk waits for the stream's end, since usage comes after the finish reason."""
-    calls: dict[object, dict[str, str]] = defaultdict(lambda: {"id": "", "name": "", "arguments": ""})
+    calls: list[dict[str, str]] = []
+    latest: dict[object, dict[str, str]] = {}  # by index
     reason, usage, cumulative = None, None, None
     for event in events:
         usage = _usage(event["usage"]) if event.get("usage") else usage
@@ -55,8 +55,15 @@ def read_chunks(events: Iterable[Json]) -> Iterator[Chunk]:
             reason = choice.get("finish_reason") or reason
             cumulative = choice.get("cumulative_logprob", cumulative)
             for piece in delta.get("tool_calls") or ():
-                call, function = calls[piece.get("index", piece.get("id"))], piece.get("function") or {}
-                call["id"] = piece.get("id") or call["id"] or f"call_{uuid.uuid4().hex[:24]}"
+                index, function = piece.get("index", piece.get("id")), piece.get("function") or {}
+                call = latest.get(index)
+                # Some servers give every call the index 0.
+                if not call or (
+                    call["name"] and function.get("name") and piece.get("id") not in (None, "", call["id"])
+                ):
+                    call = latest[index] = {"id": f"call_{uuid.uuid4().hex[:24]}", "name": "", "arguments": ""}
+                    calls.append(call)
+                call["id"] = piece.get("id") or call["id"]
                 call["name"] = function.get("name") or call["name"]
                 call["arguments"] += function.get("arguments") or ""
             chunk = Chunk(
@@ -70,5 +77,5 @@ def read_chunks(events: Iterable[Json]) -> Iterator[Chunk]:
         raise UserError("The server's answer broke off.", "See that server's log.")
     if reason not in _FINISH_REASONS:
         raise UserError(f"The server ended its answer early: {reason}.")
-    tool_calls = tuple(ToolCall(**call) for call in calls.values())
+    tool_calls = tuple(ToolCall(**call) for call in calls)
     yield Chunk("", (), _FINISH_REASONS[reason], usage, tool_calls=tool_calls, cumulative_logprob=cumulative)

@@ -12,6 +12,7 @@ from llama_wizard.providers.protocol import generate
 from llama_wizard.providers.registry import start_provider
 from llama_wizard.providers.remote import bodies
 from llama_wizard.providers.remote.config import RemoteConfig
+from llama_wizard.providers.remote.connection import Call, Endpoint
 from llama_wizard.providers.remote.replies import read_chunks
 from support.cli import llama
 from support.upstream import MODEL, Upstream, delta
@@ -200,3 +201,30 @@ def test_an_address_is_normalised_or_refused(written, url):
         with pytest.raises(BadInputError, match="base_url") as caught:
             from_answers(answers)
         assert "hush" not in str(caught.value)
+
+
+def test_calls_that_share_an_index_stay_apart():
+    calls = (ToolCall("a", "look", '{"at": 1}'), ToolCall("b", "look", '{"at": 2}'))
+    pieces = [{"index": 0, "id": c.id, "function": {"name": c.name, "arguments": c.arguments}} for c in calls]
+    [last] = read_chunks([delta(tool_calls=pieces), delta("tool_calls")])
+    assert last.tool_calls == calls
+
+
+@pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: dialect.name)
+def test_a_text_completion_is_held_to_its_schema_or_refused(dialect):
+    request = Request("Hi", Sampling(max_tokens=4), json_schema={"type": "object"})
+    if dialect.name in ("llama-wizard", "vLLM"):
+        assert bodies.write_request(request, "m", dialect)[1]["response_format"] == {"type": "json_object"}
+    else:
+        with pytest.raises(OptionError, match="response_format"):
+            bodies.write_request(request, "m", dialect)
+
+
+def test_a_malformed_key_or_proxy_is_refused_without_being_quoted(upstream, monkeypatch):
+    with pytest.raises(BadInputError, match="one line of ASCII") as key:
+        Call(Endpoint(upstream.url, "hush\nhush")).get(f"{upstream.url}/models")
+    monkeypatch.setenv("http_proxy", "http://me:hush/hush@proxy.invalid:3128")
+    monkeypatch.setenv("no_proxy", "")
+    with pytest.raises(BadInputError, match="http_proxy is not an address") as proxy:
+        start_provider(RemoteConfig(model=MODEL, base_url="http://models.invalid/v1"))
+    assert "hush" not in f"{key.value} {proxy.value}"
