@@ -9,6 +9,7 @@ from llama_wizard.providers.coercion import Fault, keyword
 REFERENCE = re.compile(r"\$\{env\.(?P<name>[A-Za-z_][A-Za-z0-9_]*)(?:(?P<form>:=|:\+|:|\+)(?P<text>[^{}]*))?\}")
 _SECRET_NAME = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
 _SECRET_KEY = "api_key"
+_LOGIN = re.compile(r"://[^/\s]+@")
 
 
 def value_of(name: str) -> str:
@@ -38,6 +39,13 @@ def substitute(text: str) -> str | None:
     return str(expand(filled)) if filled.startswith("~/") else filled
 
 
+def _refuse_logins(text: str) -> None:
+    """A proxy's or an index's address often holds a password."""
+    for match in REFERENCE.finditer(text):
+        if match["form"] not in ("+", ":+") and _LOGIN.search(value_of(match["name"])):
+            raise ValueError(f"{match['name']} holds a login, which would be saved as text. Give an address with none.")
+
+
 def substitute_all(data: object, faults: list[Fault], location: tuple[str, ...] = ()) -> object:
     """A value that can't be filled in is left out, and added to `faults`."""
     if isinstance(data, dict):
@@ -48,8 +56,11 @@ def substitute_all(data: object, faults: list[Fault], location: tuple[str, ...] 
     if isinstance(data, list):
         items = (substitute_all(item, faults, (*location, str(index))) for index, item in enumerate(data))
         return [item for item in items if item is not None]
+    if not isinstance(data, str):
+        return data
     try:
-        return substitute(data) if isinstance(data, str) else data
+        _refuse_logins(data)
+        return substitute(data)
     except ValueError as error:
         faults.append(Fault(location, str(error)))
         return None

@@ -58,6 +58,15 @@ def test_secrets_stay_references(monkeypatch, home):
     assert "MY_TOKEN looks like a secret" in error and "hush" not in error
 
 
+def test_an_address_with_a_login_is_not_filled_in(monkeypatch):
+    rest = "environment:\n  type: docker\n  build_args: --build-arg proxy=${env.MY_PROXY}"
+    monkeypatch.setenv("MY_PROXY", "http://proxy.example:3128")
+    assert validate(["model: a/b"], rest=rest).json()["environment"]["build_args"][1].endswith(":3128")
+    monkeypatch.setenv("MY_PROXY", "http://me:hush@proxy.example:3128")
+    error = validate(["model: a/b"], rest=rest, code=2).err
+    assert "MY_PROXY holds a login" in error and "hush" not in error
+
+
 def test_a_bare_reference_inside_braces_gets_its_fix():
     assert "in quotes" in validate(["model: a/b"], rest="server: {api_key: ${env.KEY}}", code=2).err
 
