@@ -3,6 +3,7 @@
 import hashlib
 import io
 import platform
+import re
 import shutil
 import sys
 import tarfile
@@ -73,7 +74,10 @@ def write_bundle(output: Path, distribution: Distribution, wheels: Path, progres
             folder = files.snapshot()
             models[files.field] = _Model(name=files.name, commit=folder.name, revision=files.revision)
         for path in model_files.files_in(folder):
-            paths[f"models/{files.field}/{path.relative_to(folder).as_posix()}"] = path
+            inner = path.relative_to(folder).as_posix()
+            if not re.fullmatch(rf"{_PART}(/{_PART})*", inner):
+                raise BadInputError(f"A bundle can't hold {path}.", "Remove it, or give it a name with no : or \\.")
+            paths[f"models/{files.field}/{inner}"] = path
     total, done = sum(path.stat().st_size for path in paths.values()), 0
     require_disk(output.parent, total, "Free some space, or choose another `--output`.")
     described = {}

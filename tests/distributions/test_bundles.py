@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import tarfile
 
 import pytest
@@ -10,6 +11,7 @@ from huggingface_hub import constants
 from llama_wizard import hub
 from llama_wizard.distributions import builds, bundles, store
 from llama_wizard.distributions.answers import from_answers
+from llama_wizard.errors import BadInputError
 from support.cli import llama
 
 COMMIT = "a" * 40
@@ -100,3 +102,10 @@ def test_a_damaged_bundle_leaves_nothing(tmp_path, tiny_llama, home, change, cod
         bundle.write_bytes(bundle.read_bytes()[:100_000])
     assert message in llama("install", bundle, code=code).err
     assert [path for path in home.rglob("*") if path.is_file() and path.parent.name != "locks"] == []
+
+
+def test_a_file_that_a_bundle_cannot_hold_is_named(tmp_path, tiny_llama):
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    (model / "config.json:Zone.Identifier").touch()  # as Windows leaves in WSL
+    with pytest.raises(BadInputError, match=r"can't hold .*Zone\.Identifier"):
+        write(tmp_path, model=model.as_posix())
