@@ -35,6 +35,8 @@ _READY = re.compile(r"Serving .* at http\S+/v1")
 Job = dict[str, Any]  # "tied", and either "serve" or the options of "bench"
 
 _PASSED_ON = ("CUDA_VISIBLE_DEVICES", "LLAMA_WIZARD_CPU_KERNEL", "LLAMA_WIZARD_DEBUG")
+# We read a log line by line, so FORCE_COLOR must not wrap or colour it.
+_PLAIN_OUTPUT = {"TTY_COMPATIBLE": "0", "TTY_INTERACTIVE": "0", "FORCE_COLOR": ""}
 _POLL_SECONDS = 0.05
 _LINES_SHOWN = 12
 
@@ -59,7 +61,7 @@ class Invocation:
             stdin=subprocess.PIPE if is_tied else subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env={**os.environ, **self.variables},
+            env={**os.environ, **self.variables, **(_PLAIN_OUTPUT if output else {})},
             start_new_session=True,  # Ctrl-C in a chat stops only the answer
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0) if output else 0,
         )

@@ -9,7 +9,7 @@ from llama_wizard import hub
 from llama_wizard.distributions import builds, product, servers, store
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.errors import UserError
-from llama_wizard.files import read_record, write_record
+from llama_wizard.files import read_record, replacing, write_record
 from llama_wizard.providers.protocol import Provider
 from llama_wizard.providers.registry import start_provider
 from llama_wizard.providers.remote.connection import Endpoint
@@ -45,6 +45,23 @@ def save(distribution: Distribution) -> None:
         output.say(f"{verb} {store.save(distribution)}")
     if servers.find(name):
         output.warn(f"{name} goes on with its earlier settings until `llama stop {name}` and `llama start {name}`.")
+
+
+@contextmanager
+def keeping_what_worked(name: str) -> Iterator[None]:
+    """If an install fails, the saved file comes back, provided that it had generated a token."""
+    path, proven = store.path_of(name), None
+    with suppress(UserError):
+        if read_record(path.with_name(store.PROOF)).get("distribution") == store.load(name).model_dump(mode="json"):
+            proven = path.read_bytes()
+    try:
+        yield
+    except BaseException:
+        if proven and proven != path.read_bytes():
+            with replacing(path) as file:
+                file.write(proven)
+            output.say(f"{name} keeps its previous settings.")
+        raise
 
 
 def build(distribution: Distribution) -> bool:

@@ -58,6 +58,7 @@ def test_a_second_install_does_nothing_and_a_failed_one_leaves_the_first(file, u
     monkeypatch.setenv("UV_FAULT", "skip")  # every step passes, and yet it can't generate
     assert "No module named 'llama_wizard'" in llama("install", file, *CHANGE, code=1).err
     assert folders() == [first.id]
+    llama("install", file, *CHANGE, "--no-download")
     answer = llama("run", "demo", "Hi")
     assert answer.out == "Paris\n" and "built for other settings" in answer.err
 
@@ -66,6 +67,15 @@ def test_a_second_install_does_nothing_and_a_failed_one_leaves_the_first(file, u
     assert "holds another llama-wizard" in llama("show", "demo").err
     llama("rm", "demo", "--yes")
     assert not store.folder_of("demo").exists()
+
+
+@pytest.mark.parametrize(("change", "code"), [(CHANGE, 1), (("--model", "absent"), 2)])
+def test_a_failed_install_puts_back_the_file_that_worked(file, upstream, monkeypatch, change, code):
+    upstream.is_ollama = True  # which has no model by another name
+    llama("install", file, "--environment", "current")
+    monkeypatch.setenv("UV_FAULT", "fail")
+    assert "previous settings" in llama("install", file, "--environment", "current", *change, code=code).err
+    assert llama("run", "demo", "Hi").out == "Paris\n"
 
 
 def test_an_environment_is_never_built_unasked(file):
@@ -94,7 +104,7 @@ def test_a_killed_build_leaves_the_previous_one_working(file, blow):
     if blow == signal.SIGKILL:
         tool.kill()
     assert llama("run", "demo", "Hi").out == "Paris\n" and builds.current("demo") == first
-    llama("install", "demo")
+    llama("install", file, *CHANGE)
     assert folders() == [builds.current("demo").id] != [first.id]
 
 

@@ -92,3 +92,22 @@ def test_rm_stops_a_foreground_server_and_keeps_what_is_not_ours(demo, tmp_path)
 @pytest.mark.parametrize("command", ["start", "stop", "logs", "show"])
 def test_no_name_reaches_outside_the_store(demo, command):
     assert "No distribution is called" in llama(command, "../distributions/demo", code=2).err
+
+
+def test_a_start_reads_its_log_where_colour_is_forced(demo, upstream, monkeypatch):
+    for variable, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "30"}.items():
+        monkeypatch.setenv(variable, value)
+    upstream.cards = []
+    assert "has no model" in llama("start", "demo", code=2).err
+    assert (store.folder_of("demo") / "server.log").read_text().startswith(f"Error: {upstream.url} has no model")
+
+
+def test_rm_of_a_link_leaves_all_that_it_leads_to(demo):
+    build = store.folder_of("demo") / "builds" / "0123456789ab"
+    build.mkdir(parents=True)
+    store.folder_of("alias").symlink_to(store.folder_of("demo"))
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as server:
+        ours = servers.Server.of_this_process(store.load("demo"), 0)
+        servers.record("demo", replace(ours, pid=server.pid, birth=servers.birth_of(server.pid)))
+        llama("rm", "alias", "--yes")
+        assert server.poll() is None and build.exists() and store.names() == ["demo"]

@@ -127,13 +127,15 @@ def remove(name: Name, yes: Yes = False) -> None:
     from llama_wizard.wizard.unfinished import discard_unfinished
 
     store.require(name)
-    question = f"Stop and remove {name}?" if servers.find(name) else f"Remove {name}?"
+    is_link = store.folder_of(name).is_symlink()  # its server and builds are another folder's
+    question = f"Stop and remove {name}?" if not is_link and servers.find(name) else f"Remove {name}?"
     if not yes and not make_prompter().confirm(question, default=False):
         output.say(f"Kept {name}.")
         return
     with building.locked(name):
-        serving.stop(name)
-        builds.remove_all(name)
+        if not is_link:
+            serving.stop(name)
+            builds.remove_all(name)
         store.remove(name)
     if store.folder_of(name).exists():
         output.say(f"Kept the files in {store.folder_of(name)} that are not ours.")

@@ -58,7 +58,7 @@ def install(
         is_offline = bundle and distribution.environment.type == "venv"
         building.print_plan(distribution, builds.wheelhouse_for(distribution) if is_offline else None)
         return
-    with building.locked(distribution.name):
+    with building.locked(distribution.name), installing.keeping_what_worked(distribution.name):
         if bundle:
             with output.TerminalReporter() as reporter:
                 bundle.unpack(distribution, reporter.progress)
