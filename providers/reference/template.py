@@ -74,7 +74,7 @@ def _with_results_in_order(messages: Sequence[Message], one_call_a_turn: bool) -
             turns[-1][1].append(message)
         else:
             turns.append((message, []))
-    ordered = []
+    ordered: list[Message] = []
     for message, results in turns:
         calls = message.tool_calls
         places = {call.id: place for place, call in enumerate(calls)}
