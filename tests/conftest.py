@@ -1,5 +1,8 @@
 import os
 
+# Test files run side by side, and torch's idle threads would spin on the cores that the others need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 
