@@ -83,6 +83,13 @@ def test_a_question_that_can_never_fit_or_that_fails_costs_no_history(chat):
     assert "The prompt has 30 tokens" in seen.err and "The engine stopped" in seen.err
 
 
+@pytest.mark.parametrize("switch", ["/clear", "/load other"])
+def test_another_chat_does_not_replace_a_saved_one_unasked(chat, tmp_path, switch):
+    file = tmp_path / "kept.json"
+    seen = chat("/save other", "a", f"/save {file}", switch, "b", f"/save {file}")
+    assert "Repeat the command" in seen.err and json.loads(file.read_text())["turns"][0]["question"] == "a"
+
+
 def test_undo_and_retry(chat):
     seen = chat("/undo", "/retry", "a", "b", "/retry", "/undo", "c")
     assert seen.prompts == [["a"], ["a", "A", "b"], ["a", "A", "b"], ["a", "A", "c"]]

@@ -79,6 +79,7 @@ def test_a_block_taller_than_the_screen_is_written_once():
         ("a\x1b[2Jb\x1b]0;title\x07\x9b1m", r"a\x1b[2Jb\x1b]0;title\x07\x9b1m"),
         ("[bold red]x[/bold red] [/oops] :smile:", "[bold red]x[/bold red] [/oops] :smile:"),
         ("<div>kept</div> &#13; &#27;[1m", "<div>kept</div> &#13; &#27;[1m"),
+        ("<http://x/%1b]0;title%1b%5c> <a%1b@b.c>", "<http://x/%1b]0;title%1b%5c> <a%1b@b.c>"),
         ("[1]: https://example.org", "[1]: https://example.org"),
         ("```\n\x1b[31m[red]\n```", "```\n\\x1b[31m[red]\n```"),
     ],
@@ -86,3 +87,20 @@ def test_a_block_taller_than_the_screen_is_written_once():
 def test_escape_codes_and_markup_are_shown_as_text(written, seen):
     text, screen = shown(written)
     assert text == seen and screen.title == ""
+
+
+@pytest.mark.parametrize(
+    ("written", "seen"),
+    [
+        ("2*3*4, x**2 + y**2, (a+b)*(c+d)*2 and __init__", "2*3*4, x**2 + y**2, (a+b)*(c+d)*2 and __init__"),
+        ("*a* **f(x)** _b_ 这是**重要**的", "a f(x) b 这是重要的"),
+        ("| a |\n|---|\n| `x | y` |", "| a |\n|---|\n| x | y |"),
+        ("```plaintext\nx\n```", "```plaintext\nx\n```"),
+    ],
+)
+def test_markdown_changes_no_meaning(written, seen):
+    assert shown(written)[0] == seen
+
+
+def test_a_table_whose_rows_fit_is_drawn_as_one():
+    assert "|" not in shown(["| a | b |\n|---|---|\n| 1 | 2 |\n3 | 4\n| 5 |"])[0]

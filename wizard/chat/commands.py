@@ -109,6 +109,7 @@ class Session:
 
     def clear(self, _: str) -> None:
         self.chat.start_from([])
+        self._may_replace.clear()  # those files hold another chat now
         _note("Cleared.")
 
     def _require_turn(self, verb: str) -> None:
@@ -144,7 +145,7 @@ class Session:
         found, chat = saved.load(name), self.chat
         chat.sampling, chat.system = with_settings(Sampling(), found.settings), found.system
         chat.start_from(found.turns)
-        self._may_replace.add(saved.path_of(name))
+        self._may_replace = {saved.path_of(name)}
         for turn in found.turns[-_TURNS_SHOWN_ON_LOADING:]:
             self._replay(turn)
         other = f" {found.model} wrote the answers." if found.model != chat.provider.info.model else ""

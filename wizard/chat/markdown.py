@@ -1,10 +1,13 @@
 """Markdown that is drawn while it is still being written."""
 
+import re
 import time
 from collections.abc import Iterator
 from typing import ClassVar
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_block.table import escapedSplit
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.markdown import CodeBlock, Heading, Markdown, MarkdownElement
@@ -15,21 +18,36 @@ from rich.theme import Theme
 
 from llama_wizard.wizard.output import printable
 
-# Each disabled rule would hide some of what the model wrote, and an entity could spell a control character.
-_PARSER = (
-    MarkdownIt("commonmark", {"html": False})
-    .enable(["table", "strikethrough"])
-    .disable(["entity", "image", "reference"])
-)
+_OPERATOR = re.compile(r"(?<=[A-Za-z0-9])\*+(?=[A-Za-z0-9(])|(?<=\))\*+(?=[0-9(])|__[a-z0-9_]+__")
 _THEME = Theme({"markdown.code": "bold cyan", "markdown.code_block": "none"})
 _DRAWING_SHARE = 0.05  # of the time: the model needs the rest
+
+
+def _keep_operator(state: StateInline, silent: bool) -> bool:
+    """As emphasis, 2*3*4 would read 234, and __init__ would read init."""
+    if not (match := _OPERATOR.match(state.src, state.pos, state.posMax)):
+        return False
+    if not silent:
+        state.pending += match[0]
+    state.pos = match.end()
+    return True
+
+
+def _parser() -> MarkdownIt:
+    # Each disabled rule would hide some of what the model wrote, or could spell a control character: &#27;, <x:%1b>.
+    parser = MarkdownIt("commonmark", {"html": False}).disable(["autolink", "entity", "image", "reference"])
+    parser.inline.ruler.before("emphasis", "operator", _keep_operator)
+    return parser.enable("strikethrough")
+
+
+_PARSER, _TABLELESS_PARSER = _parser().enable("table"), _parser()
 
 
 class _Code(CodeBlock):
     """No frame, indent or background, so that it can be copied."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        yield Text("```" + self.lexer_name.removesuffix("text"), "dim")
+        yield Text("```" + ("" if self.lexer_name == "text" else self.lexer_name), "dim")
         code = str(self.text).rstrip()
         yield Syntax(code, self.lexer_name, theme="ansi_dark", background_color="default", word_wrap=True)
         yield Text("```", "dim")
@@ -57,11 +75,25 @@ class _Block(Markdown):
                 child.type = "hardbreak"
 
 
+def _loses_cells(tokens: list[Token], lines: list[str]) -> bool:
+    """Whether a table has a row that is wider than its heading, as a | in code makes it. The rest would be dropped."""
+    columns = 0
+    for token in tokens:
+        columns = 0 if token.type == "table_open" else columns + (token.type == "th_open")
+        if token.type == "tr_open" and token.map and columns:
+            cells = escapedSplit(lines[token.map[0]].lstrip("> ").strip().removeprefix("|"))
+            if any(cell.strip() for cell in cells[columns:]):
+                return True
+    return False
+
+
 def _blocks(source: str) -> Iterator[_Block]:
-    tokens = []
+    tokens, lines = [], source.split("\n")
     for token in _PARSER.parse(source):
         tokens.append(token)
         if token.level == 0 and token.nesting <= 0:
+            if (span := tokens[0].map) and _loses_cells(tokens, lines):
+                tokens = _TABLELESS_PARSER.parse("\n".join(lines[slice(*span)]))
             yield _Block(tokens)
             tokens = []
 
