@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from llama_wizard import hub
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.errors import MachineError
-from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.engines import engine_here
 from llama_wizard.providers.reference.planner.alternatives import Alternative, find_alternatives
 from llama_wizard.providers.reference.planner.machines import this_machine
 from llama_wizard.providers.reference.planner.plan import Plan, Planner, hub_cache
@@ -58,11 +58,11 @@ def refusal(plan: Plan, alternatives: list[Alternative], can_force: bool = True)
 
 def require_fit(distribution: Distribution, force: bool) -> None:
     """Passes a model that runs elsewhere, and one whose sizes can't be fetched yet."""
-    if not isinstance(distribution.provider, ReferenceConfig):
+    if not (config := engine_here(distribution.provider)):
         return
     planner = planner_for(distribution)
     try:
-        plan = planner.plan(distribution.provider)
+        plan = planner.plan(config)
     except hub.ModelUnreachableError as error:
         output.warn(f"Whether it fits is not known yet. {error.problem}")
         return

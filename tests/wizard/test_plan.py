@@ -8,7 +8,8 @@ import pytest
 
 from llama_wizard import hardware
 from llama_wizard.architecture import read_spec, spec_from
-from llama_wizard.errors import BadInputError
+from llama_wizard.distributions.answers import from_answers
+from llama_wizard.errors import BadInputError, MachineError
 from llama_wizard.hardware import Gpu
 from llama_wizard.model_names import catalogue, catalogue_entry
 from llama_wizard.providers.coercion import coerce
@@ -18,6 +19,8 @@ from llama_wizard.providers.reference.planner.alternatives import find_alternati
 from llama_wizard.providers.reference.planner.facts import from_catalogue
 from llama_wizard.providers.reference.planner.machines import bandwidth_of, card_names, read_hardware
 from llama_wizard.providers.reference.planner.plan import Planner
+from llama_wizard.wizard import fit
+from llama_wizard.wizard.doctor import model as doctor
 from support.cli import lines, llama, spawn
 from support.fake_hub import unreachable_hub
 from support.models import PYTHIA, SMOL, save_tiny_model
@@ -245,6 +248,17 @@ def test_setup_and_install_refuse_what_does_not_fit_unless_forced(tiny_llama, tm
     (file := tmp_path / "big.json").write_text(llama("show", "big", "--json").out)
     assert "does not fit" in llama("install", file, code=3).err
     assert "The model generates" in llama("install", file, "--force").err
+
+
+@pytest.mark.parametrize("answers", [{"provider": "vllm"}, {"provider": "ray", "address": "auto"}])
+def test_this_machines_plan_does_not_refuse_a_model_that_runs_elsewhere(answers, monkeypatch):
+    monkeypatch.setattr(hardware, "available_memory", lambda: GIB)
+    model = {"model": "llama3.1:405b"}
+    elsewhere = from_answers(model | answers)
+    fit.require_fit(elsewhere, force=False)
+    assert doctor._plan(elsewhere) is None
+    with pytest.raises(MachineError, match="does not fit"):
+        fit.require_fit(from_answers(model | {"provider": "ray"}), force=False)
 
 
 def test_a_remote_model_has_no_plan():

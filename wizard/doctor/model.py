@@ -87,7 +87,7 @@ def _judge_memory(predicted: int, measured: int | None, is_full: bool) -> Findin
 
 
 def _plan(distribution: Distribution) -> Plan | None:
-    if not isinstance(distribution.provider, ReferenceConfig):
+    if type(distribution.provider) is not ReferenceConfig:  # ray and vllm hold the model in other processes
         return None
     planner = fit.planner_for(distribution)
     plan = planner.plan(distribution.provider)
