@@ -4,12 +4,16 @@ import logging
 import os
 import secrets
 import signal
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
+
+import psutil
 
 from llama_wizard import hardware
 from llama_wizard.errors import MachineError, UserError
@@ -20,6 +24,15 @@ LOGS = "Ray's logs, in /tmp/ray unless RAY_TMPDIR is set, say why."
 
 _OBJECT_STORE_BYTES = 2**27  # only requests pass through it, and by default it takes 30% of the memory
 _CLUSTER_THREADS = 4
+# psutil signals no process that has merely taken over one of these ids.
+_REAPER = """
+import contextlib, psutil, sys
+family = [psutil.Process(pid) for pid in map(int, sys.argv[1:]) if psutil.pid_exists(pid)]
+sys.stdin.read()
+for process in family:
+    with contextlib.suppress(psutil.Error):
+        process.kill()
+"""
 _EVERYWHERE = {"RAY_USAGE_STATS_ENABLED": "0"}
 
 
@@ -63,13 +76,20 @@ def _init(ray: Any, address: str, problem: str, fix: str, **options: object) -> 
         raise UserError(f"{problem}: {cause}", fix) from error
 
 
+def _start_reaper(others: set[psutil.Process]) -> "subprocess.Popen[bytes]":
+    """Ends Ray's agents when its input closes. If we are killed, they would go on for over a minute."""
+    children = set(psutil.Process().children()) - others
+    agents = [str(agent.pid) for child in children if child.name() == "raylet" for agent in child.children()]
+    command = [sys.executable, "-P", "-c", _REAPER, *agents]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
+
+
 @contextmanager
 def private_cluster(cpus: int) -> Iterator[str]:
     """Yields its address. Whoever reaches Ray can run code, so it stays on loopback and takes a token."""
     variables = _EVERYWHERE | {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for loopback, on every system
         "RAY_worker_niceness": "0",  # at Ray's 15, any other busy program starves the replicas
-        "RAY_gcs_rpc_server_reconnect_timeout_s": "10",  # how long its agents outlive a server that is killed
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
     }
@@ -77,12 +97,14 @@ def private_cluster(cpus: int) -> Iterator[str]:
         os.environ.update(variables)  # for good: Ray keeps the first token that a process reads
         ray = _import_ray()
         cleanup.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        others, last = set(psutil.Process().children()), cleanup.enter_context(ExitStack())
         cleanup.callback(ray.shutdown)
         # Without the dashboard, that server only runs the usage module. Even with reporting off, the module asks
         # the metadata addresses of three clouds where it is, and no option stops it.
         with mock.patch("ray._private.node.Node.start_api_server", lambda node, **_: setattr(node, "_webui_url", "")):
             options = {"num_cpus": cpus, "include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
             _init(ray, "local", "Ray did not start", LOGS, **options)
+        last.enter_context(_start_reaper(others))
         yield ray.get_runtime_context().gcs_address
 
 

@@ -34,6 +34,7 @@ def _explained(error: Exception) -> Exception:
 class RayProvider:
     def __init__(self, config: RayConfig, reporter: Reporter) -> None:
         config.download(reporter)
+        reporter.progress("Starting the replicas", 0, None)
         with ExitStack() as cleanup:
             cleanup.enter_context(
                 joined_cluster(config.address) if config.address else private_cluster(config.most_replicas)

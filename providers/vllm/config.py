@@ -160,7 +160,7 @@ class VllmConfig(ReferenceConfig):
 
     def check_installed(self) -> None:
         if not find_program():
-            fix = f"Use `--environment venv`, which installs vLLM {VLLM_VERSION} with the torch that it needs."
+            fix = f"Use `--environment venv`, which installs vLLM {VLLM_VERSION}, or `--provider reference`."
             raise MachineError("The vllm provider needs the `vllm` program, which is not installed here.", fix)
 
     def loads_as_stored(self, folder: Path) -> bool:

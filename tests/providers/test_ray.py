@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import openai
 import psutil
@@ -150,17 +151,12 @@ def test_two_replicas_share_a_load_and_survive_a_kill(tmp_path, smol_folder, ray
         assert server.request("/health")[0] == 200
         assert outcome(open_streams(client, 1, 4)[0]) == "length"
 
-        (newcomer,) = wait_until(lambda: set(replicas_under(pid)) - {survivor})
-        wait_until(lambda: any(".weights" in each.path for each in newcomer.memory_maps()) and is_idle([newcomer]))
-
-        def newcomer_answers():
-            streams = open_streams(client, 2, 4000)
-            is_busy = not is_idle([newcomer])
-            for stream in streams:
-                stream.close()
-            return is_busy
-
-        wait_until(newcomer_answers)
+        # Once it is back, it alone can answer while the other loads.
+        logs = Path(ray_folder, "ray/session_latest/logs/serve")
+        wait_until(lambda: next(logs.glob("controller*")).read_text().count("started successfully") == 3)
+        survivor.kill()
+        wait_until_gone([survivor.pid])
+        assert outcome(open_streams(client, 1, 4)[0]) == "length"
         family = [process.pid for process in family_of(pid)]
         server.process.terminate()
         assert server.process.wait(90) == 0
