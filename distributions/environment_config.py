@@ -38,6 +38,9 @@ def _requirement(text: str) -> str:
         raise ValueError("Give a name and a version. Where packages come from belongs in pip's own settings.")
     if canonicalize_name(requirement.name) == "llama-wizard":
         raise ValueError("The environment always gets the running llama-wizard. Remove this.")
+    # The build is added to the version, which must therefore be one release.
+    if canonicalize_name(requirement.name) == "torch" and not re.fullmatch(r"==[0-9.]+", str(requirement.specifier)):
+        raise ValueError("Give one release, such as torch==2.12.0. The `torch` setting chooses its build.")
     return str(requirement)
 
 

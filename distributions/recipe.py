@@ -100,7 +100,9 @@ class Recipe:
         pins = dict(self.locked or running)
         for requirement in map(Requirement, self.environment.packages):
             name = canonicalize_name(requirement.name)
-            if exact := [part.version for part in requirement.specifier if part.operator == "=="]:
+            if exact := [
+                part.version for part in requirement.specifier if part.operator == "==" and "*" not in part.version
+            ]:
                 pins[name] = exact[0]
             elif name in pins and pins[name] not in requirement.specifier:
                 del pins[name]

@@ -18,10 +18,14 @@ Command = Sequence[str | Path]
 
 _LINES_SHOWN = 12
 # A login or a conda token inside an address.
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s@]+(?=@)|(?<=/t/)[\w-]{16,}")
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=/t/)[\w-]{16,}")
 # These would send packages somewhere else, or make those of another Python look installed.
 _FOREIGN_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_PYTHON")
 _OWN_VARIABLES = {"PYTHONNOUSERSITE": "1", "PIP_USER": "0", "PIP_REQUIRE_VIRTUALENV": "0", "PYTHONUNBUFFERED": "1"}
+
+
+def _shown(command: Command) -> str:
+    return _CREDENTIALS.sub("***", shlex.join(map(str, command)))
 
 
 class Watcher(Protocol):
@@ -39,7 +43,7 @@ class Step:
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # may hold secrets
 
     def shown(self) -> str:
-        return " ||\n  ".join(shlex.join(map(str, command)) for command in self.commands)
+        return " ||\n  ".join(map(_shown, self.commands))
 
 
 def require_disk(folder: Path, needed: int, fix: str = "Free some space, or move LLAMA_WIZARD_HOME.") -> None:
@@ -53,7 +57,7 @@ def require_disk(folder: Path, needed: int, fix: str = "Free some space, or move
 def _run(command: Command, step: Step, log: TextIO, watcher: Watcher) -> list[str] | None:
     """The last lines of its output if it fails."""
     variables = {key: value for key, value in os.environ.items() if key not in _FOREIGN_VARIABLES}
-    log.write(f"$ {shlex.join(map(str, command))}\n")
+    log.write(f"$ {_shown(command)}\n")
     last: deque[str] = deque(maxlen=_LINES_SHOWN)
     try:
         process = subprocess.Popen(

@@ -78,7 +78,7 @@ class Order:
             return [(index, chunk)]
         beams = [chunk, *chunk.runners_up][: self.n]
         if chunk.finish_reason and len(beams) < self.n:
-            raise OptionError("n", f"n is {self.n}, but the search found only {len(beams)} answers.", "Lower n.")
+            raise OptionError("n", f"n is {self.n}, but this provider's beam search gave {len(beams)}.", "Lower n.")
         return list(enumerate(beams, start=index * self.n))
 
     def best(self, answers: list[Chunk]) -> list[Chunk]:

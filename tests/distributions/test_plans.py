@@ -4,6 +4,7 @@ import shlex
 import shutil
 from importlib import metadata
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import yaml
@@ -14,6 +15,7 @@ from llama_wizard.distributions.answers import from_answers, with_answers
 from llama_wizard.distributions.builders.pip_settings import PipSettings
 from llama_wizard.distributions.environments import unavailable_reason
 from llama_wizard.distributions.recipe import Recipe
+from llama_wizard.distributions.steps import Step, run_steps
 from llama_wizard.errors import BadInputError, MachineError
 from support.cli import llama
 from support.distributions import remote_file, write_file
@@ -79,6 +81,7 @@ def test_torch_follows_the_card_and_its_driver(cards, monkeypatch, capability, c
         ({"type": "venv", "base_image": "x"}, "Unknown key"),
         ({"type": "venv", "python": "3.9"}, "3.11 or newer"),
         ({"type": "venv", "packages": ["Llama_Wizard"]}, "running llama-wizard"),
+        *(({"type": "venv", "packages": [f"torch{v}"]}, "one release") for v in ("<2.12", "==2.*", "==2.12.0+cu126")),
         ({"type": "venv", "packages": ["--index-url=x"]}, "not a requirement"),
         ({"type": "conda", "packages": ["a @ https://me:hush@x/a.whl"]}, "pip's own settings"),
         ({"type": "docker", "base_image": "x AS y"}, "not an image's name"),
@@ -192,3 +195,10 @@ def test_a_conda_file_installs_the_sources_beside_it(tmp_path, tiny_llama, outpu
     llama("export", tiny_llama, "--format", "conda", "--output", tmp_path / output)
     *_, packages = yaml.safe_load((tmp_path / file).read_text())["dependencies"]
     assert f"torch=={TORCH}" in packages["pip"] and (tmp_path / "out" / packages["pip"][-1] / "setup.py").exists()
+
+
+def test_a_login_in_an_address_reaches_neither_the_log_nor_the_screen(tmp_path):
+    step = Step("Trying", [["echo", "https://me:p@ss@example.com/simple"]])
+    run_steps([step], tmp_path / "log", mock.Mock())
+    shown = "echo https://***@example.com/simple"
+    assert (step.shown(), (tmp_path / "log").read_text()) == (shown, f"# Trying\n$ {shown}\n{shown[5:]}\n")
