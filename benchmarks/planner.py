@@ -19,6 +19,12 @@ QUANTIZATIONS = ("fp8", "none")
 SIZES = ((512, 1), (2048, 2))
 TOLERANCE = 0.1
 _LLAMA = (sys.executable, "-m", "llama_wizard")
+# A child's peak starts at the size of its parent, so a small process stands between.
+_WITH_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def predicted_and_measured(model: str, quantization: str, length: int, batch: int) -> tuple[int, int]:
@@ -27,13 +33,10 @@ def predicted_and_measured(model: str, quantization: str, length: int, batch: in
     with tempfile.TemporaryDirectory() as home:
         env = {**os.environ, "LLAMA_WIZARD_HOME": home}
         plan = json.loads(subprocess.check_output([*_LLAMA, "plan", *arguments], env=env))
-        command = [*_LLAMA, "doctor", *arguments, "--fill-cache"]
-        with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as doctor:
-            assert doctor.stdout is not None
-            is_full = json.load(doctor.stdout)["kv_cache_full"]
-            _, status, usage = os.wait4(doctor.pid, 0)
-    assert is_full and status == 0
-    return plan["memory"]["total_bytes"], usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        command = [sys.executable, "-c", _WITH_PEAK, *_LLAMA, "doctor", *arguments, "--fill-cache"]
+        *report, peak = subprocess.check_output(command, env=env, stderr=subprocess.DEVNULL, text=True).splitlines()
+    assert json.loads("\n".join(report))["kv_cache_full"]
+    return plan["memory"]["total_bytes"], int(peak) * (1 if sys.platform == "darwin" else 1024)
 
 
 def main() -> int:

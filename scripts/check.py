@@ -16,7 +16,7 @@ checks = [
     ["ruff", "format", "--check", "."],
     ["mypy"],
     ["lint-imports", "--no-logo"],
-    ["pytest", "--numprocesses=2", "--dist=loadfile", *selection, *arguments],
+    ["pytest", "--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder", *selection, *arguments],
 ]
 failed = [name for name, *options in checks if subprocess.call([str(BIN / name), *options], cwd=ROOT)]
 sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
