@@ -4,6 +4,8 @@ import itertools
 import math
 import os
 import platform
+import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -84,6 +86,21 @@ def available_memory() -> int:
             stats = dict(line.split()[:2] for line in _read(group / "memory.stat").splitlines())
             available = min(available, int(limit) - int(stats.get("anon") or stats.get("total_rss") or 0))
     return max(available, 0)
+
+
+def peak_resident_bytes(pid: int) -> int | None:
+    """Known for any process on Linux, and elsewhere only for this one."""
+    if match := re.search(r"VmHWM:\s*(\d+) kB", _read(Path(f"/proc/{pid}/status"))):
+        return int(match[1]) * 1024
+    if pid != os.getpid():
+        return None
+    if sys.platform == "win32":
+        import psutil
+
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def processor_name() -> str:

@@ -1,13 +1,14 @@
 """`llama bench`: speeds as a client sees them, peak memory, and accuracy."""
 
+import os
 import queue
 import statistics
-import sys
 import time
 from dataclasses import asdict
 from importlib import resources
 from typing import Any
 
+from llama_wizard import hardware
 from llama_wizard.distributions import launching
 from llama_wizard.distributions.answers import with_answers
 from llama_wizard.distributions.builds import Build
@@ -49,16 +50,6 @@ class _Stopwatch:
             times.append(at)
         prefill = streams * prompt_tokens / (times[streams - 1] - started)
         return prefill, (len(times) - streams) / max(times[-1] - times[streams - 1], 1e-9)
-
-
-def _peak_resident_bytes() -> int:
-    if sys.platform == "win32":
-        import psutil
-
-        return int(psutil.Process().memory_info().peak_wset)
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _speeds(provider: Provider, tokens: list[int], streams: int, rounds: int) -> dict[str, Any]:
@@ -128,7 +119,7 @@ def run_benchmark(distribution: Distribution, rounds: int, with_quality: bool, a
         report = {"model": config.model, "summary": provider.info.summary}
         measured = report | _speeds(provider, tokens, config.max_batch_size, rounds)
     del provider  # frees the weights before they are loaded again
-    measured |= {"peak_resident_bytes": _peak_resident_bytes(), "quality": None}
+    measured |= {"peak_resident_bytes": hardware.peak_resident_bytes(os.getpid()), "quality": None}
     if with_quality:
         with output.TerminalReporter() as reporter:
             try:

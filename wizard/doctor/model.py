@@ -1,14 +1,9 @@
 """Starts a model, and sets what it takes beside what was planned."""
 
-import os
 import queue
 import random
-import re
-import sys
 import time
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 
@@ -30,23 +25,12 @@ _QUICK_SECONDS = 30
 _TOLERANCE = 0.1
 
 
-def _peak_resident_bytes(pid: int) -> int | None:
-    with suppress(OSError):
-        if match := re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text()):
-            return int(match[1]) * 1024
-    if pid == os.getpid() and sys.platform == "darwin":
-        import resource
-
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return None
-
-
 def _measure_memory(provider: Provider, plan: Plan) -> int | None:
     if plan.gpu is None or plan.gpu.platform == "mps":
         if not (pid := installing.pid_of(provider)):
             return None
         ranks = psutil.Process(pid).children() if plan.config.tensor_parallel_size > 1 else []
-        return sum(_peak_resident_bytes(each) or 0 for each in (pid, *(rank.pid for rank in ranks))) or None
+        return sum(hardware.peak_resident_bytes(each) or 0 for each in (pid, *(rank.pid for rank in ranks))) or None
     index = next(at for at, gpu in enumerate(plan.machine.gpus) if gpu is plan.gpu)  # two idle cards compare equal
     # torch keeps what it has once taken, so what has gone from the card is the peak.
     return plan.gpu.free_bytes - hardware.gpus()[index].free_bytes
