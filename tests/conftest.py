@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Test files run side by side, and torch's idle threads would spin on the cores that the others need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -8,6 +9,9 @@ import torch
 
 from llama_wizard import hub
 from support.models import PYTHIA, SMOL, save_tiny_model
+
+# A job started in the background ignores Ctrl-C, and so would every program that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Triton reads this when it is imported, which transformers may do in any test.
 if not torch.cuda.is_available():
