@@ -4,6 +4,7 @@ A program of its own, since Triton can't compile in a process that has its inter
 """
 
 import json
+import re
 import sys
 import types
 
@@ -38,7 +39,7 @@ def compile_only(kernel, *arguments, **options):
     if compiled.hash not in seen:
         seen.add(compiled.hash)
         code = compiled.asm.get("ptx", "")
-        facts = {"shared": compiled.metadata.shared, "fp8_mma": ".e4m3" in code and "mma" in code}
+        facts = {"shared": compiled.metadata.shared, "fp8_mma": bool(re.search(r"mma\S*\.e4m3", code))}
         print(json.dumps({"kernel": kernel.__name__, "options": options, **facts}, default=str), flush=True)
 
 

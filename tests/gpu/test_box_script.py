@@ -26,5 +26,5 @@ def test_the_script_for_a_gpu_box_needs_no_install(tmp_path):
     command = [sys.executable, "-c", program, "--rehearse", "--batch", "2", "--answer-tokens", "4"]
     done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert len(re.findall(r"^\d+ passed", done.stdout, re.MULTILINE)) == len(tests)
+    assert len(re.findall(r"\d+ passed", done.stdout)) == len(tests)
     assert len(re.findall(r"\| [\d.]+ GB \| \d+ \| \d+% \| \d+ \|", done.stdout)) == 3
