@@ -56,6 +56,7 @@ def load_on(monkeypatch):
     return load_on
 
 
+@pytest.mark.slow
 def test_a_crowd_gets_the_tokens_of_plain_torch(card, load_on, small_model):
     folder = small_model("llama", num_key_value_heads=1)
     requests = [

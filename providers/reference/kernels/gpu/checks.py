@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from llama_wizard.units import counted
+
 KERNEL_VARIABLE = "LLAMA_WIZARD_GPU_KERNEL"
 
 
@@ -50,7 +52,7 @@ class Findings:
                 self._device,
                 kernel,
                 kernel not in self._faults,
-                self._faults.get(kernel) or f"within {max(errors):.2%} in {len(errors)} trials",
+                self._faults.get(kernel) or f"within {max(errors):.2%} in {counted(len(errors), 'trial')}",
             )
             for kernel, errors in self._errors.items()
         ]
