@@ -26,6 +26,7 @@ from support.engine import (
     logits_of,
     mean_kl,
     random_tokens,
+    rounds_inputs,
     transformers_logits,
 )
 from support.exports import awq, compressed_tensors, export, fp8, gptq, int8, packed
@@ -106,7 +107,7 @@ def assert_served_as_stored(source, tmp_path, name):
     for _ in ("packed", "cached"):
         loaded = load(folder, auto=True)
         assert loaded.choice.scheme == FORMATS[name][2]
-        assert mean_kl(expected, logits_of(loaded.forward, TOKENS)) < 1e-4
+        assert mean_kl(expected, logits_of(loaded.forward, TOKENS)) < (5e-4 if rounds_inputs(loaded) else 1e-4)
     inventory = take_inventory(folder, name, read_headers(folder))
     assert inventory.weights_bytes(inventory.main_scheme(FP8, auto=True), loaded.choice.head) == loaded.weights_bytes
 

@@ -24,6 +24,7 @@ from support.engine import (
     mean_kl,
     random_tokens,
     refuse_warning,
+    rounds_inputs,
     run_to_end,
     transformers_logits,
 )
@@ -58,10 +59,6 @@ def split(ranks, folder, scheme, **settings):
 
 def logprobs(loaded):
     return logits_of(loaded.forward, TOKENS, chunk=33).log_softmax(1)
-
-
-def rounds_inputs(loaded):
-    return loaded.choice.backend.kernel_name(loaded.choice.scheme) == "avx512-bf16"
 
 
 def assert_like_one_rank(ranks, folder, scheme, kv_cache_format="fp32", **settings):

@@ -34,6 +34,10 @@ def load(folder, scheme=FP8, limits=LIMITS, warn=refuse_warning, **settings):
     )
 
 
+def rounds_inputs(loaded):
+    return loaded.choice.backend.kernel_name(loaded.choice.scheme) == "avx512-bf16"
+
+
 def random_tokens(count, seed=0):
     generator = random.Random(seed)
     return [generator.randrange(2, 258) for _ in range(count)]
