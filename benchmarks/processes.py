@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from llama_wizard import hardware
+
 REPOSITORY = Path(__file__).resolve().parent.parent
 
 Command = Sequence[str | int | Path]
@@ -80,9 +82,4 @@ def _stop(processes: list[psutil.Process]) -> None:
 
 def peak_resident_bytes(pid: int) -> int:
     """Linux's own high-water marks, which miss no spike as sampling would. They count mapped weights."""
-    total = 0
-    for process in _family(pid):
-        for line in Path(f"/proc/{process.pid}/status").read_text().splitlines():
-            if line.startswith("VmHWM:"):
-                total += int(line.split()[1]) * 1024
-    return total
+    return sum(hardware.peak_resident_bytes(process.pid) or 0 for process in _family(pid))
