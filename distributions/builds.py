@@ -151,7 +151,7 @@ def _delete(folder: Path) -> None:
     if image := Image.of_build(folder):
         image.remove()
         if not any(Image.of_build(other) for other in folder.parent.iterdir() if other != folder):
-            image.engine.ask("volume", "rm", image.volume)
+            image.engine.perform("volume", "rm", image.volume)
     shutil.rmtree(folder)
 
 

@@ -39,6 +39,9 @@ class Engine:
     def ask(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         return tools.ask(*self.command, *arguments)
 
+    def perform(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        return tools.perform(*self.command, *arguments)
+
 
 @dataclass(frozen=True)
 class Image:
@@ -65,7 +68,7 @@ class Image:
     def remove(self) -> None:
         if not shutil.which(self.engine.command[0]):  # the engine has been uninstalled
             return
-        answer = self.engine.ask("rmi", self.tag)
+        answer = self.engine.perform("rmi", self.tag)
         if answer.returncode and not re.search("no such image|image not known", answer.stderr, re.IGNORECASE):
             problem = f"Can't remove the image {self.tag}: {tools.last_line(answer.stderr)}"
             raise UserError(problem, "Start the engine, or stop the containers that use the image.")

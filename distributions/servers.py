@@ -14,7 +14,7 @@ import psutil
 from llama_wizard import hardware
 from llama_wizard.distributions import store
 from llama_wizard.distributions.config import Distribution
-from llama_wizard.distributions.tools import ask, last_line
+from llama_wizard.distributions.tools import ask, last_line, perform
 from llama_wizard.errors import UserError
 from llama_wizard.files import read_record, write_record
 from llama_wizard.providers.remote.connection import Call, Endpoint
@@ -154,7 +154,7 @@ class Server:
     def stop(self) -> None:
         """Answers in progress may finish first."""
         if self.engine and self.container:
-            answer = ask(*self.engine, "stop", "-t", str(_STOP_SECONDS), self.container)
+            answer = perform(*self.engine, "stop", "-t", str(_STOP_SECONDS), self.container)
             if answer.returncode and self._inspect(".State.Running"):
                 raise UserError(f"Can't stop the container {self.container}: {last_line(answer.stderr)}")
             self._wait(0 if answer.returncode else _STOP_SECONDS)  # its client removes it
@@ -168,7 +168,7 @@ class Server:
                     break
                 self._wait(_STOP_SECONDS)
         if self.engine and self.container:
-            ask(*self.engine, "rm", "--force", self.container)
+            perform(*self.engine, "rm", "--force", self.container)
 
 
 def _path(name: str) -> Path:

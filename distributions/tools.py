@@ -1,4 +1,4 @@
-"""The outside programs that builds use: finding them, and asking them short questions."""
+"""The outside programs that builds use: finding them, asking them short questions and giving them work."""
 
 import os
 import re
@@ -37,19 +37,23 @@ def require(kind: str, names: Sequence[str]) -> list[str]:
     raise MachineError(f"This environment needs {either(names)}, which is not on the PATH.", HOW_TO_GET[kind])
 
 
-def ask(*command: str) -> subprocess.CompletedProcess[str]:
-    """Never raises: a program that can't start, or hangs, has failed."""
+def _run(command: Sequence[str], seconds: float | None) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_PATIENCE_SECONDS,
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=seconds
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return subprocess.CompletedProcess(command, 1, "", getattr(error, "strerror", None) or "It did not answer.")
+
+
+def ask(*command: str) -> subprocess.CompletedProcess[str]:
+    """Never raises: a program that can't start, or hangs, has failed."""
+    return _run(command, _PATIENCE_SECONDS)
+
+
+def perform(*command: str) -> subprocess.CompletedProcess[str]:
+    """Like `ask`, with no deadline: an image's gigabytes take minutes on a slow disk, and a kill would leave half."""
+    return _run(command, None)
 
 
 def last_line(text: str) -> str:

@@ -8,7 +8,7 @@ from typing import Protocol
 from llama_wizard.distributions import product
 from llama_wizard.distributions.recipe import Recipe, format_pins, parse_pins
 from llama_wizard.distributions.steps import Step
-from llama_wizard.distributions.tools import ask, last_line
+from llama_wizard.distributions.tools import last_line, perform
 from llama_wizard.errors import UserError
 
 LOCK_FILE = "requirements.lock"
@@ -41,7 +41,7 @@ def lock_text(python: str, platform: str, pins: Mapping[str, str]) -> str:
 
 def lock_step(python: list[str], folder: Path) -> Step:
     def write_lock() -> None:
-        answer = ask(*python, "-I", "-c", _LIST_VERSIONS)
+        answer = perform(*python, "-I", "-c", _LIST_VERSIONS)
         if answer.returncode:
             raise UserError(f"The new environment's Python does not run: {last_line(answer.stderr)}")
         version, platform, packages = json.loads(last_line(answer.stdout))

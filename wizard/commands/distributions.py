@@ -135,6 +135,8 @@ def remove(name: Name, yes: Yes = False) -> None:
     with building.locked(name):
         if not is_link:
             serving.stop(name)
+            if (store.folder_of(name) / store.BUILD_RECORD).exists():
+                output.say(f"Removing the environment of {name}...")
             builds.remove_all(name)
         store.remove(name)
     if store.folder_of(name).exists():
