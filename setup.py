@@ -1,6 +1,9 @@
 """What pyproject.toml can't say: the packages in mapped folders, the C kernels, and the wheel's own build files."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
@@ -10,6 +13,17 @@ KERNELS = Path("providers/reference/kernels/cpu/csrc")
 
 
 class BuildKernels(build_ext):
+    def build_extensions(self) -> None:
+        """Side by side, since each instruction set's file takes many seconds."""
+        compile_in_turn = self.compiler.compile
+
+        def compile_at_once(sources: list[str], **options: Any) -> list[str]:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                return list(pool.map(lambda source: compile_in_turn([source], **options)[0], sources))
+
+        self.compiler.compile = compile_at_once
+        super().build_extensions()
+
     def get_output_mapping(self) -> dict[str, str]:
         """An editable install links these files, and would fail on one that no compiler was there to build."""
         return {link: built for link, built in super().get_output_mapping().items() if Path(built).exists()}

@@ -11,6 +11,7 @@ VENV = ROOT / ".venv"
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 STAMP = VENV / "llama-wizard.stamp"
 SOURCE_FOLDERS = ("core", "distributions", "providers", "server", "templates", "wizard")
+_OTHERS_TESTS = r"site-packages.*[/\\]tests[/\\]"
 
 
 def _fingerprint() -> str:
@@ -55,7 +56,11 @@ def ensure_installed(development: bool) -> None:
     # Only the strict editable mode shows the mapped folders to mypy and import-linter.
     project = ["-e", ".[dev]" if development else ".", "--config-settings", "editable_mode=strict"]
     _run(
-        [str(BIN / "python"), "-m", "pip", "install", "-c", "constraints.txt", *project],
+        [str(BIN / "python"), "-m", "pip", "install", "--no-compile", "-c", "constraints.txt", *project],
         "Check the network and the free disk space, then run this again.",
     )
+    # pip would compile on one core, and include the packages' own tests. A file that fails is one that nothing imports.
+    packages = [*VENV.glob("Lib/site-packages"), *VENV.glob("lib/*/site-packages"), *ROOT.glob("build/__editable__*")]
+    compile_all = [str(BIN / "python"), "-W", "ignore", "-m", "compileall", "-qq", "-j0", "-x", _OTHERS_TESTS]
+    subprocess.run([*compile_all, *map(str, packages)], stdin=subprocess.DEVNULL, stdout=sys.stderr)
     STAMP.write_text(f"{_fingerprint()} {'dev' if development else ''}")

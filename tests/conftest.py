@@ -1,14 +1,20 @@
+import gc
 import os
 import signal
 
 # Test files run side by side, and torch's idle threads would spin on the cores that the others need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# The tests start hundreds of programs, which would each compile the same modules again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import pytest
 import torch
 
 from llama_wizard import hub
 from support.models import PYTHIA, SMOL, save_tiny_model
+
+# As in the product. With torch and transformers loaded, each full collection walks a million objects.
+gc.set_threshold(200_000)
 
 # A job started in the background ignores Ctrl-C, and so would every program that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -14,7 +14,7 @@ from llama_wizard.distributions.tools import ask, locate
 from llama_wizard.files import expand
 
 _PLACES = ("index-url", "extra-index-url", "find-links")
-_PLAIN = ("trusted-host", "proxy", "timeout", "default-timeout", "retries", "no-index")
+_PLAIN = ("trusted-host", "proxy", "timeout", "default-timeout", "retries", "no-index", "compile", "no-compile")
 _SECTIONS = ("global", "install", ":env:")  # the later wins
 
 

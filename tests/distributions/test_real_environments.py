@@ -99,6 +99,7 @@ def podman(tmp_path):
 def test_an_image_from_yaml_to_removal(podman, tmp_path, smol_folder, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_hush")
     monkeypatch.setenv("PIP_TRUSTED_HOST", "hush.invalid")
+    monkeypatch.setenv("PIP_COMPILE", "0")
     limits = ["--network=host", "--ulimit", "nofile=4096:4096", "--ulimit", "nproc=4096:4096"]
     settings = {"engine": "podman", "base_image": "localhost/base", "engine_args": podman[1:], "run_args": limits}
     docker = {"type": "docker", **settings, "build_args": ["--network=host", "--pull-never"]}

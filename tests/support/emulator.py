@@ -20,8 +20,9 @@ def build(folder):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     sources = Path(library.__file__).resolve().parent / "csrc"
     files = [Path(__file__).with_suffix(".c"), *sources.glob("*.c")]
-    flags = ["-O3", "-Wall", "-Werror", "-static", "-pthread", f"-I{sources}"]
-    subprocess.run([COMPILER, *flags, *files, "-lm", "-o", folder / "neon"], check=True)
+    for file in files:  # one at a time, or a compiler cache could not keep them
+        subprocess.run([COMPILER, "-O3", "-Wall", "-Werror", f"-I{sources}", "-c", file], cwd=folder, check=True)
+    subprocess.run([COMPILER, "-static", "-pthread", *folder.glob("*.o"), "-lm", "-o", folder / "neon"], check=True)
     return folder / "neon"
 
 
