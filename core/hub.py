@@ -29,6 +29,8 @@ TEXT_FILES = (
     "chat_template.jinja",
     TOKENIZER_FILE,
 )
+# We read no images, but other programs refuse a model that sees without these, and so one that we quantized.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # Fetched only in place of tokenizer.json.
 OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model")
 _TOKENIZER_FILES = (TOKENIZER_FILE, *OLDER_TOKENIZER_FILES, f"{ORIGINAL}/tokenizer.model")
@@ -176,7 +178,7 @@ def small_files(filenames: Collection[str]) -> list[str]:
     """Of a listing, all that `fetch` takes beside the configs and the weights."""
     older = [*OLDER_TOKENIZER_FILES, *(() if "tokenizer.model" in filenames else _TOKENIZER_FILES[-1:])]
     indexes = [name for name in checkpoint.weight_names(filenames) if name.endswith(".json")]
-    wanted = [*TEXT_FILES, *(() if TOKENIZER_FILE in filenames else older), *indexes]
+    wanted = [*TEXT_FILES, *PROCESSOR_FILES, *(() if TOKENIZER_FILE in filenames else older), *indexes]
     return [name for name in wanted if name in filenames]
 
 

@@ -106,6 +106,10 @@ def _cache_format(
         raise MachineError("torch can't round to FP8 on an Apple GPU.", fix)
     if spec.needs_fp16_keys and format in ("e4m3", "bf16"):
         warn(f"The architecture of {checkpoint.name} loses much accuracy in this KV cache. {fix}")
+    layers = checkpoint.inventory.model.layers if checkpoint.inventory.model else []
+    unscaled = [layer.name for layer in layers if not layer.scales.key]
+    if format == "e4m3" and 0 < len(unscaled) < len(layers):
+        warn(f"{checkpoint.name} has KV scales, but none for {unscaled[0]}, whose FP8 cache may clip. {fix}")
     return format
 
 

@@ -104,6 +104,7 @@ def test_the_text_model_of_a_gemma_3_that_also_sees(tmp_path):
 
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = Gemma3Config(text_config=SIZES | FAMILIES["gemma3_text"], vision_config=vision, mm_tokens_per_image=4)
+    torch.manual_seed(0)
     Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path)
     save_byte_tokenizer(tmp_path)
     assert_matches_transformers(tmp_path)

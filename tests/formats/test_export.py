@@ -15,7 +15,15 @@ from llama_wizard.providers.reference.export import tensor_files, writer
 from llama_wizard.providers.reference.text import ModelText
 from llama_wizard.providers.reference.tokenizer import load_tokenizer
 from support.cli import llama
-from support.engine import load, logits_of, mean_kl, random_tokens, transformers_logits, transformers_model
+from support.engine import (
+    load,
+    logits_of,
+    mean_kl,
+    random_tokens,
+    rounds_inputs,
+    transformers_logits,
+    transformers_model,
+)
 from support.exports import save_meta_layout
 from support.models import FAMILIES, PYTHIA, save_adapter, save_tiny_model
 
@@ -53,10 +61,11 @@ def assert_transformers_agrees(folder):
     from compressed_tensors.quantization import disable_quantization
 
     model, inputs = transformers_model(folder), torch.tensor([TOKENS])
-    ours = logits_of(load(folder, None, kv_cache_format="fp16", warn=lambda message: None).forward, TOKENS)
+    loaded = load(folder, None, kv_cache_format="fp16", warn=lambda message: None)
+    ours = logits_of(loaded.forward, TOKENS)
     assert mean_kl(ours, model(inputs).logits[0]) < 0.05
     model.apply(disable_quantization)
-    assert mean_kl(ours, model(inputs).logits[0]) < 1e-4
+    assert mean_kl(ours, model(inputs).logits[0]) < (5e-4 if rounds_inputs(loaded) else 1e-4)
     return ours
 
 
@@ -136,6 +145,13 @@ def test_skipped_layers_and_metas_recipe(tmp_path, output):
     patterns = ["layers.0", r"re:.*\.2\.", "mlp", "[qk]_proj", "lm_head"]
     names, messages = quantized(*(part for pattern in patterns for part in ("--skip", pattern)))
     assert names == {"1.self_attn.v", "1.self_attn.o"} and "vLLM won't load" in messages
+
+
+def test_the_settings_for_images_go_along(tiny_llama, tmp_path, output):
+    source = shutil.copytree(tiny_llama, tmp_path / "source")
+    (source / "preprocessor_config.json").write_text('{"image_seq_length": 256}')
+    quantize(source, output)
+    assert json.loads((output / "preprocessor_config.json").read_text()) == {"image_seq_length": 256}
 
 
 def test_metas_layout_gains_a_config_a_tokenizer_and_a_template(tmp_path, output):

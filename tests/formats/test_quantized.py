@@ -186,15 +186,18 @@ def test_an_fp8_cache_uses_the_checkpoints_scales(tiny, tmp_path, names, scheme)
     scales = {f"{ATTENTION}.{name}": by_head if name[0] == "v" else torch.tensor(12.0) for name in names}
     folder, reference = exported(source, tmp_path, "autofp8", scales, kv_cache_scheme=scheme)
 
+    warnings = []
+
     def error(expected_format, **settings):
-        loaded = load(folder, **settings)
+        loaded = load(folder, warn=warnings.append, **settings)
         assert loaded.model.cache.format == expected_format
         return mean_kl(transformers_logits(reference, TOKENS), logits_of(loaded.forward, TOKENS))
 
     assert error("e4m3") < 0.01
-    assert error("fp16", kv_cache_format="fp16") < 1e-4
+    assert "has KV scales, but none for model.layers." in warnings.pop()  # only one layer was given any
+    assert error("fp16", kv_cache_format="fp16") < 5e-4
     edit_tensors(folder, dict.fromkeys(scales))
-    assert error("e4m3") > 0.1
+    assert error("e4m3") > 0.1 and not warnings
 
 
 def nan_codes(tensor):

@@ -20,7 +20,7 @@ from llama_wizard.units import format_bytes
 _MODEL_FILES = (
     *(WHOLE_FILE, "model-*-of-*.safetensors", INDEX_FILE, CONFIG_FILE),
     *("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
-    *(*SIDE_FILES, *hub.TEXT_FILES, *hub.OLDER_TOKENIZER_FILES),
+    *(*SIDE_FILES, *hub.TEXT_FILES, *hub.OLDER_TOKENIZER_FILES, *hub.PROCESSOR_FILES),
 )
 
 

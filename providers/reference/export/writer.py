@@ -95,7 +95,7 @@ class Writer:
 
         source = self._checkpoint.folder
         code = [file.name for file in source.glob("*.py")] if "auto_map" in self._config else []
-        for filename in (*hub.TEXT_FILES, *hub.OLDER_TOKENIZER_FILES, *code):
+        for filename in (*hub.TEXT_FILES, *hub.OLDER_TOKENIZER_FILES, *hub.PROCESSOR_FILES, *code):
             if (source / filename).exists():
                 shutil.copyfile(source / filename, folder / filename)
             elif filename == hub.TOKENIZER_FILE:
