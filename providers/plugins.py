@@ -6,7 +6,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_origin
+
+from pydantic import Secret, SecretBytes, SecretStr
 
 from llama_wizard.errors import UserError
 from llama_wizard.providers.coercion import keyword
@@ -76,6 +78,12 @@ def load_entry(name: str) -> ProviderEntry:
     return entry
 
 
+def _is_secret(annotation: object) -> bool:
+    return annotation in (Secret, SecretBytes, SecretStr) or any(
+        map(_is_secret, filter(None, (get_origin(annotation), *get_args(annotation))))
+    )
+
+
 def load_config_type(name: str) -> type[ProviderConfig]:
     entry = load_entry(name)
     found = _loaded(name, lambda: pkgutil.resolve_name(entry.config))
@@ -85,6 +93,8 @@ def load_config_type(name: str) -> type[ProviderConfig]:
         raise _broken(name, f"the `type` of {entry.config} must default to {name!r}.")
     if unknown := [field for field in (*entry.questions, *entry.model_fields) if field not in found.model_fields]:
         raise _broken(name, f"{entry.config} has no field {unknown[0]}.")
+    if secrets := [key for key, field in found.model_fields.items() if _is_secret(field.annotation)]:
+        raise _broken(name, f"{secrets[0]} would be saved as asterisks. A key belongs in `api_key: KeyReference`.")
     return found
 
 

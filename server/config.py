@@ -14,9 +14,9 @@ from pydantic import (
     model_validator,
 )
 
+from llama_wizard.addresses import is_loopback
 from llama_wizard.errors import BadInputError
 from llama_wizard.providers.coercion import OPTIONAL, WHOLE, Config, Text, keyword
-from llama_wizard.providers.remote.config import is_loopback
 
 ANY = "*"
 _SECRET_REFERENCE = re.compile(r"\$\{env\.([A-Za-z_][A-Za-z0-9_]*)\}")

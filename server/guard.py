@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from llama_wizard.providers.remote.config import is_loopback
+from llama_wizard.addresses import is_loopback
 from llama_wizard.server.config import ANY, ServerConfig
 from llama_wizard.server.failures import ApiError
 

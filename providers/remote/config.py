@@ -1,27 +1,17 @@
 """The remote provider's settings."""
 
-import ipaddress
-import os
 import re
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, Field
 
-from llama_wizard.errors import BadInputError
-from llama_wizard.providers.coercion import OPTIONAL, Text
+from llama_wizard.addresses import is_loopback
+from llama_wizard.providers.coercion import Text
+from llama_wizard.providers.keys import KeyReference, read_key
 from llama_wizard.providers.protocol import ProviderConfig
 
 OLLAMA_URL = "http://localhost:11434/v1"
-
-_KEY_REFERENCE = re.compile(r"\$\{env\.(?P<name>[A-Za-z_][A-Za-z0-9_]*)(?P<optional>:=?)?\}")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _base_url(text: str) -> str:
@@ -40,12 +30,6 @@ def _base_url(text: str) -> str:
     return f"{url.scheme}://{url.netloc}{path or '/v1'}"
 
 
-def _key_reference(value: object) -> str:
-    if not isinstance(value, str) or not _KEY_REFERENCE.fullmatch(value.strip()):
-        raise ValueError("Keep the key in an environment variable, and name that here: ${env.REMOTE_API_KEY}.")
-    return value.strip()
-
-
 class RemoteConfig(ProviderConfig):
     """Any server with OpenAI's API."""
 
@@ -54,7 +38,7 @@ class RemoteConfig(ProviderConfig):
     base_url: Annotated[Text, AfterValidator(_base_url)] = Field(
         OLLAMA_URL, description="The server's address, usually ending in /v1. By default, a local Ollama's."
     )
-    api_key: Annotated[Annotated[str, BeforeValidator(_key_reference)] | None, OPTIONAL] = Field(
+    api_key: KeyReference = Field(
         None, description="The variable that holds that server's key: ${env.NAME}, or ${env.NAME:=} if it may be unset."
     )
 
@@ -63,11 +47,4 @@ class RemoteConfig(ProviderConfig):
         return is_loopback(urlsplit(self.base_url).hostname or "")
 
     def read_api_key(self) -> str | None:
-        if not (match := _KEY_REFERENCE.fullmatch(self.api_key or "")):
-            return None
-        key = os.environ.get(match["name"], "").strip()
-        if not key and not match["optional"]:
-            raise BadInputError(f"api_key names {match['name']}, which is not set.", "Export it, then try again.")
-        if not (key.isascii() and key.isprintable()):
-            raise BadInputError(f"{match['name']} does not hold a key.", "Set it to one line of ASCII text.")
-        return key or None
+        return read_key(self.api_key)

@@ -37,6 +37,17 @@ def test_it_installs_and_answers(install):
     assert "at least 1" in llama("validate", "-", stdin=FILE.replace("2", "0"), code=2).err
 
 
+def test_its_key_stays_a_reference(install, home, monkeypatch):
+    source = EXAMPLE.replace("    times:", "    api_key: KeyReference = None\n    times:")
+    source = source.replace("self.config.word *", "read_key(self.config.api_key) *")
+    install(f"from llama_wizard.providers.keys import KeyReference, read_key\n{source}")
+    monkeypatch.setenv("ECHO_KEY", "hush")
+    assert "hush" not in llama("install", "-", stdin=FILE.replace("times: 2", "api_key: hush"), code=2).err
+    llama("install", "-", stdin=FILE.replace("times: 2", "api_key: '${env.ECHO_KEY}'"))
+    assert llama("run", "loud", "Hi").out == "hush\n"
+    assert not any(b"hush" in path.read_bytes() for path in home.rglob("*") if path.is_file())
+
+
 def test_it_is_in_the_schema(install):
     install(EXAMPLE.replace("    times:", "    quantization: int = 0\n    times:").replace("EchoConfig", "RayConfig"))
     validator = jsonschema.Draft202012Validator(llama("schema").json())
@@ -72,10 +83,11 @@ def test_the_wizard_asks_its_fields(install, tiny_llama, by_flag):
     [
         ("import missing_library", "No module named 'missing_library'"),
         ("ENTRY = 1", "no ProviderEntry"),
+        ("from pydantic import SecretStr\n" + EXAMPLE.replace("word: str", "word: SecretStr | None"), "asterisks"),
         (EXAMPLE.replace('= "echo"', '= "other"'), "must default to 'echo'"),
         (EXAMPLE.replace("summary=", "questions=('nope',), summary="), "no field nope"),
     ],
-    ids=["import", "entry", "type", "questions"],
+    ids=["import", "entry", "secret", "type", "questions"],
 )
 def test_a_broken_one_harms_only_its_users(install, tiny_llama, source, words):
     install(source)
