@@ -152,6 +152,11 @@ def _find_settings(config: Values, folder: Path) -> Values:
     return settings.over(quant_method="modelopt") if settings.get("quant_algo") else settings
 
 
+def is_quantized(config: dict[str, Any], folder: Path, model: str) -> bool:
+    """By any method, whether we read it or not."""
+    return bool(_find_settings(Values(config, model), folder).written)
+
+
 def read_quantization(config: dict[str, Any], folder: Path, model: str) -> QuantizationConfig:
     settings = _find_settings(Values(config, model), folder)
     if not settings.written:

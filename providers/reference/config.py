@@ -80,7 +80,7 @@ class ReferenceConfig(ProviderConfig):
 
     @model_validator(mode="after")
     def _can_be_split(self) -> Self:
-        if self.tensor_parallel_size == 1 or str(self.type) == "vllm":  # which has these fields, and its own limits
+        if self.tensor_parallel_size == 1:
             return self
         if self.device == "mps":
             raise ValueError("An Apple GPU is one device. Set tensor_parallel_size to 1, or device to cpu.")

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
+from llama_wizard.addresses import is_loopback
 from llama_wizard.errors import BadInputError, BusyError, ContextLengthError, OptionError, UserError
 from llama_wizard.generation import Json
-from llama_wizard.providers.remote.config import is_loopback
 
 CONNECT_SECONDS = 10
 _LARGEST_REPLY = 64 * 2**20
@@ -119,8 +119,16 @@ class Call:
                 return
             event = _parsed(text)
             if not isinstance(event, dict) or event.get("error"):
-                raise self._endpoint.refusal(500, event)
+                raise self._endpoint.refusal(_status_in(event), event)
             yield event
+
+
+def _status_in(event: object) -> int:
+    """vLLM and llama.cpp find some requests bad only once the stream has begun, and give the status in the event."""
+    match event:
+        case {"error": {"code": int(code)}} if 400 <= code < 600:
+            return code
+    return 500
 
 
 def _parsed(text: str) -> object:

@@ -11,9 +11,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from llama_wizard import hub
-from llama_wizard.architecture import read_spec
+from llama_wizard.architecture import ModelSpec, read_spec
 from llama_wizard.checkpoint import read_config
 from llama_wizard.checkpoint.containers import CONFIG_FILE
+from llama_wizard.checkpoint.quantization import is_quantized
 from llama_wizard.errors import BadInputError, MachineError
 from llama_wizard.providers.built_in import VLLM_VERSION
 from llama_wizard.providers.coercion import OPTIONAL, WHOLE, Text
@@ -47,6 +48,8 @@ OWN_FLAGS = {
     "--api-key": "server.api_key",
     "--hf-token": "the variable HF_TOKEN",
 }
+# With any of these, vLLM would no longer answer our plain HTTP.
+PROTOCOL_FLAGS = ("--ssl-keyfile", "--ssl-certfile", "--grpc")
 _SHORT_FLAGS = {
     "-q": "--quantization",
     "-tp": "--tensor-parallel-size",
@@ -73,10 +76,14 @@ def _extra_args(text: str) -> str:
         raise ValueError("Start with a flag, such as --gpu-memory-utilization 0.8.")
     for word in words:
         written = word.partition("=")[0].replace("_", "-")
-        flag = _SHORT_FLAGS.get(written, written)
+        flag = re.sub("^--no-", "--", _SHORT_FLAGS.get(written, written))
+        if len(flag) <= 2:
+            continue
         # vLLM also takes the start of a flag for the whole.
-        if len(flag) > 2 and (own := next((own for own in OWN_FLAGS if own.startswith(flag)), None)):
+        if own := next((own for own in OWN_FLAGS if own.startswith(flag)), None):
             raise ValueError(f"{own} is not for extra_args. Use {OWN_FLAGS[own]}.")
+        if any(other.startswith(flag) for other in PROTOCOL_FLAGS):
+            raise ValueError(f"{written} is not for extra_args: only our server reaches vLLM. Put a proxy before ours.")
     return text
 
 
@@ -148,6 +155,11 @@ class VllmConfig(ReferenceConfig):
             raise ValueError(f"node_rank is {self.node_rank}, but nnodes is {self.nnodes}. Nodes count from 0.")
         if self.nnodes > 1 and not self.master_addr:
             raise ValueError(f"nnodes is {self.nnodes}, so master_addr must give the address of node 0.")
+        try:
+            if self.gpus > 1 and (spec := self._spec_at_hand()):
+                self._require_divisible(spec)
+        except BadInputError as error:
+            raise ValueError(str(error)) from error
         return self
 
     @property
@@ -164,11 +176,11 @@ class VllmConfig(ReferenceConfig):
             raise MachineError("The vllm provider needs the `vllm` program, which is not installed here.", fix)
 
     def loads_as_stored(self, folder: Path) -> bool:
-        is_quantized = bool(read_config(folder, self.model).get("quantization_config"))
-        if is_quantized and self.quantization.type not in ("auto", "none"):
+        as_stored = is_quantized(read_config(folder, self.model), folder, self.model)
+        if as_stored and self.quantization.type not in ("auto", "none"):
             problem = f"{self.model} is quantized already, and vLLM can't convert it to {self.quantization.type}."
             raise BadInputError(problem, "Set quantization to auto, which loads it as it is stored.")
-        return is_quantized
+        return as_stored
 
     def check(self) -> None:
         """vLLM reads more architectures and quantizations than our engine, so it is the judge of those."""
@@ -181,7 +193,9 @@ class VllmConfig(ReferenceConfig):
         self.check_split(folder)
 
     def check_split(self, folder: Path) -> None:
-        spec = read_spec(folder, self.model)
+        self._require_divisible(read_spec(folder, self.model))
+
+    def _require_divisible(self, spec: ModelSpec) -> None:
         if spec.fallback:  # its sizes are guesses
             return
         heads, kv_heads = spec.heads, spec.kv_heads

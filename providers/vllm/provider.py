@@ -73,7 +73,7 @@ class VllmProvider:
         self._url, self._answers, log = f"http://{LOOPBACK}:{port}", config.node_rank == 0, _new_log()
         self._supervisor = Supervisor(command, _variables(config, program, key), log, self._is_healthy, key)
         self._client: Client | None = None
-        reporter.progress("Starting vLLM", 0, None)
+        reporter.progress(f"Starting vLLM, which logs to {log}", 0, None)
         try:
             self._supervisor.start()
             if self._answers:

@@ -12,6 +12,7 @@ from llama_wizard.errors import UserError
 from llama_wizard.providers.vllm import keeper
 
 _POLL_SECONDS = 0.1
+_LAST_WORDS_SECONDS = 60  # only a stalled disk takes any
 _LINES_SHOWN = 12
 _MOST_RESTARTS, _RESTART_WINDOW_SECONDS = 3, 3600
 
@@ -56,7 +57,7 @@ class Supervisor:
         copier.start()
         while not self._is_ready():
             if process.poll() is not None:
-                copier.join(2)
+                copier.join(_LAST_WORDS_SECONDS)
                 quoted = "".join(f"\n  {line}" for line in list(self._last_lines))
                 problem = f"vLLM ended with status {process.returncode} before it was ready:{quoted}"
                 raise UserError(problem, f"The whole log is {self._log}.")

@@ -21,7 +21,7 @@ from llama_wizard.providers.protocol import generate
 from llama_wizard.providers.registry import start_provider
 from llama_wizard.providers.remote.bodies import BY_OWNER
 from llama_wizard.providers.vllm.command import LORA_RANKS, serve_arguments
-from llama_wizard.providers.vllm.config import OWN_FLAGS
+from llama_wizard.providers.vllm.config import OWN_FLAGS, PROTOCOL_FLAGS
 from support import stand_in_vllm
 from support.cli import llama
 from support.models import edit_json
@@ -105,9 +105,13 @@ def test_a_card_without_fp8_cores_is_told_what_differs(parsed):
     assert "Tesla T4, so this runs as fp8_tensor" in warnings[0]
 
 
-def test_a_quantized_checkpoint_loads_as_stored(parsed, config, tiny_llama, tmp_path):
-    folder = shutil.copytree(tiny_llama, tmp_path / "awq")
-    edit_json(folder / "config.json", quantization_config={"quant_method": "one that only vLLM reads"})
+@pytest.mark.parametrize("is_beside", [False, True])
+def test_a_quantized_checkpoint_loads_as_stored(parsed, config, tiny_llama, tmp_path, is_beside):
+    folder = shutil.copytree(tiny_llama, tmp_path / "quantized")
+    if is_beside:
+        (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    else:
+        edit_json(folder / "config.json", quantization_config={"quant_method": "one that only vLLM reads"})
     config(model=str(folder)).check()
     assert parsed(model=folder)["quantization"] is None
     with pytest.raises(BadInputError, match="quantized already"):
@@ -129,12 +133,24 @@ def test_a_quantized_checkpoint_loads_as_stored(parsed, config, tiny_llama, tmp_
         (TWO_NODES | {"master_addr": "head:80"}, "not a host"),
         (TWO_NODES | {"node_rank": 2}, "count from 0"),
         *(({"extra_args": f"{flag} x"}, "not for extra_args") for flag in ("--host", "--api_key", "--ho", "-tp")),
+        ({"extra_args": "--no-trust-remote-code"}, "Use trust_remote_code"),
+        *(({"extra_args": flag}, "only our server") for flag in ("--ssl-certfile=a.pem", "--grpc")),
         ({"extra_args": "--chat-template 'x"}, "not closed"),
     ],
 )
 def test_what_it_cannot_express_is_refused(config, answers, words):
     with pytest.raises(BadInputError, match=words):
         config(**answers).check()
+
+
+def test_a_split_that_cannot_divide_the_heads_does_not_validate():
+    text = "{name: big, provider: {type: vllm, model: 'llama3.1:8b', tensor_parallel_size: 3}}"
+    assert "Choose from: 1, 2, 4, 8, 16, 32" in llama("validate", "-", stdin=text, code=2).err
+
+
+def test_a_refusal_inside_the_stream_is_bad_input(config, stand_in):
+    with closing(start_provider(config())) as provider, pytest.raises(BadInputError, match="out of vocabulary"):
+        say(provider, [10**6])
 
 
 def test_its_environment_lets_it_choose_the_versions(tiny_llama):
@@ -224,7 +240,8 @@ def test_the_flags_are_those_of_the_pinned_release(tmp_path):
             *re.findall(r'add_argument\(\s*"(--[\w-]+)"', sources),
             *(f"--{n.replace('_', '-')}" for n in frontend),
         }
-        assert {*stand_in_vllm.SWITCHES, *stand_in_vllm.CHOICES, *stand_in_vllm.TYPES, *OWN_FLAGS} - flags == set()
+        named = {*stand_in_vllm.SWITCHES, *stand_in_vllm.CHOICES, *stand_in_vllm.TYPES, *OWN_FLAGS, *PROTOCOL_FLAGS}
+        assert named - flags == set()
         for flag, module, name in [
             ("--quantization", "model_executor/layers/quantization/__init__", "QuantizationMethods"),
             ("--dtype", "config/model", "ModelDType"),

@@ -95,7 +95,12 @@ def _serve_script(options, key):
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            if self._is_allowed():
+            if not self._is_allowed():
+                return
+            if body.get("prompt") == [10**6]:  # vLLM's engine checks a request only once the stream has begun
+                error = {"message": "Token id 1000000 is out of vocabulary", "code": 400}
+                self.wfile.write(f"data: {json.dumps({'error': error})}\n\n".encode())
+            else:
                 for choice in ({"text": "Paris"}, {"finish_reason": "stop"}):
                     self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
                     if body.get("prompt") == "die":
