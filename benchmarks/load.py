@@ -67,8 +67,11 @@ async def _soak(port: int, server: psutil.Process, calls: list[Call], clients: i
 
 
 def _settled_metrics(port: int) -> dict[str, float]:
-    deadline = time.monotonic() + 10
-    while (metrics := _metrics(port))["kv_blocks_used"] and time.monotonic() < deadline:
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        metrics = _metrics(port)
+        if not (metrics["kv_blocks_used"] or metrics["answers_under_way"]):
+            break
         time.sleep(0.1)
     return metrics
 

@@ -37,15 +37,16 @@ def is_file(path: str) -> bool:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yields a file that takes `path`'s place only once it is whole and on disk."""
+def replacing(path: Path, *, is_durable: bool = True) -> Iterator[BinaryIO]:
+    """Yields a file that takes `path`'s place only once it is whole and, if it must be durable, on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("x+b") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if is_durable:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

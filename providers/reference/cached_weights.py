@@ -85,7 +85,8 @@ class CachedWeights:
         return dict(packed)
 
     def _write(self, build: Build) -> None:
-        with replacing(self.path) as file:
+        # The first start need not wait for the disk: the checksum finds what a power cut does.
+        with replacing(self.path, is_durable=False) as file:
             arrays = {}
             for matrix, packed in build():
                 for array, data in packed.items():

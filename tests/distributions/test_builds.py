@@ -10,7 +10,8 @@ import pytest
 
 from llama_wizard.distributions import builds, product, store
 from support.cli import PROGRAM, environment, llama
-from support.distributions import remote_file, wait_until
+from support.distributions import remote_file
+from support.processes import wait_until
 from support.terminal import Terminal
 
 BORROWED = "\n".join(path for path in sys.path if path.endswith("site-packages"))

@@ -10,7 +10,8 @@ import pytest
 
 from llama_wizard.distributions import servers, store
 from support.cli import PROGRAM, environment, llama
-from support.distributions import chat, remote_file, running, wait_until
+from support.distributions import chat, remote_file, running
+from support.processes import wait_until
 from support.upstream import delta
 
 

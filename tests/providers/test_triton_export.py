@@ -4,7 +4,6 @@ import os
 import platform
 import queue
 import shutil
-import socket
 import subprocess
 import sys
 import sysconfig
@@ -25,7 +24,7 @@ from llama_wizard.distributions.yaml_file import read_distribution
 from llama_wizard.server.triton_routes import GenerateBody
 from support.cli import environment, llama
 from support.models import SMOL
-from support.processes import download_wheel, wait_until, wait_until_gone
+from support.processes import download_wheel, free_port, wait_until, wait_until_gone
 from support.serving import Server
 
 NAME = "smollm2-135m-instruct"
@@ -58,11 +57,6 @@ def test_only_the_bundled_engine_is_exported(tiny_llama, tmp_path):
 def unpack(requirement, folder):
     with zipfile.ZipFile(download_wheel(requirement, folder)) as wheel:
         wheel.extractall(folder)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +103,7 @@ def triton(folder):
     with server.log.open("w") as log, subprocess.Popen(**call, stdout=log, stderr=log) as process:
         server.process, server.grpc_port = process, grpc_port
         try:
-            wait_until(is_ready, 240)
+            wait_until(is_ready)
             yield server
         finally:
             family = [each.pid for each in psutil.Process(process.pid).children()] if process.poll() is None else []

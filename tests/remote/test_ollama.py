@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import subprocess
 from contextlib import closing
 
@@ -14,7 +13,8 @@ from llama_wizard.generation import Message, Request, Sampling
 from llama_wizard.providers.protocol import generate
 from llama_wizard.providers.registry import start_provider
 from support.cli import FRANCE, environment, llama
-from support.distributions import chat, running, wait_until
+from support.distributions import chat, running
+from support.processes import free_port, wait_until
 from support.real_tools import call, from_conda_forge
 
 pytestmark = pytest.mark.slow
@@ -45,8 +45,7 @@ server: {port: 0}
 @pytest.fixture
 def ollama_url(tmp_path, smol_folder):
     program = from_conda_forge(tmp_path / "ollama", "ollama=0.24.0=cpu*") / "ollama"
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        url = f"http://127.0.0.1:{probe.getsockname()[1]}"
+    url = f"http://127.0.0.1:{free_port()}"
     variables = environment(HOME=tmp_path, OLLAMA_HOST=url, OLLAMA_MODELS=tmp_path / "models", OLLAMA_NO_CLOUD=1)
     model, log = shutil.copytree(smol_folder, tmp_path / "smol"), tmp_path / "ollama.log"
     (model / "Modelfile").write_text(MODELFILE)

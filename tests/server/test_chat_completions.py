@@ -29,12 +29,13 @@ def test_an_answer_has_its_text_reason_and_counts(client, smol_folder):
 
 
 def test_a_stream_joins_to_the_whole_answer(client):
-    whole = ask(client, max_tokens=6)
-    *chunks, last = ask(client, max_tokens=6, stream=True, stream_options={"include_usage": True})
+    options = {"max_tokens": 40, "extra_body": {"ignore_eos": True}}  # a few tokens may all come in one chunk
+    whole = ask(client, **options)
+    *chunks, last = ask(client, **options, stream=True, stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.choices[0].message.content
     assert len(chunks) > 1 and chunks[0].choices[0].delta.role == "assistant"
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
-    assert (last.choices, last.usage.completion_tokens) == ([], 6)
+    assert (last.choices, last.usage.completion_tokens) == ([], 40)
 
 
 def test_an_answer_can_be_sent_back_and_its_turn_is_reused(client):

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 from llama_wizard.wizard.cli import main
+from support.processes import HANG_SECONDS
 
 PROGRAM = (sys.executable, "-m", "llama_wizard")
 FRANCE = "What is the capital of France?"
@@ -63,6 +64,6 @@ def spawn(*arguments, stdin="", code=0, env=None, program=PROGRAM, cwd=None):
         encoding="utf-8",
         env=env or environment(),
         cwd=cwd,
-        timeout=180,
+        timeout=HANG_SECONDS,
     )
     return Result(done.returncode, done.stdout, done.stderr).expect(code)

@@ -1,7 +1,6 @@
 """Distribution files, and the steps that every environment goes through."""
 
 import json
-import time
 from contextlib import closing
 from http.client import HTTPConnection
 
@@ -36,10 +35,3 @@ def chat(url, key=None):
         response = connection.getresponse()
         reply = json.loads(response.read())
     return response.status, reply["choices"][0]["message"]["content"] if response.status == 200 else None
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)

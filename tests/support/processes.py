@@ -1,5 +1,8 @@
 """Waiting for other processes, and fetching wheels that can't be installed beside ours."""
 
+import itertools
+import os
+import socket
 import subprocess
 import sys
 import time
@@ -7,8 +10,20 @@ from contextlib import suppress
 
 import psutil
 
+# Only a hang takes this long. A busy disk can stall any step for a minute or more.
+HANG_SECONDS = 300
+# Below the range that the system hands out, and apart for each worker, so that nobody takes one before it is used.
+_PORTS = itertools.count(20000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]))
 
-def wait_until(condition, seconds=120):
+
+def free_port():
+    while True:
+        port = next(_PORTS)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
+def wait_until(condition, seconds=HANG_SECONDS):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "It never happened."
@@ -23,7 +38,7 @@ def is_alive(pid):
 
 
 def wait_until_gone(pids):
-    wait_until(lambda: not any(map(is_alive, pids)), 60)
+    wait_until(lambda: not any(map(is_alive, pids)))
 
 
 def download_wheel(requirement, folder):

@@ -20,6 +20,7 @@ from llama_wizard.server.app import create_app
 from llama_wizard.server.config import ServerConfig
 from llama_wizard.server.listener import open_port
 from support.cli import PROGRAM, environment
+from support.processes import HANG_SECONDS
 
 
 @dataclass
@@ -76,7 +77,7 @@ def serving(folder, *arguments, program=PROGRAM, may_fail=False, **variables):
     env = environment(LLAMA_WIZARD_HOME=folder / "home", **variables)
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, env=env) as process:
         try:
-            deadline = time.monotonic() + 120
+            deadline = time.monotonic() + HANG_SECONDS
             while not (match := re.search(r"at http://127\.0\.0\.1:(\d+)/v1", log.read_text())):
                 assert process.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.05)

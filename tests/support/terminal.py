@@ -7,9 +7,9 @@ import pexpect
 import pyte
 
 from support.cli import PROGRAM, environment
+from support.processes import HANG_SECONDS
 
 ENTER, UP, DOWN, TAB, ESCAPE, CTRL_C, CTRL_D = "\r", "\x1b[A", "\x1b[B", "\t", "\x1b", "\x03", "\x04"
-_PATIENCE_SECONDS = 90
 
 
 def pasted(text):
@@ -31,7 +31,10 @@ class Terminal:
         return self
 
     def __exit__(self, *_):
-        self._child.close(force=True)
+        try:
+            self._child.close(force=True)
+        except pexpect.ExceptionPexpect:  # it has been killed, but is still waiting for the disk
+            self._child.wait()
 
     @property
     def text(self):
@@ -43,7 +46,7 @@ class Terminal:
         return self.screen.display[self.screen.cursor.y][: self.screen.cursor.x]
 
     def _read_until(self, is_done, wanted):
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + HANG_SECONDS
         while not is_done():
             assert time.monotonic() < deadline and not self._child.flag_eof, f"No {wanted} in:\n{self.text}"
             try:
