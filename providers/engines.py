@@ -3,6 +3,7 @@
 from llama_wizard.providers.protocol import ProviderConfig
 from llama_wizard.providers.ray.config import RayConfig
 from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.reference.planner.needs import Replicas
 
 
 def engine_of(config: ProviderConfig) -> ReferenceConfig | None:
@@ -15,3 +16,9 @@ def engine_of(config: ProviderConfig) -> ReferenceConfig | None:
 def engine_here(config: ProviderConfig) -> ReferenceConfig | None:
     """None also for one that runs on a cluster's nodes."""
     return None if isinstance(config, RayConfig) and config.address else engine_of(config)
+
+
+def replicas_here(config: ProviderConfig) -> Replicas | None:
+    if not isinstance(config, RayConfig) or config.address:
+        return None
+    return Replicas(config.most_replicas, config.gpus_per_replica)

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from llama_wizard import hub
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.errors import MachineError
-from llama_wizard.providers.engines import engine_here
+from llama_wizard.providers.engines import engine_here, replicas_here
 from llama_wizard.providers.reference.planner.alternatives import Alternative, find_alternatives
-from llama_wizard.providers.reference.planner.machines import this_machine
+from llama_wizard.providers.reference.planner.machines import Machine, this_machine
 from llama_wizard.providers.reference.planner.plan import Plan, Planner, hub_cache
 from llama_wizard.units import format_bytes
 from llama_wizard.wizard import output
@@ -21,8 +21,9 @@ def as_flags(changes: Mapping[str, object]) -> list[str]:
     return [word for key, value in changes.items() for word in (f"--{key.replace('_', '-')}", str(value))]
 
 
-def planner_for(distribution: Distribution) -> Planner:
-    return Planner(this_machine(uses_our_torch=distribution.environment.type == "current"))
+def planner_for(distribution: Distribution, machine: Machine | None = None) -> Planner:
+    machine = machine or this_machine(uses_our_torch=distribution.environment.type == "current")
+    return Planner(machine).counting(replicas_here(distribution.provider))
 
 
 def show_memory(plan: Plan) -> None:
@@ -47,7 +48,8 @@ def shortfall(plan: Plan) -> str:
             f"its download is {format_bytes(plan.download_bytes)}, and {hub_cache()} has "
             f"{format_bytes(plan.free_disk or 0)} free (HF_HOME can name another disk)"
         )
-    return f"{plan.config.model} does not fit: {'; and '.join(faults)}."
+    copies = f" as {plan.replicas.count} replicas" if plan.replicas and plan.replicas.count > 1 else ""
+    return f"{plan.config.model} does not fit{copies}: {'; and '.join(faults)}."
 
 
 def refusal(plan: Plan, alternatives: list[Alternative], can_force: bool = True) -> MachineError:

@@ -32,6 +32,8 @@ FIELDS = {
     "base_url": "The remote provider's address.",
     "provider_api_key": "A reference to the remote provider's key: '${env.NAME}'.",
     "replicas": "The ray provider's copies of the model.",
+    "max_replicas": "How many the ray provider may run under load.",
+    "gpus_per_replica": "GPUs for each of the ray provider's copies, such as 1 or 0.5.",
     "address": "The ray provider's cluster: auto or HOST:PORT.",
     "pipeline_parallel_size": "The vllm provider's groups of layers.",
     "node_rank": "This machine's number among the vllm provider's nodes.",

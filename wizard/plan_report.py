@@ -26,7 +26,7 @@ def _fp8_meaning(plan: Plan) -> str:
 
 def _cached_bytes(plan: Plan) -> int:
     """What the first start adds to the weight cache."""
-    if plan.gpu or not plan.storage.scheme.is_quantized or plan.facts.spec.fallback:
+    if not plan.caches_weights:
         return 0
     cached = () if plan.machine.name else weight_cache.cached_files()
     label = Share(plan.facts.spec, 0, plan.config.tensor_parallel_size).label(str(plan.storage.scheme))
@@ -36,7 +36,9 @@ def _cached_bytes(plan: Plan) -> int:
 
 def _notes(plan: Plan) -> list[str]:
     machine, size, notes = plan.machine, plan.config.tensor_parallel_size, []
-    if plan.gpu and len(machine.gpus) > size:
+    if plan.replicas and plan.replicas.count > 1:
+        notes.append(f"This counts {plan.replicas.count} replicas{'. Each has cards like these' * bool(plan.gpu)}.")
+    elif plan.gpu and len(machine.gpus) > size:
         notes.append(f"This plan uses {size} of the {len(machine.gpus)} GPUs. tensor_parallel_size sets how many.")
     if size > 1 and not plan.gpu:
         notes.append("Ranks on one CPU take more memory than a single process, and are slower.")

@@ -2,13 +2,14 @@
 
 import logging
 import os
+import re
 import secrets
 import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -19,11 +20,15 @@ from llama_wizard import hardware
 from llama_wizard.errors import MachineError, UserError
 from llama_wizard.providers.built_in import RAY_REQUIREMENT
 from llama_wizard.providers.ray.config import RayConfig
+from llama_wizard.providers.reference.planner.machines import this_machine
 
 LOGS = "Ray's logs, in /tmp/ray unless RAY_TMPDIR is set, say why."
 
 _OBJECT_STORE_BYTES = 2**27  # only requests pass through it, and by default it takes 30% of the memory
 _CLUSTER_THREADS = 4
+_MOST_STARTS = 3
+# Ray counts Apple's, Intel's and MetaX's as GPUs too, and our engine would ask them for CUDA.
+_OTHER_GPU = re.compile(r"accelerator_type:(Apple|M\d(-[A-Z][a-z]+)?$|Intel|MX)")
 # psutil signals no process that has merely taken over one of these ids.
 _REAPER = """
 import contextlib, psutil, sys
@@ -76,6 +81,24 @@ def _init(ray: Any, address: str, problem: str, fix: str, **options: object) -> 
         raise UserError(f"{problem}: {cause}", fix) from error
 
 
+def _start_here(ray: Any, cpus: int, others: set[psutil.Process]) -> None:
+    """Ray gives its agents a fixed 15 seconds, which a busy disk can use up. They are quicker the next time."""
+    gpus = sum(gpu.platform != "mps" for gpu in this_machine().usable_gpus())
+    options = {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
+    for starts_left in reversed(range(_MOST_STARTS)):
+        try:
+            _init(ray, "local", "Ray did not start", LOGS, num_cpus=cpus, num_gpus=gpus, **options)
+            return
+        except UserError as error:
+            ray.shutdown()
+            for child in set(psutil.Process().children()) - others:
+                with suppress(psutil.Error):
+                    for process in (*child.children(recursive=True), child):
+                        process.kill()
+            if not starts_left or "timed out" not in error.problem:
+                raise
+
+
 def _start_reaper(others: set[psutil.Process]) -> "subprocess.Popen[bytes]":
     """Ends Ray's agents when its input closes. If we are killed, they would go on for over a minute."""
     children = set(psutil.Process().children()) - others
@@ -102,8 +125,7 @@ def private_cluster(cpus: int) -> Iterator[str]:
         # Without the dashboard, that server only runs the usage module. Even with reporting off, the module asks
         # the metadata addresses of three clouds where it is, and no option stops it.
         with mock.patch("ray._private.node.Node.start_api_server", lambda node, **_: setattr(node, "_webui_url", "")):
-            options = {"num_cpus": cpus, "include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
-            _init(ray, "local", "Ray did not start", LOGS, **options)
+            _start_here(ray, cpus, others)
         last.enter_context(_start_reaper(others))
         yield ray.get_runtime_context().gcs_address
 
@@ -120,9 +142,13 @@ def joined_cluster(address: str) -> Iterator[str]:
         ray.shutdown()
 
 
+def _gpus_of(node: dict[str, float]) -> int:
+    return 0 if any(map(_OTHER_GPU.match, node)) else int(node.get("GPU", 0))
+
+
 def share_of(config: RayConfig, nodes: list[dict[str, float]]) -> Share:
     """`nodes` holds the resources of each."""
-    has_gpus = any(node.get("GPU") for node in nodes)
+    has_gpus = any(map(_gpus_of, nodes))
     gpus = config.gpus_per_replica
     if gpus is None:
         wants_gpus = config.device == "cuda" or (config.device == "auto" and has_gpus)
@@ -140,7 +166,7 @@ def places_for(share: Share, nodes: list[dict[str, float]]) -> int:
     """How many replicas these nodes can hold. A share of a GPU never spans two."""
 
     def places(node: dict[str, float]) -> int:
-        by_cpus, gpus = int(node.get("CPU", 0) // share.cpus), int(node.get("GPU", 0))
+        by_cpus, gpus = int(node.get("CPU", 0) // share.cpus), _gpus_of(node)
         if not share.gpus:
             return by_cpus
         return min(by_cpus, gpus * int(1 / share.gpus) if share.gpus < 1 else gpus // int(share.gpus))

@@ -64,6 +64,8 @@ class RayConfig(ReferenceConfig):
             raise ValueError(f"gpus_per_replica is {gpus:g}, but device is {self.device}. Remove one of the two.")
         if gpus and ranks > 1 and gpus < ranks:
             raise ValueError(f"gpus_per_replica is {gpus:g}, and tensor_parallel_size needs {ranks}. Remove it.")
+        if gpus and gpus > ranks:
+            raise ValueError(f"gpus_per_replica is {gpus:g}, but a replica uses {ranks}. Set tensor_parallel_size.")
         return self
 
     @property
@@ -73,6 +75,8 @@ class RayConfig(ReferenceConfig):
     def engine(self) -> ReferenceConfig:
         """What one replica runs."""
         shared = {name: getattr(self, name) for name in ReferenceConfig.model_fields if name != "type"}
+        if self.gpus_per_replica is not None and self.device == "auto":
+            shared["device"] = "cuda" if self.gpus_per_replica else "cpu"
         return ReferenceConfig.model_construct(**shared)
 
     def check_installed(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -48,6 +49,9 @@ class RayProvider:
             self._cleanup = cleanup.pop_all()
         self._answers: dict[Future[None], Sink] = {}
         self._fault: str | None = None
+        self._warn = reporter.warn
+        # Replicas that each drew from torch_seed would repeat one another's samples.
+        self._seeds = random.Random(config.torch_seed)
         self._probed, self._closed = time.monotonic(), threading.Event()
         self._lock = threading.RLock()  # no answer may start once all have been ended
         self._loop = asyncio.new_event_loop()
@@ -70,6 +74,8 @@ class RayProvider:
         """Only a replica has the tokenizer, so a bad request reaches the sink as its first event."""
         with self._lock:
             self._require_replica()
+            if request.sampling.seed is None:
+                request = replace(request, sampling=replace(request.sampling, seed=self._seeds.getrandbits(63)))
             answer = asyncio.run_coroutine_threadsafe(self._forward(request, sink), self._loop)
             self._answers[answer] = sink
         answer.add_done_callback(self._answers.pop)
@@ -126,6 +132,8 @@ class RayProvider:
                 else:
                     self._end_answers(_NO_REPLICA)
                 self._probed = time.monotonic()
+                for note in self._application.new_notes():
+                    self._warn(f"A new replica can't start. {note}" if isinstance(note, UserError) else note)
 
     def fault(self) -> str | None:
         if self._closed.is_set():

@@ -10,15 +10,16 @@ from ray.exceptions import ActorDiedError
 from ray.serve._private import replica as serve_replica
 from ray.util import get_node_ip_address
 
+from llama_wizard.addresses import is_loopback
 from llama_wizard.errors import UserError
 from llama_wizard.generation import Chunk, Request
 from llama_wizard.providers.protocol import ProviderInfo
 from llama_wizard.providers.reference.config import ReferenceConfig
-from llama_wizard.providers.remote.config import is_loopback
 
 logger = logging.getLogger(__name__)
 
 Event = Chunk | Exception
+LOADING = None  # the note that each start of a replica sends first
 
 
 def is_last(event: Event) -> bool:
@@ -49,6 +50,7 @@ class Replica:
 
         _stay_on_loopback()
         self._notes = notes
+        notes.put(LOADING)
         try:
             self._provider = ReferenceProvider(ReferenceConfig.model_validate(config), self)
         except UserError as error:

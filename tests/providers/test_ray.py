@@ -6,15 +6,16 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import openai
 import psutil
 import pytest
 
 from llama_wizard.distributions.answers import from_answers
-from llama_wizard.errors import BadInputError
+from llama_wizard.errors import BadInputError, UserError
 from llama_wizard.providers.ray.cluster import Share, places_for, share_of
-from support.cli import environment, spawn
+from support.cli import environment, llama, spawn
 from support.models import SMOL
 from support.processes import is_alive, wait_until, wait_until_gone
 from support.serving import serving
@@ -38,6 +39,7 @@ def config(**answers):
         ({"gpus_per_replica": 1, "device": "cpu"}, "Remove one"),
         ({"gpus_per_replica": 0, "device": "cuda"}, "Remove one"),
         ({"gpus_per_replica": 1, "tensor_parallel_size": 3}, "needs 3"),
+        ({"gpus_per_replica": 2}, "Set tensor_parallel_size"),
         ({"device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
     ],
 )
@@ -51,6 +53,8 @@ def test_refusals(answers, words):
     [
         ({}, [CPU_NODE, {"CPU": 2}], Share(4, 0, 4, "auto"), 4),
         ({}, [CPU_NODE, GPU_NODE], Share(1, 1, 1, "cuda"), 4),
+        ({}, [GPU_NODE | {"accelerator_type:M3-Max": 1}], Share(4, 0, 4, "auto"), 4),
+        ({}, [GPU_NODE | {f"accelerator_type:{kind}": 1} for kind in ("Intel-GPU", "M60")], Share(1, 1, 1, "cuda"), 4),
         ({"device": "cuda"}, [CPU_NODE], Share(1, 1, 1, "cuda"), 0),
         ({"tensor_parallel_size": 3}, [GPU_NODE] * 3, Share(1, 3, 1, "cuda"), 3),
         ({"gpus_per_replica": "0.4"}, [GPU_NODE], Share(1, 0.4, 1, "cuda"), 8),
@@ -65,6 +69,26 @@ def test_each_replicas_share(answers, nodes, share, places):
 def test_private_replicas_divide_the_cores(monkeypatch):
     monkeypatch.setattr("llama_wizard.hardware.usable_threads", lambda: 12)
     assert share_of(config(replicas=2, max_replicas=4), [{"CPU": 4}]) == Share(1, 0, 3, "auto")
+
+
+def planned(hardware, *flags, code=0):
+    return llama("plan", "llama3.1:8b", "--provider", "ray", "--hardware", hardware, *flags, "--json", code=code)
+
+
+def test_the_plan_counts_every_replica_on_this_machine():
+    one, many = planned("cpu:12gb").json(), planned("cpu:12gb", "--max-replicas", 8, code=3).json()
+    assert many["memory"]["kv_cache_bytes"] == 8 * one["memory"]["kv_cache_bytes"]
+    assert many["memory"]["weights_bytes"] == one["memory"]["weights_bytes"]  # they map one cached file
+    assert planned("cpu:12gb", "--max-replicas", 8, *many["alternatives"][0]["flags"]).json()["fits"]
+    assert planned("cpu:12gb", "--replicas", 8, "--address", "auto").json()["memory"] == one["memory"]
+
+
+def test_the_plan_counts_the_replicas_of_each_card():
+    assert "4 replicas need 4 GPUs, and 2xt4 has 2" in planned("2xt4", "--replicas", 4, code=3).err
+    whole = planned("4xt4", "--replicas", 4).json()["memory"]
+    halves = planned("2xt4", "--replicas", 4, "--gpus-per-replica", 0.5, code=3).json()["memory"]
+    assert halves["total_bytes"] == 2 * whole["total_bytes"]
+    assert planned("t4", "--gpus-per-replica", 0).json()["memory"]["device"] == "cpu"
 
 
 @pytest.mark.slow
@@ -85,12 +109,16 @@ def family_of(pid):
     return psutil.Process(pid).children(recursive=True)
 
 
-def replicas_under(pid):
+def processes_under(pid, title):
     found = []
     for process in family_of(pid):
         with suppress(psutil.Error):
-            found += [process] if "ServeReplica" in " ".join(process.cmdline()) and is_alive(process.pid) else []
+            found += [process] if title in " ".join(process.cmdline()) and is_alive(process.pid) else []
     return found
+
+
+def replicas_under(pid):
+    return processes_under(pid, "ServeReplica")
 
 
 def is_loopback(address):
@@ -130,19 +158,22 @@ def is_idle(processes):
 @pytest.mark.slow
 def test_two_replicas_share_a_load_and_survive_a_kill(tmp_path, smol_folder, ray_folder):
     flags = ["--provider", "ray", "--replicas", 2, "--max-batch-size", 8, "--quantization", "none", "--threads", 1]
+    flags += ["--torch-seed", 1]
     with serving(tmp_path, SMOL, *flags, "--api-key", "${env.KEY}", KEY="sesame") as server:
         client, pid = server.client("sesame"), server.process.pid
         with pytest.raises(openai.AuthenticationError):
             server.client("wrong").completions.create(model=SMOL, prompt="Hi")
         victim, survivor = replicas_under(pid)
         assert_private(family_of(pid))
+        samples = client.completions.create(model=SMOL, prompt="Once", n=4, temperature=2, max_tokens=8).choices
+        assert len({sample.text for sample in samples}) == 4
 
         # With Ray's own limit, only 10 could run. Were they not cancelled, these would take many minutes.
         for stream in open_streams(client, 12, 4000):
             stream.close()
         wait_until(lambda: is_idle([victim, survivor]), 30)
 
-        streams = open_streams(client, 6, 80)
+        streams = open_streams(client, 6, 200)
         victim.kill()
         with ThreadPoolExecutor(6) as pool:
             outcomes = list(pool.map(outcome, streams))
@@ -161,6 +192,22 @@ def test_two_replicas_share_a_load_and_survive_a_kill(tmp_path, smol_folder, ray
         server.process.terminate()
         assert server.process.wait(90) == 0
     wait_until_gone(family)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("notes", "words"),
+    [([None, None, BadInputError("No such folder.")], "No such folder"), ([None] * 3, "stopped while it loaded")],
+)
+def test_the_start_ends_when_one_replica_runs_and_another_cannot(monkeypatch, notes, words):
+    from llama_wizard.providers.ray import application
+
+    deployment = SimpleNamespace(replica_states={"RUNNING": 1, "STARTING": 1})
+    status = SimpleNamespace(status="DEPLOYING", deployments={"Replica": deployment})
+    monkeypatch.setattr(application.serve, "status", lambda: SimpleNamespace(applications={"ours": status}))
+    queue = SimpleNamespace(size=lambda: 1, get_nowait_batch=lambda size: [notes.pop(0)])
+    with pytest.raises(UserError, match=words):
+        application._wait_until_loaded(application.Application("ours", None, queue), 2, 2, None)
 
 
 CLUSTER = """
@@ -182,7 +229,9 @@ def test_on_a_running_cluster_nothing_stays_behind(tmp_path, tiny_llama, ray_fol
             flags = ["--provider", "ray", "--address", cluster.stdout.readline().strip()]
             refused = spawn("run", tiny_llama, "Hi", *flags, "--device", "mps", code=3, env=environment(**variables))
             assert "mps" in refused.err  # only the replica can know, and its error arrives whole
-            with serving(tmp_path, tiny_llama, *flags, **variables) as server:
+            wait_until(lambda: not processes_under(cluster.pid, "ServeController"))  # which had no HTTP for others
+            with serving(tmp_path, tiny_llama, *flags, "--replicas", 2, **variables) as server:
+                assert "room for 1 of 2" in server.log.read_text()
                 answer = server.client().completions.create(model=str(tiny_llama), prompt="Hi", max_tokens=3)
                 assert answer.usage.completion_tokens > 0 and replicas_under(cluster.pid)
             wait_until(lambda: not replicas_under(cluster.pid))  # the server was killed, and could not tidy up

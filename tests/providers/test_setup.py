@@ -18,7 +18,7 @@ def test_ray_from_the_review_keeps_the_answers(tiny_llama):
     assert "at least 1" in done.err and "can't stream" in done.err
     expected = {"type": "ray", "model": str(tiny_llama), "max_seq_len": 128, "replicas": 3, "max_replicas": 5}
     assert saved()["provider"].items() >= expected.items()
-    assert "one replica" in llama("plan", "demo").err
+    assert "counts 5 replicas" in llama("plan", "demo").out
     llama("configure", "demo", "--provider", "reference", "--no-download", "--yes", stdin=lines("", "", "", "", ""))
     assert saved()["provider"]["max_batch_size"] == 4 and "replicas" not in saved()["provider"]
 

@@ -20,10 +20,9 @@ Hardware = Annotated[
 def plan(flags: Flags, target: Target, hardware: Hardware = None, as_json: AsJson = False) -> None:
     """Say whether a model fits, before downloading it."""
     from llama_wizard.distributions.targets import resolve_target
-    from llama_wizard.providers.engines import engine_of
+    from llama_wizard.providers.engines import engine_here, engine_of
     from llama_wizard.providers.reference.planner.alternatives import find_alternatives
     from llama_wizard.providers.reference.planner.machines import read_hardware
-    from llama_wizard.providers.reference.planner.plan import Planner
     from llama_wizard.wizard import fit, output, plan_report
 
     distribution = resolve_target(target, flags)
@@ -36,9 +35,9 @@ def plan(flags: Flags, target: Target, hardware: Hardware = None, as_json: AsJso
             f"The provider is {kind}, so the model takes no memory here and there is nothing to plan.",
             "`llama doctor` with the same target checks that it answers.",
         )
-    if kind == "ray":
+    if not engine_here(distribution.provider):
         output.say("This is the plan for one replica.", "dim")
-    planner = fit.planner_for(distribution) if hardware is None else Planner(read_hardware(hardware))
+    planner = fit.planner_for(distribution, None if hardware is None else read_hardware(hardware))
     planned = planner.plan(config)
     alternatives = [] if planned.fits else find_alternatives(planner, planned)
     if as_json:

@@ -89,6 +89,7 @@ class _Search:
         for size in possible_sizes(plan.facts.spec):
             with suppress(UserError):
                 if size > plan.config.tensor_parallel_size and plan.machine.rank_gpus(plan.config.device, size):
+                    self._planner.plan(self._config({"tensor_parallel_size": size}))  # replicas need more cards still
                     splits.append({"tensor_parallel_size": size})
         return splits
 
@@ -103,10 +104,11 @@ class _Search:
 
     def candidates(self) -> Iterator[Changes | None]:
         plan = self._plan
-        if plan.gpu and not plan.machine.name:
+        if plan.gpu and not plan.machine.name and not plan.replicas:  # Ray chooses their cards
             for index in range(len(plan.machine.usable_gpus())):
                 yield {"device": f"cuda:{index}"}
-        yield from self._split()
+        may_move = not (plan.replicas and plan.replicas.gpus_each is not None)
+        yield from self._split() if may_move else ()
         yield {"draft_model": "none"} if plan.config.draft_model else None
         yield self._fp8
         yield self._fp8_cache
@@ -118,6 +120,8 @@ class _Search:
         yield self._int4
         yield self._squeezed(self._int4) or self._squeezed(self._int4 | self._fp8_cache)
         yield self._smaller_model()
+        if not may_move:
+            return
         whole: Changes = {"tensor_parallel_size": 1} if plan.config.tensor_parallel_size > 1 else {}
         yield whole  # on a CPU, where each rank is one more process
         yield {"device": "cpu", **whole} if plan.gpu and plan.machine.free_memory is not None else None

@@ -59,6 +59,28 @@ class Need:
             loading_bytes=max(self.loading_bytes, self.weights_bytes + other.loading_bytes),
         )
 
+    def times(self, count: int, shares_weights: bool) -> "Need":
+        """For replicas side by side. They map one table of embeddings, and take turns to fill a weight cache."""
+        loaders = 1 if shares_weights else count
+        return replace(
+            self,
+            weights_bytes=loaders * self.weights_bytes,
+            kv_cache_bytes=count * self.kv_cache_bytes,
+            activations_bytes=count * self.activations_bytes,
+            overhead_bytes=count * self.overhead_bytes,
+            loading_bytes=loaders * self.loading_bytes,
+        )
+
+
+@dataclass(frozen=True)
+class Replicas:
+    count: int
+    gpus_each: float | None  # None leaves that to device and tensor_parallel_size
+
+    @property
+    def per_card(self) -> int:
+        return max(int(1 / (self.gpus_each or 1)), 1)
+
 
 def _cpu_activations(spec: ModelSpec, limits: Limits) -> int:
     """float32 rows of the widest step, and the logits of a step that checks every guess."""

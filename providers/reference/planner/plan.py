@@ -1,22 +1,25 @@
 """A config set against a machine."""
 
 import bisect
+import copy
 import functools
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llama_wizard.errors import UserError
+from llama_wizard.errors import MachineError, UserError
 from llama_wizard.hardware import Gpu
+from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.parallel.shares import Share, require_divisible
 from llama_wizard.providers.reference.planner import facts, needs
 from llama_wizard.providers.reference.planner.facts import Facts
 from llama_wizard.providers.reference.planner.machines import Machine
-from llama_wizard.providers.reference.planner.needs import Need
+from llama_wizard.providers.reference.planner.needs import Need, Replicas
 from llama_wizard.providers.reference.planner.speed import estimate_speed
 from llama_wizard.providers.reference.planner.storage import Storage, choose_storage
 from llama_wizard.providers.reference.scheduler import Limits
+from llama_wizard.units import counted
 
 LARGEST_BATCH = 4096
 
@@ -32,10 +35,15 @@ class Plan:
     needs: tuple[Need, ...]  # the devices that run the model come first, by rank
     download_bytes: int
     free_disk: int | None  # None on another machine
+    replicas: Replicas | None = None
 
     @property
     def fullest(self) -> Need:
         return max(self.needs, key=lambda need: need.share)
+
+    @property
+    def caches_weights(self) -> bool:
+        return not self.gpu and self.storage.scheme.is_quantized and not self.facts.spec.fallback
 
     @property
     def fits_on_disk(self) -> bool:
@@ -72,6 +80,13 @@ class Planner:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self._facts: dict[tuple[str, str | None], Facts | UserError] = {}
+        self._replicas: Replicas | None = None
+
+    def counting(self, replicas: Replicas | None) -> "Planner":
+        """One that plans that many of each config, and shares this one's look-ups."""
+        planner = copy.copy(self)
+        planner._replicas = replicas
+        return planner
 
     @functools.cached_property
     def _free_disk(self) -> int | None:
@@ -110,6 +125,20 @@ class Planner:
             devices[name] = needs.with_share(devices[name], model, share, storage, limits, on_card=bool(gpu))
         return devices
 
+    def _replicated(self, plan: Plan, replicas: Replicas) -> Plan:
+        """Cards are taken to be like the first replica's."""
+        if plan.gpu and plan.gpu.platform != "mps":
+            wanted = ceil_div(replicas.count, replicas.per_card) * plan.config.tensor_parallel_size
+            if wanted > (found := len(self.machine.usable_gpus())):
+                where = self.machine.name or "this machine"
+                problem = f"{counted(replicas.count, 'replica')} need {wanted} GPUs, and {where} has {found}."
+                raise MachineError(problem, "Ask for fewer replicas, lower gpus_per_replica, or use device cpu.")
+        on_card = min(replicas.count, replicas.per_card)
+        together = (
+            need.times(replicas.count if need.device == "cpu" else on_card, plan.caches_weights) for need in plan.needs
+        )
+        return replace(plan, needs=tuple(together), replicas=replicas)
+
     def plan(self, config: ReferenceConfig, known: Facts | None = None) -> Plan:
         """`known` stands in for looking the model up."""
         models = [known or self.facts_of(config.model, config.revision)]
@@ -120,7 +149,7 @@ class Planner:
             for name, draft in self._needs(config, models[1], limits, size=1).items():  # whole, beside rank 0
                 devices[name] = devices[name].plus(draft)
         _, gpu = self.machine.find_gpu(config.device) or ("cpu", None)
-        return Plan(
+        plan = Plan(
             config,
             self.machine,
             models[0],
@@ -131,6 +160,7 @@ class Planner:
             sum(model.download_bytes for model in models if self.machine.name or not model.is_on_disk),
             self._free_disk,
         )
+        return self._replicated(plan, self._replicas) if self._replicas else plan
 
     def largest(self, config: ReferenceConfig, key: str, share: float = 1) -> int:
         """The largest max_seq_len or max_batch_size that takes at most that share of the free memory, or 0."""
