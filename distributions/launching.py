@@ -145,15 +145,6 @@ class Launch:
         self.server = Server(pid, birth_of(pid) or "", config.host, port, settings, call.container, call.engine)
         self.lines = follow(log, lambda: self.process.poll() is None)
 
-    def _connect(self) -> Client:
-        """Between its word and its first answer it imports uvicorn, which a busy disk can make slow."""
-        while True:
-            try:
-                return Client(Endpoint(f"{self.server.local_url}/v1", self._key))
-            except UserError as error:
-                if not isinstance(error.__cause__, TimeoutError) or self.process.poll() is not None:
-                    raise
-
     def wait_until_ready(self, echo: Callable[[str], None]) -> Client:
         """Only its own word counts: another program may have taken the port."""
         held: list[str] = []
@@ -161,7 +152,7 @@ class Launch:
             if _READY.fullmatch(line):
                 for each in held:
                     echo(each)
-                client = self._connect()
+                client = Client(Endpoint(f"{self.server.local_url}/v1", self._key))
                 self.server = replace(self.server, device=client.info.device or "remote")
                 return client
             if held or line.startswith(("Error: ", "Traceback ")):

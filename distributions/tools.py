@@ -17,6 +17,7 @@ HOW_TO_GET = {
     "uv": "Install uv (https://docs.astral.sh/uv), or set `installer: pip`.",
 }
 _PATIENCE_SECONDS = 60
+_WORK_SECONDS = 900
 
 
 def locate(name: str) -> str | None:
@@ -37,7 +38,7 @@ def require(kind: str, names: Sequence[str]) -> list[str]:
     raise MachineError(f"This environment needs {either(names)}, which is not on the PATH.", HOW_TO_GET[kind])
 
 
-def _run(command: Sequence[str], seconds: float | None) -> subprocess.CompletedProcess[str]:
+def _run(command: Sequence[str], seconds: float) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=seconds
@@ -52,8 +53,8 @@ def ask(*command: str) -> subprocess.CompletedProcess[str]:
 
 
 def perform(*command: str) -> subprocess.CompletedProcess[str]:
-    """Like `ask`, with no deadline: an image's gigabytes take minutes on a slow disk, and a kill would leave half."""
-    return _run(command, None)
+    """Like `ask`, with far more patience: an image's gigabytes take minutes on a slow disk."""
+    return _run(command, _WORK_SECONDS)
 
 
 def last_line(text: str) -> str:

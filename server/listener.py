@@ -5,7 +5,7 @@ import gc
 import os
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from starlette.types import ASGIApp
@@ -56,7 +56,7 @@ def _collecting_often() -> Iterator[None]:
         gc.unfreeze()
 
 
-def serve(app: ASGIApp, listener: socket.socket) -> None:
+def serve(app: ASGIApp, listener: socket.socket, when_ready: Callable[[], None] = lambda: None) -> None:
     import uvicorn
 
     config = uvicorn.Config(
@@ -70,10 +70,12 @@ def serve(app: ASGIApp, listener: socket.socket) -> None:
         timeout_keep_alive=_IDLE_SECONDS,
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
+    config.load()  # its last imports, which a busy disk makes slower than a client's patience
     server = uvicorn.Server(config)
     # Once it has drained, uvicorn raises the signal again. Being asked to stop is no failure, so we absorb that.
     previous = signal.signal(signal.SIGTERM, server.handle_exit)
     try:
+        when_ready()
         with _collecting_often():
             server.run([listener])
     finally:

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from llama_wizard.distributions import servers, store
@@ -44,13 +44,15 @@ def serve_here(distribution: Distribution, is_recorded: bool = True) -> None:
     with listener.open_port(config.host, config.port) as port, installing.running(distribution, False) as provider:
         server = Server.of_this_process(distribution, port.getsockname()[1])
         app = create_app(provider, distribution.name, api_key, config)
-        with (
-            _recorded(distribution.name, replace(server, device=provider.info.device or "remote"))
-            if is_recorded
-            else nullcontext()
-        ):
+
+        def announce() -> None:
+            if is_recorded:
+                loaded = replace(server, device=provider.info.device or "remote")
+                record.enter_context(_recorded(distribution.name, loaded))
             output.say(f"Serving {provider.info.model} at {listener.url_of(port)}/v1")
-            listener.serve(app, port)
+
+        with ExitStack() as record:
+            listener.serve(app, port, announce)
 
 
 def _prepare(distribution: Distribution) -> Build | None:

@@ -1,4 +1,4 @@
-"""A container engine on a slow disk is waited for. Only a question to it has a deadline."""
+"""A container engine on a slow disk is waited for. Only a question to it has a short deadline."""
 
 import json
 import shutil
