@@ -60,6 +60,8 @@ def write_quantized(config: ReferenceConfig, recipe: Recipe, output: Path, force
     load_tokenizer(folder)  # a bad one fails before the long work
     checkpoint = Checkpoint(config.model, folder, settings.adapter, settings.trust_remote_code)
     check_output(output, force, _source_folders(checkpoint))
+    if "vision_config" in checkpoint.config and not any((folder / name).exists() for name in hub.PROCESSOR_FILES):
+        reporter.warn(f"{folder} has no {hub.PROCESSOR_FILES[0]}. Copy the model's into the output for other programs.")
     selection = select_layers(checkpoint, recipe, settings, reporter.warn)
     samples = [] if recipe.calibration is None else _samples(checkpoint, recipe.calibration, reporter)
     writer, peaks = Writer(checkpoint, recipe, selection), calibration.Peaks()
