@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from llama_wizard.providers.plugins import ProviderEntry
 
-RAY_REQUIREMENT = "ray[serve]~=2.61.0"  # keeping a cluster private takes two of its internals
+RAY_REQUIREMENT = "ray[serve]~=2.61.0"  # we use a few of its internals
 VLLM_VERSION = "0.35.0"
 
 REFERENCE = ProviderEntry(

@@ -18,7 +18,8 @@ def engine_here(config: ProviderConfig) -> ReferenceConfig | None:
     return None if isinstance(config, RayConfig) and config.address else engine_of(config)
 
 
-def replicas_here(config: ProviderConfig) -> Replicas | None:
-    if not isinstance(config, RayConfig) or config.address:
+def replicas_of(config: ProviderConfig) -> Replicas | None:
+    """Those to plan for: on a running cluster, one."""
+    if not isinstance(config, RayConfig):
         return None
-    return Replicas(config.most_replicas, config.gpus_per_replica)
+    return Replicas(1 if config.address else config.most_replicas, config.gpus_per_replica, not config.address)

@@ -8,7 +8,7 @@ from llama_wizard.distributions.environments import unavailable_reason
 from llama_wizard.errors import UserError
 from llama_wizard.model_names import is_local
 from llama_wizard.providers.coercion import coerce
-from llama_wizard.providers.engines import engine_here, replicas_here
+from llama_wizard.providers.engines import engine_here, replicas_of
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.planner.machines import this_machine
 from llama_wizard.providers.reference.planner.plan import Plan, Planner
@@ -72,7 +72,7 @@ class Advisor:
 
     def planner(self, distribution: Distribution) -> Planner:
         planner = self._here if distribution.environment.type == "current" else self._built
-        return planner.counting(replicas_here(distribution.provider))
+        return planner.counting(replicas_of(distribution.provider))
 
     def forget(self) -> None:
         """For when a model that could not be reached now can."""

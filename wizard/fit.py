@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from llama_wizard import hub
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.errors import MachineError
-from llama_wizard.providers.engines import engine_here, replicas_here
+from llama_wizard.providers.engines import engine_here, replicas_of
 from llama_wizard.providers.reference.planner.alternatives import Alternative, find_alternatives
 from llama_wizard.providers.reference.planner.machines import Machine, this_machine
 from llama_wizard.providers.reference.planner.plan import Plan, Planner, hub_cache
-from llama_wizard.units import format_bytes
+from llama_wizard.units import counted, format_bytes
 from llama_wizard.wizard import output
 
 _BAR_WIDTH = 16
@@ -23,7 +23,7 @@ def as_flags(changes: Mapping[str, object]) -> list[str]:
 
 def planner_for(distribution: Distribution, machine: Machine | None = None) -> Planner:
     machine = machine or this_machine(uses_our_torch=distribution.environment.type == "current")
-    return Planner(machine).counting(replicas_here(distribution.provider))
+    return Planner(machine).counting(replicas_of(distribution.provider))
 
 
 def show_memory(plan: Plan) -> None:
@@ -43,6 +43,8 @@ def shortfall(plan: Plan) -> str:
             f"it needs {format_bytes(need.total_bytes)} of {where} memory{card}, "
             f"which is {format_bytes(need.total_bytes - (need.free_bytes or 0))} more than is free"
         )
+    if plan.missing_gpus:
+        faults.append(f"it needs {counted(plan.missing_gpus, 'more GPU')}")
     if not plan.fits_on_disk:
         faults.append(
             f"its download is {format_bytes(plan.download_bytes)}, and {hub_cache()} has "

@@ -93,6 +93,7 @@ def plan_json(plan: Plan, alternatives: list[Alternative]) -> dict[str, Any]:
 
 def _memory_rows(plan: Plan, need: Need) -> list[tuple[str, str]]:
     limits, on_card = plan.limits, need.device != "cpu"
+    has_ray = bool(plan.replicas and plan.replicas.has_own_cluster)
     has_draft = bool(plan.config.draft_model) and need is plan.needs[0]
     cache = f"{plan.storage.cache.replace('e4m3', 'fp8')}, {limits.max_seq_len} tokens x {limits.max_batch_size}"
     parts = [
@@ -100,7 +101,7 @@ def _memory_rows(plan: Plan, need: Need) -> list[tuple[str, str]]:
         ("Embeddings", need.embedding_bytes, "the part of the table in use"),
         ("KV cache", need.kv_cache_bytes, cache),
         ("Activations", need.activations_bytes, "with graphs and the driver's context" * on_card),
-        ("Overhead", need.overhead_bytes, "Python, torch and the tokenizer"),
+        ("Overhead", need.overhead_bytes, f"Python, torch{', Ray' * has_ray} and the tokenizer"),
         ("Loading", need.loading_peak_bytes * (need.loading_peak_bytes > need.running_bytes), "a peak above their sum"),
     ]
     free = "" if need.free_bytes is None else f"{output.meter(need.share, 12)} of {format_bytes(need.free_bytes)} free"

@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray._private.state import available_resources_per_node
 from ray.exceptions import RayError
 from ray.util import list_named_actors
 from ray.util.queue import Queue
@@ -109,6 +110,8 @@ def deployed(config: RayConfig, reporter: Reporter) -> Iterator[Application]:
     """Waits until every replica that has room has loaded the model."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     share, name = share_of(config, nodes), f"llama-wizard-{uuid.uuid4().hex[:8]}"
+    if config.address:  # other jobs may hold some, and a resource that is used up is not listed
+        nodes = list(available_resources_per_node().values())
     places = _checked_places(config, share, nodes, reporter)
     engine = config.engine().model_dump(mode="json") | {"threads": share.threads, "device": share.device}
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)

@@ -46,15 +46,15 @@ class Replica:
     """`notes` is a queue that belongs to the server. It takes warnings and the cause of a failed start."""
 
     def __init__(self, config: dict[str, Any], notes: Any) -> None:
-        from llama_wizard.providers.reference.provider import ReferenceProvider
-
-        _stay_on_loopback()
-        self._notes = notes
         notes.put(LOADING)
+        self._notes = notes
         try:
+            from llama_wizard.providers.reference.provider import ReferenceProvider
+
+            _stay_on_loopback()
             self._provider = ReferenceProvider(ReferenceConfig.model_validate(config), self)
-        except UserError as error:
-            notes.put(error)
+        except Exception as error:
+            notes.put(error if isinstance(error, UserError) else UserError(f"A replica failed to start: {error!r}"))
             raise
 
     def warn(self, message: str) -> None:

@@ -77,14 +77,31 @@ def planned(hardware, *flags, code=0):
 
 def test_the_plan_counts_every_replica_on_this_machine():
     one, many = planned("cpu:12gb").json(), planned("cpu:12gb", "--max-replicas", 8, code=3).json()
+    assert {"replicas", "quantization"} <= {key for each in many["alternatives"] for key in each["changes"]}
     assert many["memory"]["kv_cache_bytes"] == 8 * one["memory"]["kv_cache_bytes"]
     assert many["memory"]["weights_bytes"] == one["memory"]["weights_bytes"]  # they map one cached file
-    assert planned("cpu:12gb", "--max-replicas", 8, *many["alternatives"][0]["flags"]).json()["fits"]
-    assert planned("cpu:12gb", "--replicas", 8, "--address", "auto").json()["memory"] == one["memory"]
+    remote = planned("cpu:12gb", "--replicas", 8, "--address", "auto").json()
+    assert remote["memory"]["total_bytes"] == one["memory"]["total_bytes"] - 750 * 2**20  # with no cluster of ours
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ("cpu:12gb", "--max-replicas", 8),
+        ("2xt4", "--replicas", 4),
+        ("4xt4", "--replicas", 2, "--quantization", "none"),
+        ("2xt4", "--replicas", 4, "--gpus-per-replica", 0.5),
+        ("4xt4", "--address", "auto", "--gpus-per-replica", 1, "--quantization", "none"),
+    ],
+)
+def test_every_alternative_is_valid_and_fits(settings):
+    alternatives = planned(*settings, code=3).json()["alternatives"]
+    assert alternatives and all(planned(*settings, *each["flags"]).json()["fits"] for each in alternatives)
 
 
 def test_the_plan_counts_the_replicas_of_each_card():
-    assert "4 replicas need 4 GPUs, and 2xt4 has 2" in planned("2xt4", "--replicas", 4, code=3).err
+    refusal = llama("plan", "llama3.1:8b", "--provider", "ray", "--hardware", "2xt4", "--replicas", 4, code=3).out
+    assert "as 4 replicas: it needs 2 more GPUs" in refusal and "--replicas 2 " in refusal
     whole = planned("4xt4", "--replicas", 4).json()["memory"]
     halves = planned("2xt4", "--replicas", 4, "--gpus-per-replica", 0.5, code=3).json()["memory"]
     assert halves["total_bytes"] == 2 * whole["total_bytes"]

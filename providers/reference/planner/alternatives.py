@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llama_wizard.errors import UserError
 from llama_wizard.model_names import CatalogueEntry, catalogue
@@ -58,6 +58,15 @@ class _Search:
         size = self._planner.largest(self._config(changes), "max_batch_size", _SHARE)
         return {**changes, "max_batch_size": size} if 0 < size < self._plan.limits.max_batch_size else None
 
+    def fewer_replicas(self) -> Alternative | None:
+        if not (replicas := self._plan.replicas):
+            return None
+        for count in range(replicas.count - 1, 0, -1):
+            plan = self._planner.counting(replace(replicas, count=count)).plan(self._plan.config)
+            if plan.fits_within(_SHARE):
+                return Alternative({"replicas": count, "max_replicas": "none"}, plan)
+        return None
+
     def _single(self) -> Changes:
         return {"max_batch_size": 1} if self._plan.limits.max_batch_size > 1 else {}
 
@@ -89,7 +98,6 @@ class _Search:
         for size in possible_sizes(plan.facts.spec):
             with suppress(UserError):
                 if size > plan.config.tensor_parallel_size and plan.machine.rank_gpus(plan.config.device, size):
-                    self._planner.plan(self._config({"tensor_parallel_size": size}))  # replicas need more cards still
                     splits.append({"tensor_parallel_size": size})
         return splits
 
@@ -128,7 +136,8 @@ class _Search:
 
 
 def find_alternatives(planner: Planner, plan: Plan) -> list[Alternative]:
-    search, found = _Search(planner, plan), list[Alternative]()
+    search = _Search(planner, plan)
+    found = list(filter(None, [search.fewer_replicas()]))
     for changes in filter(None, search.candidates()):
         # One that only adds to another's changes gives up more for nothing.
         is_redundant = any(other.changes.items() <= changes.items() for other in found)

@@ -13,6 +13,7 @@ from llama_wizard.schemes import BITS
 # Resident sizes measured on Linux. benchmarks/planner.py shows how well they hold.
 _PROCESS_BYTES = {"cpu": 268 * 2**20, "cuda": 548 * 2**20, "rocm": 548 * 2**20}  # by torch's build; rocm is assumed
 _TRANSFORMERS_BYTES = 320 * 2**20
+RAY_CLUSTER_BYTES = 750 * 2**20  # a private one's processes, with our server
 _TOKENIZER_BYTES_PER_TOKEN = 500
 # The table is mapped, so only the pages of tokens that occur are read, and the system can take those back.
 _EMBEDDING_SHARE = 0.5
@@ -76,6 +77,7 @@ class Need:
 class Replicas:
     count: int
     gpus_each: float | None  # None leaves that to device and tensor_parallel_size
+    has_own_cluster: bool = True
 
     @property
     def per_card(self) -> int:

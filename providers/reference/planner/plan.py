@@ -7,7 +7,7 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llama_wizard.errors import MachineError, UserError
+from llama_wizard.errors import UserError
 from llama_wizard.hardware import Gpu
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.config import ReferenceConfig
@@ -19,7 +19,6 @@ from llama_wizard.providers.reference.planner.needs import Need, Replicas
 from llama_wizard.providers.reference.planner.speed import estimate_speed
 from llama_wizard.providers.reference.planner.storage import Storage, choose_storage
 from llama_wizard.providers.reference.scheduler import Limits
-from llama_wizard.units import counted
 
 LARGEST_BATCH = 4096
 
@@ -36,6 +35,7 @@ class Plan:
     download_bytes: int
     free_disk: int | None  # None on another machine
     replicas: Replicas | None = None
+    missing_gpus: int = 0  # for its replicas
 
     @property
     def fullest(self) -> Need:
@@ -54,7 +54,7 @@ class Plan:
         return self.fits_within(1)
 
     def fits_within(self, share: float) -> bool:
-        return self.fullest.share <= share and self.fits_on_disk
+        return self.fullest.share <= share and self.fits_on_disk and not self.missing_gpus
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -126,18 +126,19 @@ class Planner:
         return devices
 
     def _replicated(self, plan: Plan, replicas: Replicas) -> Plan:
-        """Cards are taken to be like the first replica's."""
-        if plan.gpu and plan.gpu.platform != "mps":
-            wanted = ceil_div(replicas.count, replicas.per_card) * plan.config.tensor_parallel_size
-            if wanted > (found := len(self.machine.usable_gpus())):
-                where = self.machine.name or "this machine"
-                problem = f"{counted(replicas.count, 'replica')} need {wanted} GPUs, and {where} has {found}."
-                raise MachineError(problem, "Ask for fewer replicas, lower gpus_per_replica, or use device cpu.")
-        on_card = min(replicas.count, replicas.per_card)
-        together = (
-            need.times(replicas.count if need.device == "cpu" else on_card, plan.caches_weights) for need in plan.needs
-        )
-        return replace(plan, needs=tuple(together), replicas=replicas)
+        """Ray chooses each replica's cards, so every one is held to the fullest of those in use."""
+        cards = [gpu for gpu in self.machine.usable_gpus() if gpu.platform != "mps"]
+        wanted, together = 0, []
+        for need in plan.needs:
+            if need.device == "cpu":
+                need = need.times(replicas.count, plan.caches_weights)
+                cluster = needs.RAY_CLUSTER_BYTES * replicas.has_own_cluster
+                together.append(replace(need, overhead_bytes=need.overhead_bytes + cluster))
+            else:
+                wanted = ceil_div(replicas.count, replicas.per_card) * plan.config.tensor_parallel_size
+                need = need.times(min(replicas.count, replicas.per_card), shares_weights=False)
+                together.append(replace(need, free_bytes=min(card.free_bytes for card in cards[:wanted])))
+        return replace(plan, needs=tuple(together), replicas=replicas, missing_gpus=max(wanted - len(cards), 0))
 
     def plan(self, config: ReferenceConfig, known: Facts | None = None) -> Plan:
         """`known` stands in for looking the model up."""
