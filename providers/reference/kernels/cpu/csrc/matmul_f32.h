@@ -8,12 +8,15 @@
 
 enum { STRIP = 2 * LANES, STRIPS = PANEL_ROWS / STRIP };
 
-/* The weights of one strip of rows in column `column` (0 to 3) of the four at `source`. */
-INLINE vec_pair decode(int format, const uint8_t *source, int strip, int column) {
+/* The weights of one strip of rows in column `column` (0 to 3) of the four at `source`, for `tokens` tokens. */
+INLINE vec_pair decode(int format, const uint8_t *source, int strip, int column, int tokens) {
     int odd = column % 2, pair = column / 2 * PANEL_ROWS + strip * STRIP;
     vec_pair result;
     if (format == FORMAT_FP32) return load_pair(source + (column * PANEL_ROWS + strip * STRIP) * 4);
     if (format == FORMAT_FP16) return from_fp16(LOAD(shorts, source + (column * PANEL_ROWS + strip * STRIP) * 2));
+#ifdef LEAN_E4M3_TOKENS
+    if (format == FORMAT_E4M3 && tokens <= LEAN_E4M3_TOKENS) return lean_e4m3(source + pair * 2, odd);
+#endif
     if (format == FORMAT_E4M3 || format == FORMAT_E5M2) {
         ushorts both = LOAD(ushorts, source + pair * 2);
         if (format == FORMAT_E4M3) return from_e4m3((shorts)(odd ? both : both << 8));
@@ -60,7 +63,7 @@ INLINE void multiply_tile(const matmul_chunk *chunk, int source_format, int firs
                 __builtin_prefetch(source + PREFETCH_BYTES + line);
             UNROLL for (int column = 0; column < unrolled; column++)
                 UNROLL for (int s = 0; s < strips; s++) {
-                    vec_pair weights = decode(source_format, source, first_strip + s, column);
+                    vec_pair weights = decode(source_format, source, first_strip + s, column, tokens);
                     UNROLL for (int t = 0; t < tokens; t++) {
                         vec input = splat(inputs[t * CHUNK + k + column]);
                         sums[t][s][0] = multiply_add(weights.part[0], input, sums[t][s][0]);
@@ -108,7 +111,7 @@ INLINE void multiply_format(const matmul_chunk *chunk, int format) {
         UNROLL for (int line = 0; line < step; line += 64) __builtin_prefetch(source + CHUNK / 4 * step + line, 0, 2);
         UNROLL for (int column = 0; column < 4; column++)
             UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-                vec_pair weights = decode(format, source, strip, column);
+                vec_pair weights = decode(format, source, strip, column, MAX_TILE_ROWS);
                 float *target = (float *)chunk->decoded + (k + column) * PANEL_ROWS + strip * STRIP;
                 STORE(target, weights.part[0]);
                 STORE(target + LANES, weights.part[1]);
