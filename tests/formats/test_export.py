@@ -15,15 +15,7 @@ from llama_wizard.providers.reference.export import tensor_files, writer
 from llama_wizard.providers.reference.text import ModelText
 from llama_wizard.providers.reference.tokenizer import load_tokenizer
 from support.cli import llama
-from support.engine import (
-    load,
-    logits_of,
-    mean_kl,
-    random_tokens,
-    rounds_inputs,
-    transformers_logits,
-    transformers_model,
-)
+from support.engine import load, logits_of, mean_kl, random_tokens, transformers_logits, transformers_model
 from support.exports import save_meta_layout
 from support.models import FAMILIES, PYTHIA, save_adapter, save_tiny_model
 
@@ -61,11 +53,10 @@ def assert_transformers_agrees(folder):
     from compressed_tensors.quantization import disable_quantization
 
     model, inputs = transformers_model(folder), torch.tensor([TOKENS])
-    loaded = load(folder, None, kv_cache_format="fp16", warn=lambda message: None)
-    ours = logits_of(loaded.forward, TOKENS)
+    ours = logits_of(load(folder, None, kv_cache_format="fp16", warn=lambda message: None).forward, TOKENS)
     assert mean_kl(ours, model(inputs).logits[0]) < 0.05
     model.apply(disable_quantization)
-    assert mean_kl(ours, model(inputs).logits[0]) < (5e-4 if rounds_inputs(loaded) else 1e-4)
+    assert mean_kl(ours, model(inputs).logits[0]) < 1e-4
     return ours
 
 

@@ -195,7 +195,7 @@ def test_an_fp8_cache_uses_the_checkpoints_scales(tiny, tmp_path, names, scheme)
 
     assert error("e4m3") < 0.01
     assert "has KV scales, but none for model.layers." in warnings.pop()  # only one layer was given any
-    assert error("fp16", kv_cache_format="fp16") < 5e-4
+    assert error("fp16", kv_cache_format="fp16") < 1e-4
     edit_tensors(folder, dict.fromkeys(scales))
     assert error("e4m3") > 0.1 and not warnings
 
