@@ -27,6 +27,11 @@ _SECONDS_BETWEEN_CHECKS = 2
 _SECONDS_BETWEEN_POLLS = 0.25
 
 
+def _running_in(status: Any) -> int:
+    deployments = status.deployments.values()
+    return sum(count for each in deployments for state, count in each.replica_states.items() if state == "RUNNING")
+
+
 @dataclass
 class Application:
     name: str
@@ -37,8 +42,7 @@ class Application:
 
     def running_replicas(self) -> int:
         status = serve.status().applications.get(self.name)
-        deployments = status.deployments.values() if status else ()
-        return sum(count for each in deployments for state, count in each.replica_states.items() if state == "RUNNING")
+        return _running_in(status) if status else 0
 
     def new_notes(self) -> Iterator[str | UserError]:
         """The replicas' warnings and causes of failure, each once."""
@@ -80,7 +84,7 @@ def _checked_places(config: RayConfig, share: Share, nodes: list[dict[str, float
 def _wait_until_loaded(application: Application, wanted: int, deployed: int, reporter: Reporter) -> None:
     """Ray's own wait has no end once one replica runs and another keeps failing, or finds no room."""
     while True:
-        running, status = application.running_replicas(), serve.status().applications[application.name]
+        status = serve.status().applications[application.name]
         for note in application.new_notes():
             if isinstance(note, UserError):
                 raise note
@@ -89,7 +93,7 @@ def _wait_until_loaded(application: Application, wanted: int, deployed: int, rep
             said = next((each.message for each in status.deployments.values() if each.message), status.message)
             cause = said.strip().rpartition("\n")[2][:300]
             raise UserError(f"A replica failed to start: {cause}", LOGS)
-        if running >= wanted:
+        if _running_in(status) >= wanted:
             return
         if application.starts > deployed:
             raise UserError("A replica stopped while it loaded, as happens when memory runs out.", LOGS)

@@ -124,7 +124,7 @@ class Call:
 
 
 def _status_in(event: object) -> int:
-    """vLLM and llama.cpp find some requests bad only once the stream has begun, and give the status in the event."""
+    """vLLM finds some requests bad only once the stream has begun, and gives the status in the event."""
     match event:
         case {"error": {"code": int(code)}} if 400 <= code < 600:
             return code

@@ -80,6 +80,7 @@ class Planner:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self._facts: dict[tuple[str, str | None], Facts | UserError] = {}
+        self._free_disk = None if machine.name else free_disk(hub_cache())
         self._replicas: Replicas | None = None
 
     def counting(self, replicas: Replicas | None) -> "Planner":
@@ -87,10 +88,6 @@ class Planner:
         planner = copy.copy(self)
         planner._replicas = replicas
         return planner
-
-    @functools.cached_property
-    def _free_disk(self) -> int | None:
-        return None if self.machine.name else free_disk(hub_cache())
 
     @functools.cached_property
     def _torch_platform(self) -> str:
