@@ -90,8 +90,8 @@ def _throughput(port: int, settings: dict[str, Any], clients: int, rounds: int) 
     from llama_wizard.generation import Sampling
     from llama_wizard.providers.reference.assembly import assemble
     from llama_wizard.providers.reference.config import ReferenceConfig
-    from llama_wizard.providers.reference.engine import Engine
-    from llama_wizard.providers.reference.speculation import Speculator
+    from llama_wizard.providers.reference.engine.loop import Engine
+    from llama_wizard.providers.reference.engine.speculation import Speculator
     from llama_wizard.providers.registry import LoggingReporter
 
     parts = assemble(ReferenceConfig(**settings), LoggingReporter())

@@ -107,7 +107,7 @@ def run_benchmark(distribution: Distribution, rounds: int, with_quality: bool, a
     if build := building.ready_build(distribution):
         _run_in(build, distribution, {"rounds": rounds, "with_quality": with_quality, "as_json": as_json})
         return
-    from llama_wizard.providers.reference import quality
+    from llama_wizard.providers.reference.quantizer import quality
 
     # What speculation gains depends on the text, so the plain rate is the one to compare.
     distribution = with_answers(distribution, {"speculation": "none", "draft_model": None})

@@ -7,7 +7,7 @@ from typing import Any
 
 from llama_wizard import gpu_kernels, weight_cache
 from llama_wizard.files import home
-from llama_wizard.providers.reference.parallel.shares import Share
+from llama_wizard.providers.reference.model.shares import Share
 from llama_wizard.providers.reference.planner.alternatives import Alternative
 from llama_wizard.providers.reference.planner.needs import Need
 from llama_wizard.providers.reference.planner.plan import Plan, free_disk

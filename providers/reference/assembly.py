@@ -8,12 +8,12 @@ from llama_wizard.architecture import read_spec
 from llama_wizard.errors import BadInputError
 from llama_wizard.providers.protocol import Reporter
 from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.kernels.choose import choose_device
+from llama_wizard.providers.reference.loading.load import LoadedModel, Settings, load_model
 from llama_wizard.providers.reference.parallel.devices import rank_devices
 from llama_wizard.providers.reference.parallel.leader import Ranks
-from llama_wizard.providers.reference.scheduler import Limits
-from llama_wizard.providers.reference.startup import LoadedModel, Settings, load_model
-from llama_wizard.providers.reference.text import ModelText
+from llama_wizard.providers.reference.text.model_text import ModelText
 from llama_wizard.units import format_bytes
 
 

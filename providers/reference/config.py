@@ -18,7 +18,7 @@ from llama_wizard.model_names import catalogue_entry
 from llama_wizard.providers.coercion import OPTIONAL, WHOLE, ModelName, Text, keyword, one_of
 from llama_wizard.providers.protocol import ProviderConfig, Reporter
 from llama_wizard.providers.quantization import AutoQuantization, Quantization
-from llama_wizard.providers.reference.parallel.shares import MOST_RANKS, require_divisible
+from llama_wizard.providers.reference.model.shares import MOST_RANKS, require_divisible
 from llama_wizard.schemes import CacheFormat
 from llama_wizard.suggest import advise
 

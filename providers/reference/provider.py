@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 from llama_wizard.generation import Request
 from llama_wizard.providers.protocol import Occupancy, ProviderInfo, Reporter, Sink
-from llama_wizard.providers.reference.answer import Answer
 from llama_wizard.providers.reference.assembly import assemble
 from llama_wizard.providers.reference.config import ReferenceConfig
-from llama_wizard.providers.reference.drafts import DraftModel
-from llama_wizard.providers.reference.engine import Engine
-from llama_wizard.providers.reference.prompts import PromptReader
-from llama_wizard.providers.reference.speculation import Speculator
+from llama_wizard.providers.reference.engine.drafts import DraftModel
+from llama_wizard.providers.reference.engine.loop import Engine
+from llama_wizard.providers.reference.engine.speculation import Speculator
+from llama_wizard.providers.reference.text.answer import Answer
+from llama_wizard.providers.reference.text.prompts import PromptReader
 from llama_wizard.providers.reference.worker import Job, Worker
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from llama_wizard.errors import UserError
 from llama_wizard.generation import Chunk
 from llama_wizard.providers.protocol import Occupancy, Sink
-from llama_wizard.providers.reference.answer import Answer
-from llama_wizard.providers.reference.continuation import Output
-from llama_wizard.providers.reference.engine import Engine
-from llama_wizard.providers.reference.scheduler import Sequence
+from llama_wizard.providers.reference.engine.continuation import Output
+from llama_wizard.providers.reference.engine.loop import Engine
+from llama_wizard.providers.reference.engine.scheduler import Sequence
+from llama_wizard.providers.reference.text.answer import Answer
 
 logger = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from llama_wizard.generation import Sampling
-from llama_wizard.providers.reference.engine import Engine
-from llama_wizard.providers.reference.rules import TextRules
-from llama_wizard.providers.reference.sampler import pick
-from llama_wizard.providers.reference.scheduler import Limits
-from llama_wizard.providers.reference.speculation import Speculator
+from llama_wizard.providers.reference.engine.logit_rules import TextRules
+from llama_wizard.providers.reference.engine.loop import Engine
+from llama_wizard.providers.reference.engine.sampler import pick
+from llama_wizard.providers.reference.engine.scheduler import Limits
+from llama_wizard.providers.reference.engine.speculation import Speculator
 from support.engine import FP32, complete, generated, greedy, load, random_tokens, run_to_end, transformers_model
 
 WIDE = Limits(128, 6)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from llama_wizard.generation import Sampling
-from llama_wizard.providers.reference.engine import Engine
-from llama_wizard.providers.reference.scheduler import Limits
+from llama_wizard.providers.reference.engine.loop import Engine
+from llama_wizard.providers.reference.engine.scheduler import Limits
 from support.engine import FP8, FP32, LIMITS, complete, generated, greedy, load, logits_of, random_tokens, run_to_end
 
 

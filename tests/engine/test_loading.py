@@ -9,8 +9,8 @@ import torch
 
 from llama_wizard import hardware, weight_cache
 from llama_wizard.errors import BadInputError, MachineError
+from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.formats import opened
-from llama_wizard.providers.reference.scheduler import Limits
 from llama_wizard.schemes import DEFAULT_INT8, Scheme
 from support.engine import FP8, load, logits_of, random_tokens
 from support.models import edit_json, edit_tensors

@@ -12,7 +12,7 @@ from llama_wizard.errors import BadInputError, ContextLengthError, UserError
 from llama_wizard.generation import Message, Request, Sampling
 from llama_wizard.providers.protocol import generate
 from llama_wizard.providers.reference.config import ReferenceConfig
-from llama_wizard.providers.reference.engine import Engine
+from llama_wizard.providers.reference.engine.loop import Engine
 from llama_wizard.providers.registry import start_provider
 from support.engine import greedy
 from support.models import SMOL, edit_json
@@ -122,7 +122,7 @@ def test_a_base_model_continues_the_text_of_a_chat(start, tiny_llama, tmp_path):
 
 
 def test_the_engine_imports_neither_transformers_nor_a_framework():
-    code = "import sys, llama_wizard.providers.reference.engine; print(*sys.modules)"
+    code = "import sys, llama_wizard.providers.reference.engine.loop; print(*sys.modules)"
     modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "torch" in modules
     assert not modules & {"transformers", "pydantic", "fastapi", "questionary", "typer"}

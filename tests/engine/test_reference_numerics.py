@@ -6,9 +6,9 @@ from importlib import resources
 import pytest
 import torch
 
-from llama_wizard.providers.reference.engine import Engine
-from llama_wizard.providers.reference.scheduler import Limits
-from llama_wizard.providers.reference.text import ModelText
+from llama_wizard.providers.reference.engine.loop import Engine
+from llama_wizard.providers.reference.engine.scheduler import Limits
+from llama_wizard.providers.reference.text.model_text import ModelText
 from llama_wizard.schemes import DEFAULT_INT8
 from support.engine import (
     FP8,

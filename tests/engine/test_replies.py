@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from llama_wizard.providers.reference.reply import CallCollector, Calling, ReasoningSplitter, Thinking
-from llama_wizard.providers.reference.tool_formats import HERMES, LLAMA_3, MISTRAL, MISTRAL_NAMED, format_in
+from llama_wizard.providers.reference.text.splitters import CallCollector, Calling, ReasoningSplitter, Thinking
+from llama_wizard.providers.reference.text.tool_formats import HERMES, LLAMA_3, MISTRAL, MISTRAL_NAMED, format_in
 
 FORMATS = [HERMES, LLAMA_3, MISTRAL, MISTRAL_NAMED]
 ADD = '{"name": "add", "arguments": {"a": 1}}'

@@ -5,9 +5,9 @@ import transformers
 
 from llama_wizard.errors import BadInputError
 from llama_wizard.generation import Sampling
-from llama_wizard.providers.reference.batch import Draw
-from llama_wizard.providers.reference.rules import Rules
-from llama_wizard.providers.reference.sampler import Sampler, pick, score
+from llama_wizard.providers.reference.engine.logit_rules import Rules
+from llama_wizard.providers.reference.engine.sampler import Sampler, pick, score
+from llama_wizard.providers.reference.model.batch import Draw
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype(np.float32)
 HISTORY = [int(LOGITS.argmax()), 3, 3, 7]

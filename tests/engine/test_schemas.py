@@ -4,7 +4,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from llama_wizard.generation import Tool
-from llama_wizard.providers.reference.schemas import arguments_schema, closed
+from llama_wizard.providers.reference.text.schemas import arguments_schema, closed
 
 A, B = ({"type": "object", "properties": {name: {"type": "integer"}}} for name in "ab")
 TO_A = {"$ref": "#/$defs/a"}

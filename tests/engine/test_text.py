@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 
 from llama_wizard.errors import BadInputError
 from llama_wizard.generation import Message, Sampling
-from llama_wizard.providers.reference.streaming import Detokenizer, StopFilter
-from llama_wizard.providers.reference.text import ModelText
+from llama_wizard.providers.reference.text.detokenizer import Detokenizer, StopFilter
+from llama_wizard.providers.reference.text.model_text import ModelText
 from support.models import edit_json
 
 MIXED = "Héllo  wörld 👩‍👩‍👧 你好，世界 🎉\n\tend . 12345"  # noqa: RUF001

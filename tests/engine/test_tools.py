@@ -16,8 +16,8 @@ from llama_wizard.generation import Message, Request, Sampling, Tool, ToolCall
 from llama_wizard.providers.protocol import generate
 from llama_wizard.providers.reference import provider as provider_module
 from llama_wizard.providers.reference.config import ReferenceConfig
-from llama_wizard.providers.reference.template import ChatTemplate
-from llama_wizard.providers.reference.text import ModelText
+from llama_wizard.providers.reference.text.chat_template import ChatTemplate
+from llama_wizard.providers.reference.text.model_text import ModelText
 from llama_wizard.providers.registry import start_provider
 from llama_wizard.server.order import join_chunks
 from support.chat_formats import FAMILIES, as_family

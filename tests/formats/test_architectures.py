@@ -10,7 +10,7 @@ from llama_wizard.architecture import read_spec
 from llama_wizard.checkpoint import read_headers
 from llama_wizard.checkpoint.inventory import take_inventory
 from llama_wizard.providers.reference.config import ReferenceConfig
-from llama_wizard.providers.reference.scheduler import Limits
+from llama_wizard.providers.reference.engine.scheduler import Limits
 from support.engine import (
     FP32,
     QUANTIZED,

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 from llama_wizard.generation import Message
-from llama_wizard.providers.reference.export import tensor_files, writer
-from llama_wizard.providers.reference.text import ModelText
-from llama_wizard.providers.reference.tokenizer import load_tokenizer
+from llama_wizard.providers.reference.quantizer import tensor_files, writer
+from llama_wizard.providers.reference.text.model_text import ModelText
+from llama_wizard.providers.reference.text.tokenizer import load_tokenizer
 from support.cli import llama
 from support.engine import load, logits_of, mean_kl, random_tokens, transformers_logits, transformers_model
 from support.exports import save_meta_layout

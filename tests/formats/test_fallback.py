@@ -8,11 +8,11 @@ import torch
 
 from llama_wizard import hub
 from llama_wizard.errors import BadInputError
-from llama_wizard.providers.reference.batch import Batch, Span
-from llama_wizard.providers.reference.engine import Engine
+from llama_wizard.providers.reference.engine.loop import Engine
+from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.fallback.linear import QuantizedLinear
-from llama_wizard.providers.reference.scheduler import Limits
-from llama_wizard.providers.reference.tokenizer import load_tokenizer
+from llama_wizard.providers.reference.model.batch import Batch, Span
+from llama_wizard.providers.reference.text.tokenizer import load_tokenizer
 from llama_wizard.schemes import DEFAULT_INT8
 from support.cli import environment, llama, spawn
 from support.engine import (

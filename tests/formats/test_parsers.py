@@ -14,7 +14,7 @@ from llama_wizard.checkpoint.meta import config_from_params
 from llama_wizard.checkpoint.quantization import read_quantization
 from llama_wizard.checkpoint.stored import TYPES
 from llama_wizard.errors import BadInputError
-from llama_wizard.providers.reference.rope import rotary_tables
+from llama_wizard.providers.reference.model.rope import rotary_tables
 from support.engine import FP8
 from support.exports import awq, compressed_tensors, export, fp8, gptq, packed
 from support.models import FAMILIES

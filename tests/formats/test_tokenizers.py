@@ -11,9 +11,9 @@ import tiktoken
 
 from llama_wizard.errors import BadInputError
 from llama_wizard.generation import Message
-from llama_wizard.providers.reference.formats.tiktoken_model import SPLIT_PATTERN
-from llama_wizard.providers.reference.text import ModelText
-from llama_wizard.providers.reference.tokenizer import load_tokenizer
+from llama_wizard.providers.reference.text.model_text import ModelText
+from llama_wizard.providers.reference.text.tokenizer import load_tokenizer
+from llama_wizard.providers.reference.text.vocabularies.tiktoken_model import SPLIT_PATTERN
 from support.exports import save_ranks
 
 PROSE = resources.files("llama_wizard.templates").joinpath("prose.txt").read_text()

@@ -14,11 +14,11 @@ from triton.backends.compiler import GPUTarget
 
 from llama_wizard import gpu_kernels
 from llama_wizard.memory import ceil_div
-from llama_wizard.providers.reference.decoder import Attention, Linear, Norm
 from llama_wizard.providers.reference.kernels.gpu import attention, inputs, products, tiles
 from llama_wizard.providers.reference.kernels.gpu.step import Shape, Step
-from llama_wizard.providers.reference.kv_cache import KVCache
-from llama_wizard.providers.reference.quantize import DTYPES
+from llama_wizard.providers.reference.model.decoder import Attention, Linear, Norm
+from llama_wizard.providers.reference.model.kv_cache import KVCache
+from llama_wizard.providers.reference.model.matrix import DTYPES
 from llama_wizard.schemes import DEFAULT_INT8, Scheme
 from support import gpu as cards
 

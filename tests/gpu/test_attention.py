@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from llama_wizard.architecture import read_spec
-from llama_wizard.providers.reference.batch import Batch, Span
-from llama_wizard.providers.reference.decoder import Attention, Norm
 from llama_wizard.providers.reference.kernels.gpu import attention as paged
 from llama_wizard.providers.reference.kernels.gpu.step import Shape, Step, encode
 from llama_wizard.providers.reference.kernels.interface import Model
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend, TorchOps
-from llama_wizard.providers.reference.kv_cache import KVCache
+from llama_wizard.providers.reference.model.batch import Batch, Span
+from llama_wizard.providers.reference.model.decoder import Attention, Norm
+from llama_wizard.providers.reference.model.kv_cache import KVCache
 
 FIRST, SECOND = [5, 1, 3], [2, 4]
 STEPS = [

@@ -8,16 +8,16 @@ import torch
 
 from llama_wizard.errors import MachineError
 from llama_wizard.generation import Sampling
-from llama_wizard.providers.reference import startup
-from llama_wizard.providers.reference.batch import Batch, Draw, Span
-from llama_wizard.providers.reference.engine import Engine
+from llama_wizard.providers.reference.engine.loop import Engine
+from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.kernels import choose
 from llama_wizard.providers.reference.kernels.gpu import attention, inputs, products, report, sampling
 from llama_wizard.providers.reference.kernels.gpu.backend import TritonBackend
 from llama_wizard.providers.reference.kernels.gpu.tiles import Tile
 from llama_wizard.providers.reference.kernels.gpu.tuning import Tuner
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
-from llama_wizard.providers.reference.scheduler import Limits
+from llama_wizard.providers.reference.loading import load as loading
+from llama_wizard.providers.reference.model.batch import Batch, Draw, Span
 from llama_wizard.schemes import DEFAULT_INT4, Scheme
 from support.engine import FP8, generated, load, logits_of, mean_kl, random_tokens, refuse_warning, run_to_end
 from support.gpu import T4, SimulatedCard
@@ -46,11 +46,11 @@ def load_on(monkeypatch):
     def load_on(card, folder, scheme=FP8, warn=refuse_warning, **settings):
         """With no card, plain torch in float32. The rest is fp16, which the interpreter can multiply."""
         backend = TritonBackend(card, torch.float16, warn) if card else TorchBackend(torch.device("cpu"))
-        monkeypatch.setattr(startup, "choose_device", lambda *arguments: backend.device)
+        monkeypatch.setattr(loading, "choose_device", lambda *arguments: backend.device)
         monkeypatch.setattr(
-            startup, "choose_kernels", lambda *_: choose.Choice(backend, scheme, Scheme("fp16"), "fp16")
+            loading, "choose_kernels", lambda *_: choose.Choice(backend, scheme, Scheme("fp16"), "fp16")
         )
-        monkeypatch.setattr(startup.hardware, "available_memory", lambda: 2**40)
+        monkeypatch.setattr(loading.hardware, "available_memory", lambda: 2**40)
         return load(folder, scheme, LIMITS, **settings)
 
     return load_on

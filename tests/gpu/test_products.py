@@ -4,12 +4,12 @@ import types
 import pytest
 import torch
 
-from llama_wizard.providers.reference.decoder import Linear, Norm
 from llama_wizard.providers.reference.kernels import torch_linear
 from llama_wizard.providers.reference.kernels.gpu import inputs, products, tiles
 from llama_wizard.providers.reference.kernels.gpu.inputs import Deferred
 from llama_wizard.providers.reference.kernels.torch_backend import ACTIVATIONS
-from llama_wizard.providers.reference.quantize import DTYPES, Matrix, quantize
+from llama_wizard.providers.reference.model.decoder import Linear, Norm
+from llama_wizard.providers.reference.model.matrix import DTYPES, Matrix, quantize
 from llama_wizard.schemes import Scheme
 from support.engine import FP8, QUANTIZED
 

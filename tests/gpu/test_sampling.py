@@ -3,9 +3,9 @@ import random
 import pytest
 import torch
 
-from llama_wizard.providers.reference.batch import Draw
+from llama_wizard.providers.reference.engine.sampler import pick
 from llama_wizard.providers.reference.kernels.gpu.sampling import sample
-from llama_wizard.providers.reference.sampler import pick
+from llama_wizard.providers.reference.model.batch import Draw
 
 
 def test_a_batch_draws_the_tokens_that_the_host_would(card):

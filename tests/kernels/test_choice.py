@@ -5,10 +5,10 @@ import torch
 
 from llama_wizard import gpu_kernels, hardware
 from llama_wizard.errors import MachineError
-from llama_wizard.providers.reference import startup
 from llama_wizard.providers.reference.kernels import choose
 from llama_wizard.providers.reference.kernels.cpu import library
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
+from llama_wizard.providers.reference.loading import load as loading
 from llama_wizard.schemes import DEFAULT_INT8, Scheme
 from support.engine import FP8, QUANTIZED, load, logits_of, mean_kl, random_tokens, refuse_warning, transformers_logits
 from support.gpu import A100, H100, MI300, RTX3090, RTX4090, RTX5090, T4, SimulatedCard
@@ -172,7 +172,7 @@ def test_the_gpu_back_end_agrees_with_the_c_kernels(monkeypatch, request, family
     native = logits_of(load(folder, scheme).forward, tokens)
     for fp8_cores, limit in [(False, 1e-3), (True, 0.02)]:
         choice = choose.Choice(TorchBackend(CPU, torch.bfloat16, fp8_cores), scheme, Scheme("bf16"), "bf16")
-        monkeypatch.setattr(startup, "choose_kernels", lambda *arguments, choice=choice: choice)
+        monkeypatch.setattr(loading, "choose_kernels", lambda *arguments, choice=choice: choice)
         assert mean_kl(native, logits_of(load(folder, scheme).forward, tokens, chunk=13)) < limit
 
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from llama_wizard.architecture import Rope, read_spec
-from llama_wizard.providers.reference.batch import Batch, Span
-from llama_wizard.providers.reference.decoder import Attention, Norm
 from llama_wizard.providers.reference.kernels.cpu.program import Program, Recorder, Value
 from llama_wizard.providers.reference.kernels.interface import Model
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend, TorchOps
-from llama_wizard.providers.reference.kv_cache import KVCache
-from llama_wizard.providers.reference.rope import rotary_tables
+from llama_wizard.providers.reference.model.batch import Batch, Span
+from llama_wizard.providers.reference.model.decoder import Attention, Norm
+from llama_wizard.providers.reference.model.kv_cache import KVCache
+from llama_wizard.providers.reference.model.rope import rotary_tables
 from support.engine import FP32, SIXTEEN_BIT, load, logits_of, mean_kl, random_tokens
 
 CPU = torch.device("cpu")

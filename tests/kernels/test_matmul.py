@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from llama_wizard.providers.reference.batch import Batch, Span
-from llama_wizard.providers.reference.decoder import Linear
 from llama_wizard.providers.reference.kernels import torch_linear
 from llama_wizard.providers.reference.kernels.cpu import layout, library
 from llama_wizard.providers.reference.kernels.cpu.program import Program, Value, make_step, matmul_fields
-from llama_wizard.providers.reference.quantize import DTYPES, Matrix, quantize
+from llama_wizard.providers.reference.model.batch import Batch, Span
+from llama_wizard.providers.reference.model.decoder import Linear
+from llama_wizard.providers.reference.model.matrix import DTYPES, Matrix, quantize
 from llama_wizard.schemes import Scheme
 from support.engine import FP8, QUANTIZED, SIXTEEN_BIT
 

@@ -3,7 +3,7 @@ import torch
 
 from llama_wizard import memory
 from llama_wizard.providers.reference.kernels.cpu import layout
-from llama_wizard.providers.reference.quantize import join_rows, quantize
+from llama_wizard.providers.reference.model.matrix import join_rows, quantize
 from llama_wizard.schemes import Scheme
 from support.engine import FP8, QUANTIZED, SIXTEEN_BIT
 

@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from llama_wizard.providers.reference import startup
+from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.kernels.choose import Choice
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
-from llama_wizard.providers.reference.parallel.link import Link
-from llama_wizard.providers.reference.scheduler import Limits
+from llama_wizard.providers.reference.loading import load as loading
+from llama_wizard.providers.reference.model.link import Link
 from llama_wizard.schemes import DEFAULT_INT4, Scheme
 from support.engine import FP8, FP32, load, logits_of, mean_kl, random_tokens, refuse_warning
 from support.gpu import T4, SimulatedCard
@@ -20,8 +20,8 @@ SETTINGS = {"device": "cpu", "threads": 1, "caches_weights": False}
 
 
 def load_rank(folder, scheme, link, **settings):
-    settings = startup.Settings(limits=LIMITS, scheme=scheme, **SETTINGS, **settings)
-    return startup.load_model("tiny", folder, settings, refuse_warning, link=link)
+    settings = loading.Settings(limits=LIMITS, scheme=scheme, **SETTINGS, **settings)
+    return loading.load_model("tiny", folder, settings, refuse_warning, link=link)
 
 
 def logits_of_ranks(links, models, meeting):
@@ -55,7 +55,7 @@ def test_a_rank_on_triton_kernels_joins_in(model_of, tmp_path, monkeypatch, sche
     from llama_wizard.providers.reference.kernels.gpu.backend import TritonBackend
 
     def choose(backend):
-        monkeypatch.setattr(startup, "choose_kernels", lambda *_: Choice(backend, scheme, Scheme("fp16"), "fp16"))
+        monkeypatch.setattr(loading, "choose_kernels", lambda *_: Choice(backend, scheme, Scheme("fp16"), "fp16"))
 
     folder = model_of("llama", hidden_size=48, intermediate_size=128, num_attention_heads=2, num_hidden_layers=1)
     links, triton = [Link(rank, 2) for rank in (0, 1)], TritonBackend(SimulatedCard(T4), torch.float16, refuse_warning)

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from llama_wizard import weight_cache
-from llama_wizard.providers.reference.engine import Engine
+from llama_wizard.providers.reference.engine.loop import Engine
+from llama_wizard.providers.reference.loading.load import Settings
 from llama_wizard.providers.reference.parallel.leader import Ranks
-from llama_wizard.providers.reference.startup import Settings
 from support import exports
 from support.engine import (
     FP8,

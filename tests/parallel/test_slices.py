@@ -10,8 +10,8 @@ import torch
 from llama_wizard.architecture import read_spec
 from llama_wizard.errors import BadInputError
 from llama_wizard.providers.reference.formats.opened import Checkpoint
-from llama_wizard.providers.reference.parallel.shares import Share, possible_sizes
-from llama_wizard.providers.reference.parallel.slices import read_slice
+from llama_wizard.providers.reference.loading.slices import read_slice
+from llama_wizard.providers.reference.model.shares import Share, possible_sizes
 from llama_wizard.schemes import Scheme
 from support.engine import FP8, QUANTIZED, SIXTEEN_BIT
 from support.models import edit_tensors

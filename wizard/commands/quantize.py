@@ -75,7 +75,7 @@ def quantize(
     from llama_wizard.distributions.targets import resolve_target
     from llama_wizard.files import expand
     from llama_wizard.providers.reference.config import ReferenceConfig
-    from llama_wizard.providers.reference.export.recipe import Recipe, exportable
+    from llama_wizard.providers.reference.quantizer.recipe import Recipe, exportable
     from llama_wizard.wizard import output
 
     config = resolve_target(target, flags).provider
@@ -91,7 +91,7 @@ def quantize(
         skip=tuple(skip or ()),
         feed_forward_only=feed_forward_only,
     )
-    from llama_wizard.providers.reference.export.run import measure_output, write_quantized
+    from llama_wizard.providers.reference.quantizer.run import measure_output, write_quantized
 
     path = expand(folder).resolve()
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` too removes what is half written

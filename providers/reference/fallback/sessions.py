@@ -17,10 +17,10 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from llama_wizard.architecture import ModelSpec
 from llama_wizard.memory import BLOCK_TOKENS
-from llama_wizard.providers.reference.batch import Batch, Span
-from llama_wizard.providers.reference.blocks import shared_length
+from llama_wizard.providers.reference.engine.blocks import shared_length
+from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.kernels.interface import Logits
-from llama_wizard.providers.reference.scheduler import Limits
+from llama_wizard.providers.reference.model.batch import Batch, Span
 from llama_wizard.schemes import CacheFormat
 
 _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")

@@ -18,7 +18,7 @@ from llama_wizard.providers.reference.formats import readers
 from llama_wizard.providers.reference.formats.lora import Adapter
 from llama_wizard.providers.reference.formats.meta import MetaSource
 from llama_wizard.providers.reference.formats.sources import Source, open_files, require_finite
-from llama_wizard.providers.reference.quantize import Matrix, peak_of, quantize
+from llama_wizard.providers.reference.model.matrix import Matrix, peak_of, quantize
 from llama_wizard.schemes import Scheme
 
 

@@ -13,7 +13,7 @@ from llama_wizard.checkpoint.quantization import QuantizationConfig
 from llama_wizard.checkpoint.stored import StoredTensor
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.formats.sources import Source, require_finite
-from llama_wizard.providers.reference.quantize import Matrix, encode, encode_fp8, peak_of, quantize
+from llama_wizard.providers.reference.model.matrix import Matrix, encode, encode_fp8, peak_of, quantize
 
 _NOT_FINITE = {"F8_E4M3": 0x7F, "F8_E5M2": 0x7C}  # magnitudes from this code up
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from llama_wizard.checkpoint.stored import FETCH_AGAIN, TYPES, StoredTensor, by_name, read_header, read_start
 from llama_wizard.errors import BadInputError
-from llama_wizard.providers.reference.pages import untouched
-from llama_wizard.providers.reference.quantize import peak_of
+from llama_wizard.providers.reference.model.matrix import peak_of
+from llama_wizard.providers.reference.model.pages import untouched
 
 TORCH_TYPES: dict[str, torch.dtype] = {name: getattr(torch, torch_name) for name, (_, torch_name) in TYPES.items()}
 TYPE_NAMES = {dtype: name for name, dtype in TORCH_TYPES.items()}

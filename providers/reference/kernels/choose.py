@@ -16,7 +16,7 @@ from llama_wizard.providers.reference.kernels.gpu.card import Card, describe
 from llama_wizard.providers.reference.kernels.gpu.checks import KERNEL_VARIABLE, describe_error
 from llama_wizard.providers.reference.kernels.interface import Backend
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
-from llama_wizard.providers.reference.quantize import DTYPES
+from llama_wizard.providers.reference.model.matrix import DTYPES
 from llama_wizard.schemes import QUANTIZED_HEAD, FloatFormat, Scheme
 
 Warn = Callable[[str], None]

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from llama_wizard.architecture import ModelSpec
-from llama_wizard.providers.reference.batch import Batch
-from llama_wizard.providers.reference.decoder import Weights
-from llama_wizard.providers.reference.kv_cache import KVCache
-from llama_wizard.providers.reference.quantize import Matrix
-from llama_wizard.providers.reference.scheduler import Limits
+from llama_wizard.providers.reference.engine.scheduler import Limits
+from llama_wizard.providers.reference.model.batch import Batch
+from llama_wizard.providers.reference.model.decoder import Weights
+from llama_wizard.providers.reference.model.kv_cache import KVCache
+from llama_wizard.providers.reference.model.matrix import Matrix
 from llama_wizard.schemes import Scheme
 
 Logits = npt.NDArray[np.float32]

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from llama_wizard.providers.reference.decoder import Linear
-from llama_wizard.providers.reference.quantize import DTYPES, Matrix, encode_fp8, quantize
+from llama_wizard.providers.reference.model.decoder import Linear
+from llama_wizard.providers.reference.model.matrix import DTYPES, Matrix, encode_fp8, quantize
 from llama_wizard.schemes import Scheme
 
 _FP8_CORE_MULTIPLE = 16

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 
 from llama_wizard.providers.reference.kernels.choose import choose_device
-from llama_wizard.providers.reference.parallel.link import require_support
-from llama_wizard.providers.reference.parallel.shares import rank_cards
+from llama_wizard.providers.reference.model.link import require_support
+from llama_wizard.providers.reference.model.shares import rank_cards
 
 
 def rank_devices(wanted: str, size: int, warn: Callable[[str], None]) -> list[torch.device]:

@@ -22,7 +22,7 @@ def _listen(orders: IO[bytes], inbox: queue.SimpleQueue[bytes]) -> None:
 
 
 def _obey(rank: int, size: int, inbox: queue.SimpleQueue[bytes], replies: IO[bytes]) -> None:
-    from llama_wizard.providers.reference.parallel.link import Link
+    from llama_wizard.providers.reference.model.link import Link
     from llama_wizard.providers.reference.parallel.orders import Follower
 
     follower = Follower(Link(rank, size))

@@ -13,14 +13,14 @@ from llama_wizard import hardware
 from llama_wizard.architecture import ModelSpec
 from llama_wizard.errors import MachineError, describe_os_error
 from llama_wizard.hub import Progress, ignore_progress
-from llama_wizard.providers.reference.batch import Batch
+from llama_wizard.providers.reference.loading.load import Cache, LoadedModel, Settings, load_model
+from llama_wizard.providers.reference.model.batch import Batch
+from llama_wizard.providers.reference.model.link import Link
+from llama_wizard.providers.reference.model.shares import rank_threads
 from llama_wizard.providers.reference.parallel.devices import rank_devices
 from llama_wizard.providers.reference.parallel.follower import describe_failure
-from llama_wizard.providers.reference.parallel.link import Link
 from llama_wizard.providers.reference.parallel.orders import Connect, CopyBlock, Load, Loaded, Order, Step
 from llama_wizard.providers.reference.parallel.processes import Followers
-from llama_wizard.providers.reference.parallel.shares import rank_threads
-from llama_wizard.providers.reference.startup import Cache, LoadedModel, Settings, load_model
 from llama_wizard.schemes import CacheFormat
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from llama_wizard.providers.reference.batch import Batch, Span
-from llama_wizard.providers.reference.parallel.link import Link
-from llama_wizard.providers.reference.startup import LoadedModel, Settings, load_model
+from llama_wizard.providers.reference.loading.load import LoadedModel, Settings, load_model
+from llama_wizard.providers.reference.model.batch import Batch, Span
+from llama_wizard.providers.reference.model.link import Link
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from llama_wizard.errors import UserError
 from llama_wizard.model_names import CatalogueEntry, catalogue
 from llama_wizard.providers.coercion import coerce
 from llama_wizard.providers.reference.config import DEFAULT_CONTEXT, ReferenceConfig
-from llama_wizard.providers.reference.parallel.shares import possible_sizes
+from llama_wizard.providers.reference.model.shares import possible_sizes
 from llama_wizard.providers.reference.planner.facts import from_catalogue
 from llama_wizard.providers.reference.planner.plan import Plan, Planner
 from llama_wizard.schemes import BITS

@@ -12,7 +12,7 @@ from llama_wizard import hardware
 from llama_wizard.errors import BadInputError, MachineError
 from llama_wizard.hardware import Gpu
 from llama_wizard.providers.reference.kernels.cpu import library
-from llama_wizard.providers.reference.parallel.shares import rank_cards
+from llama_wizard.providers.reference.model.shares import rank_cards
 from llama_wizard.suggest import advise
 
 _SPEC = re.compile(r"(?:([1-9]\d{0,2})x)?([a-z][a-z0-9]*?)(?::(\d{1,6}(?:\.\d{1,3})?)([mgt])(?:i?b)?)?", re.ASCII)

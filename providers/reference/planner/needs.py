@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 from llama_wizard import gpu_kernels, memory
 from llama_wizard.architecture import ModelSpec
-from llama_wizard.providers.reference.parallel.shares import Share
+from llama_wizard.providers.reference.engine.scheduler import Limits
+from llama_wizard.providers.reference.model.shares import Share
 from llama_wizard.providers.reference.planner.facts import Facts
 from llama_wizard.providers.reference.planner.storage import Storage
-from llama_wizard.providers.reference.scheduler import Limits
 from llama_wizard.schemes import BITS
 
 # Resident sizes measured on Linux. benchmarks/planner.py shows how well they hold.

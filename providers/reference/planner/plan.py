@@ -11,14 +11,14 @@ from llama_wizard.errors import UserError
 from llama_wizard.hardware import Gpu
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.config import ReferenceConfig
-from llama_wizard.providers.reference.parallel.shares import Share, require_divisible
+from llama_wizard.providers.reference.engine.scheduler import Limits
+from llama_wizard.providers.reference.model.shares import Share, require_divisible
 from llama_wizard.providers.reference.planner import facts, needs
 from llama_wizard.providers.reference.planner.facts import Facts
 from llama_wizard.providers.reference.planner.machines import Machine
 from llama_wizard.providers.reference.planner.needs import Need, Replicas
 from llama_wizard.providers.reference.planner.speed import estimate_speed
 from llama_wizard.providers.reference.planner.storage import Storage, choose_storage
-from llama_wizard.providers.reference.scheduler import Limits
 
 LARGEST_BATCH = 4096
 

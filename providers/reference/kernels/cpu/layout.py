@@ -6,8 +6,8 @@ from torch.nn.functional import pad
 
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.kernels.cpu.library import COLUMN_MULTIPLE, PANEL_ROWS
-from llama_wizard.providers.reference.pages import untouched
-from llama_wizard.providers.reference.quantize import Matrix
+from llama_wizard.providers.reference.model.matrix import Matrix
+from llama_wizard.providers.reference.model.pages import untouched
 from llama_wizard.schemes import BITS
 
 # Part of the weight cache's key: raise it whenever packing or quantization changes its output.

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from llama_wizard.memory import round_up
-from llama_wizard.providers.reference.batch import Batch
-from llama_wizard.providers.reference.decoder import Attention, Exchange, Linear, Norm
 from llama_wizard.providers.reference.kernels.cpu import library
 from llama_wizard.providers.reference.kernels.interface import Model
-from llama_wizard.providers.reference.pages import untouched
+from llama_wizard.providers.reference.model.batch import Batch
+from llama_wizard.providers.reference.model.decoder import Attention, Exchange, Linear, Norm
+from llama_wizard.providers.reference.model.pages import untouched
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,11 +8,11 @@ from llama_wizard import gpu_kernels
 from llama_wizard.architecture import ModelSpec
 from llama_wizard.hardware import Gpu
 from llama_wizard.memory import ceil_div
-from llama_wizard.providers.reference.decoder import Attention
 from llama_wizard.providers.reference.kernels.gpu.step import Step
 from llama_wizard.providers.reference.kernels.gpu.triton_kernels import OPTIONS
 from llama_wizard.providers.reference.kernels.gpu.triton_kernels import attention as kernels
 from llama_wizard.providers.reference.kernels.interface import Model
+from llama_wizard.providers.reference.model.decoder import Attention
 
 _SMALLEST_DOT = 16
 _HEADS_IN_A_PROGRAM = 8

@@ -8,9 +8,9 @@ import triton
 from torch import Tensor
 
 from llama_wizard.architecture import Activation, ModelSpec
-from llama_wizard.providers.reference.decoder import Linear, Norm
 from llama_wizard.providers.reference.kernels.gpu.triton_kernels import OPTIONS, fp8, rowwise
-from llama_wizard.providers.reference.quantize import DTYPES, decode_fp8, encode_fp8
+from llama_wizard.providers.reference.model.decoder import Linear, Norm
+from llama_wizard.providers.reference.model.matrix import DTYPES, decode_fp8, encode_fp8
 from llama_wizard.schemes import CacheFormat
 
 InputFormat = CacheFormat

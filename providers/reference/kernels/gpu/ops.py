@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from llama_wizard.providers.reference.decoder import Attention, Exchange, Linear, Norm
 from llama_wizard.providers.reference.kernels.gpu import attention as paged
 from llama_wizard.providers.reference.kernels.gpu import inputs, products
 from llama_wizard.providers.reference.kernels.gpu.card import Card
@@ -14,6 +13,7 @@ from llama_wizard.providers.reference.kernels.gpu.step import Step
 from llama_wizard.providers.reference.kernels.gpu.tiles import Tile, token_range
 from llama_wizard.providers.reference.kernels.interface import Model
 from llama_wizard.providers.reference.kernels.torch_backend import TorchOps
+from llama_wizard.providers.reference.model.decoder import Attention, Exchange, Linear, Norm
 from llama_wizard.schemes import Scheme
 
 Rows = Tensor | Deferred

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from llama_wizard import gpu_kernels
 from llama_wizard.memory import ceil_div
-from llama_wizard.providers.reference.decoder import Linear
 from llama_wizard.providers.reference.kernels.gpu.inputs import InputFormat, Prepared
 from llama_wizard.providers.reference.kernels.gpu.tiles import Tile, group_of
 from llama_wizard.providers.reference.kernels.gpu.triton_kernels import OPTIONS, matmul
-from llama_wizard.providers.reference.quantize import DTYPES
+from llama_wizard.providers.reference.model.decoder import Linear
+from llama_wizard.providers.reference.model.matrix import DTYPES
 from llama_wizard.schemes import Scheme
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from llama_wizard.providers.reference.batch import Draw
+from llama_wizard.providers.reference.model.batch import Draw
 
 
 def _floors(scores: Tensor, draws: list[Draw], top_k: Tensor, top_p: Tensor) -> Tensor:

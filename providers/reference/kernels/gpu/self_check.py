@@ -6,8 +6,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from llama_wizard.providers.reference.batch import Batch, Draw, Span
-from llama_wizard.providers.reference.decoder import Attention, Exchange, Linear, Norm, decode
 from llama_wizard.providers.reference.kernels.gpu import attention as paged
 from llama_wizard.providers.reference.kernels.gpu import inputs, products, sampling, step, tiles
 from llama_wizard.providers.reference.kernels.gpu.card import Card
@@ -18,7 +16,9 @@ from llama_wizard.providers.reference.kernels.gpu.tiles import Tile
 from llama_wizard.providers.reference.kernels.gpu.tuning import Tuner
 from llama_wizard.providers.reference.kernels.interface import Model
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend, TorchOps
-from llama_wizard.providers.reference.kv_cache import KVCache
+from llama_wizard.providers.reference.model.batch import Batch, Draw, Span
+from llama_wizard.providers.reference.model.decoder import Attention, Exchange, Linear, Norm, decode
+from llama_wizard.providers.reference.model.kv_cache import KVCache
 
 ROWWISE, ATTENTION, SAMPLING = "triton-norm-activation", "triton-attention", "device-sampling"
 

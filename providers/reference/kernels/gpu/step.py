@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from llama_wizard.memory import BLOCK_TOKENS, ceil_div, round_up
-from llama_wizard.providers.reference.batch import Batch
+from llama_wizard.providers.reference.model.batch import Batch
 
 _TILE_NUMBERS = 4
 _ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes

@@ -9,14 +9,14 @@ import torch
 
 from llama_wizard import memory
 from llama_wizard.architecture import read_spec
-from llama_wizard.providers.reference.decoder import Attention, Layer, Linear, Norm, Weights
+from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.kernels.choose import Choice
 from llama_wizard.providers.reference.kernels.interface import Model
-from llama_wizard.providers.reference.kv_cache import KVCache
-from llama_wizard.providers.reference.quantize import quantize
-from llama_wizard.providers.reference.rope import rotary_tables
-from llama_wizard.providers.reference.scheduler import Limits
-from llama_wizard.providers.reference.startup import LoadedModel
+from llama_wizard.providers.reference.loading.load import LoadedModel
+from llama_wizard.providers.reference.model.decoder import Attention, Layer, Linear, Norm, Weights
+from llama_wizard.providers.reference.model.kv_cache import KVCache
+from llama_wizard.providers.reference.model.matrix import quantize
+from llama_wizard.providers.reference.model.rope import rotary_tables
 from llama_wizard.schemes import CacheFormat, Scheme
 
 

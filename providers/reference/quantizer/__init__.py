@@ -1,0 +1,1 @@
+"""`llama quantize`, and the measure of what quantization costs in accuracy."""

@@ -1,0 +1,94 @@
+"""`llama quantize`, from the provider's config to the folder and its report."""
+
+from dataclasses import dataclass, replace
+from importlib import resources
+from pathlib import Path
+
+from llama_wizard import hardware, hub
+from llama_wizard.errors import BadInputError, MachineError
+from llama_wizard.providers.protocol import Reporter
+from llama_wizard.providers.reference.assembly import engine_settings, fetch_checked
+from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.reference.formats.opened import Checkpoint
+from llama_wizard.providers.reference.kernels.choose import choose_device
+from llama_wizard.providers.reference.loading.load import loading_threads
+from llama_wizard.providers.reference.quantizer import calibration, quality
+from llama_wizard.providers.reference.quantizer.output_folder import building, check_output
+from llama_wizard.providers.reference.quantizer.recipe import Recipe
+from llama_wizard.providers.reference.quantizer.selection import select_layers
+from llama_wizard.providers.reference.quantizer.writer import Writer
+from llama_wizard.providers.reference.text.tokenizer import find_model_file, load_tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Written:
+    source_bytes: int
+    output_bytes: int
+    quantized_layers: int
+    skipped_layers: int
+    calibration_tokens: int
+
+
+def _tokens(folder: Path, text: str, vocab_size: int) -> tuple[list[int], list[int]]:
+    """What the tokenizer starts every text with, and the text's own tokens."""
+    tokenizer = load_tokenizer(folder)
+    parts = tokenizer.encode("").ids[:1], tokenizer.encode(text, add_special_tokens=False).ids
+    opening, tokens = ([token for token in part if token < vocab_size] for part in parts)
+    return opening, tokens
+
+
+def _samples(checkpoint: Checkpoint, text: str, reporter: Reporter) -> list[list[int]]:
+    opening, tokens = _tokens(checkpoint.folder, text, checkpoint.spec.vocab_size)
+    if not tokens:
+        raise BadInputError("The calibration file has no text.", "Give text like that which the model will see.")
+    if len(tokens) < calibration.FEWEST_TOKENS:
+        reporter.warn(f"The calibration text has only {len(tokens)} tokens, so its scales may clip other texts.")
+    return calibration.samples_of(tokens, opening, checkpoint.spec.context)
+
+
+def _source_folders(checkpoint: Checkpoint) -> list[Path]:
+    """Meta's files may lie in original/ or beside the folder, and any file may be a link to elsewhere."""
+    files = [*checkpoint.files, *checkpoint.folder.iterdir(), *filter(None, [find_model_file(checkpoint.folder)])]
+    return [place.parent for file in files if file.exists() for place in (file, file.resolve())]
+
+
+def write_quantized(config: ReferenceConfig, recipe: Recipe, output: Path, force: bool, reporter: Reporter) -> Written:
+    check_output(output, force, [Path(name) for name in (config.model, config.adapter) if name])
+    folder = fetch_checked(config, reporter)
+    settings = engine_settings(config, folder)
+    load_tokenizer(folder)  # a bad one fails before the long work
+    checkpoint = Checkpoint(config.model, folder, settings.adapter, settings.trust_remote_code)
+    check_output(output, force, _source_folders(checkpoint))
+    if "vision_config" in checkpoint.config and not any((folder / name).exists() for name in hub.PROCESSOR_FILES):
+        reporter.warn(f"{folder} has no {hub.PROCESSOR_FILES[0]}. Copy the model's into the output for other programs.")
+    selection = select_layers(checkpoint, recipe, settings, reporter.warn)
+    samples = [] if recipe.calibration is None else _samples(checkpoint, recipe.calibration, reporter)
+    writer, peaks = Writer(checkpoint, recipe, selection), calibration.Peaks()
+    with building(output, force, writer.size()) as partial:
+        if samples:
+            device = choose_device(config.device, reporter.warn)
+            peaks = calibration.measure_peaks(checkpoint, samples, device, reporter.progress)
+        with loading_threads(config.threads or hardware.usable_threads()) as threads:
+            writer.write(partial, peaks, threads, reporter.progress)
+        output_bytes = sum(file.stat().st_size for file in partial.glob("*.safetensors"))
+    return Written(
+        source_bytes=sum(tensor.size for tensor in checkpoint.source.tensors.values()),
+        output_bytes=output_bytes,
+        quantized_layers=len(selection.chosen),
+        skipped_layers=selection.kept,
+        calibration_tokens=sum(map(len, samples)),
+    )
+
+
+def measure_output(config: ReferenceConfig, output: Path, reporter: Reporter) -> quality.Quality | None:
+    """Against the source. None if that is too large for this machine."""
+    folder = hub.fetch(config.model, config.revision)
+    settings = replace(engine_settings(config, folder), scheme=None, kv_cache_format=None, caches_weights=False)
+    prose = resources.files("llama_wizard.templates").joinpath("prose.txt").read_text("utf-8")
+    opening, tokens = _tokens(output, prose, Checkpoint(str(output), output).spec.vocab_size)
+    ours = (str(output), output, replace(settings, adapter=None))
+    try:
+        return quality.compare((config.model, folder, settings), ours, opening + tokens, reporter)
+    except MachineError as error:
+        reporter.warn(f"Accuracy was not measured. {error.problem}")
+        return None

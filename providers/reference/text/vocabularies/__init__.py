@@ -1,0 +1,1 @@
+"""Tokenizers for models that have no tokenizer.json."""
