@@ -1,8 +1,8 @@
 """Reads a command's TARGET: a distribution's name or file, or any name of a model."""
 
 from llama_wizard.distributions import store
-from llama_wizard.distributions.answers import Answers, from_answers, with_answers
 from llama_wizard.distributions.config import Distribution
+from llama_wizard.distributions.file.answers import Answers, from_answers, with_answers
 from llama_wizard.distributions.yaml_file import Notify, log_note, read_distribution
 from llama_wizard.errors import BadInputError
 from llama_wizard.files import expand, is_file

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import yaml
 
-from llama_wizard.distributions import llama_stack
-from llama_wizard.distributions.answers import Answers, location_of, with_answers
 from llama_wizard.distributions.config import Distribution
-from llama_wizard.distributions.variables import substitute_all
-from llama_wizard.distributions.yaml_text import LARGEST_FILE, Document, read_document
+from llama_wizard.distributions.file import llama_stack
+from llama_wizard.distributions.file.answers import Answers, location_of, with_answers
+from llama_wizard.distributions.file.variables import substitute_all
+from llama_wizard.distributions.file.yaml_text import LARGEST_FILE, Document, read_document
 from llama_wizard.errors import BadInputError, describe_os_error
 from llama_wizard.providers.coercion import ConfigError, Fault, coerce, keyword
 

@@ -7,7 +7,7 @@ import sys
 import threading
 
 from llama_wizard.distributions.config import Distribution
-from llama_wizard.distributions.launching import JOB_VARIABLE
+from llama_wizard.distributions.run.launching import JOB_VARIABLE
 from llama_wizard.providers.coercion import coerce
 from llama_wizard.wizard import cli
 
@@ -26,11 +26,11 @@ def do_job() -> None:
         threading.Thread(target=_end_with_input, daemon=True).start()
     distribution = coerce(Distribution, job["distribution"])
     if "bench" in job:
-        from llama_wizard.wizard.benchmark import run_benchmark
+        from llama_wizard.wizard.actions.benchmark import run_benchmark
 
         run_benchmark(distribution, **job["bench"])
     else:
-        from llama_wizard.wizard.serving import serve_here
+        from llama_wizard.wizard.actions.serving import serve_here
 
         serve_here(distribution, is_recorded=False)
 

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from llama_wizard.distributions import product
-from llama_wizard.distributions.builders.interface import write_files
+from llama_wizard.distributions.build import own_package
+from llama_wizard.distributions.build.builder import write_files
 from llama_wizard.distributions.config import Distribution
-from llama_wizard.distributions.exports import whole_folder
+from llama_wizard.distributions.export.formats import whole_folder
 from llama_wizard.distributions.triton.tensors import INPUTS, OUTPUTS, SETTINGS_FILE, Tensor
 from llama_wizard.distributions.yaml_file import to_yaml
 from llama_wizard.errors import BadInputError
@@ -53,7 +53,7 @@ def export_triton(distribution: Distribution, output: Path) -> Path:
     settings = to_yaml(Distribution(name=name, provider=distribution.provider))
     with whole_folder(output) as folder:
         version = folder / name / MODEL_VERSION
-        product.write_sources(version / SOURCE_FOLDER)
+        own_package.write_sources(version / SOURCE_FOLDER)
         write_files(version.parent, {"config.pbtxt": config_text(name)})
         write_files(version, {"model.py": _MODEL_PY, SETTINGS_FILE: settings})
     return output / name / MODEL_VERSION / SOURCE_FOLDER

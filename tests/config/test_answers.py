@@ -1,6 +1,6 @@
 import pytest
 
-from llama_wizard.distributions.answers import from_answers, with_answers
+from llama_wizard.distributions.file.answers import from_answers, with_answers
 from llama_wizard.errors import BadInputError
 
 

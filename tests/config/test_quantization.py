@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from llama_wizard.distributions.answers import from_answers
+from llama_wizard.distributions.file.answers import from_answers
 from llama_wizard.providers.coercion import ConfigError
 from llama_wizard.providers.quantization import Fp8Quantization, shortest_name
 from llama_wizard.schemes import GROUP_SIZES, Scheme

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from llama_wizard.distributions.answers import from_answers
+from llama_wizard.distributions.file.answers import from_answers
 from llama_wizard.distributions.yaml_file import parse, read_distribution, to_yaml
 from llama_wizard.errors import BadInputError
 

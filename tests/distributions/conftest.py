@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from llama_wizard.distributions import store
-from llama_wizard.wizard import serving
+from llama_wizard.wizard.actions import serving
 from support.upstream import Upstream
 
 

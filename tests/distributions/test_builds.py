@@ -8,7 +8,8 @@ import sys
 import psutil
 import pytest
 
-from llama_wizard.distributions import builds, product, store
+from llama_wizard.distributions import store
+from llama_wizard.distributions.build import environments, own_package
 from support.cli import PROGRAM, environment, llama
 from support.distributions import remote_file
 from support.processes import wait_until
@@ -46,7 +47,7 @@ def folders():
 
 def test_a_second_install_does_nothing_and_a_failed_one_leaves_the_first(file, upstream, monkeypatch):
     assert "The model generates" in llama("install", file).err
-    first, requests = builds.current("demo"), len(upstream.bodies)
+    first, requests = environments.current("demo"), len(upstream.bodies)
     assert "Nothing to do" in llama("install", file).err and len(upstream.bodies) == requests
     assert "Nothing to build" in llama("install", file, "--dry-run").out
 
@@ -63,7 +64,7 @@ def test_a_second_install_does_nothing_and_a_failed_one_leaves_the_first(file, u
     answer = llama("run", "demo", "Hi")
     assert answer.out == "Paris\n" and "built for other settings" in answer.err
 
-    monkeypatch.setattr(product, "digest", lambda: "newer")
+    monkeypatch.setattr(own_package, "digest", lambda: "newer")
     llama("install", file, "--no-download")
     assert "holds another llama-wizard" in llama("show", "demo").err
     llama("rm", "demo", "--yes")
@@ -97,36 +98,36 @@ def test_two_installs_at_once_make_one_build(file):
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGINT])
 def test_a_killed_build_leaves_the_previous_one_working(file, blow):
     llama("install", file)
-    first, log = builds.current("demo"), store.folder_of("demo") / "build.log"
+    first, log = environments.current("demo"), store.folder_of("demo") / "build.log"
     with subprocess.Popen([*PROGRAM, "install", file, *CHANGE], env=environment(UV_FAULT="hang")) as install:
         wait_until(lambda: "hanging" in log.read_text())
         [tool] = psutil.Process(install.pid).children()
         install.send_signal(blow)
     if blow == signal.SIGKILL:
         tool.kill()
-    assert llama("run", "demo", "Hi").out == "Paris\n" and builds.current("demo") == first
+    assert llama("run", "demo", "Hi").out == "Paris\n" and environments.current("demo") == first
     llama("install", file, *CHANGE)
-    assert folders() == [builds.current("demo").id] != [first.id]
+    assert folders() == [environments.current("demo").id] != [first.id]
 
 
 @pytest.mark.slow
 def test_after_an_upgrade_a_terminal_is_offered_a_rebuild(file, monkeypatch):
-    monkeypatch.setattr(product, "digest", lambda: "older")
+    monkeypatch.setattr(own_package, "digest", lambda: "older")
     llama("install", file)
     with Terminal("run", "demo", "Hi") as terminal:
         terminal.see(r"holds\s+another\s+llama-wizard")
         terminal.press("y\r")
         terminal.see("Paris")
-    assert builds.current("demo").product != "older"
+    assert environments.current("demo").product != "older"
 
 
 @pytest.mark.slow
 def test_an_environment_that_has_gone_is_built_again_and_its_server_ends_with_us(file):
     llama("install", file)
-    shutil.rmtree(builds.current("demo").folder)
+    shutil.rmtree(environments.current("demo").folder)
     with subprocess.Popen([*PROGRAM, "serve", "demo"], stderr=subprocess.PIPE, env=environment()) as serve:
         assert any(line.startswith(b"Serving") for line in serve.stderr)
         [guest] = psutil.Process(serve.pid).children()
-        assert guest.cmdline()[0].startswith(str(builds.current("demo").folder))
+        assert guest.cmdline()[0].startswith(str(environments.current("demo").folder))
         serve.kill()
     wait_until(lambda: llama("ps", "--json").json() == [])

@@ -9,8 +9,10 @@ import pytest
 from huggingface_hub import constants
 
 from llama_wizard import hub
-from llama_wizard.distributions import builds, bundles, store
-from llama_wizard.distributions.answers import from_answers
+from llama_wizard.distributions import store
+from llama_wizard.distributions.build import environments
+from llama_wizard.distributions.export import bundles
+from llama_wizard.distributions.file.answers import from_answers
 from llama_wizard.errors import BadInputError
 from support.cli import llama
 
@@ -64,7 +66,7 @@ def test_a_bundle_with_other_versions_calls_for_a_new_build(tmp_path, tiny_llama
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
         folder.mkdir()
         llama("install", write(folder, version, model=tiny_llama.as_posix()), "--no-download")
-        fingerprints.add(builds.planned(store.load("demo")).fingerprint)
+        fingerprints.add(environments.planned(store.load("demo")).fingerprint)
     assert len(fingerprints) == 2 and len(list(store.folder_of("demo").rglob("*.whl"))) == 1
 
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from llama_wizard.distributions import servers, store
+from llama_wizard.distributions import store
+from llama_wizard.distributions.run import servers
 from support.cli import PROGRAM, environment, llama
 from support.distributions import chat, remote_file, running
 from support.processes import wait_until

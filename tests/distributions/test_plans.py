@@ -10,12 +10,13 @@ import pytest
 import yaml
 
 from llama_wizard import hardware
-from llama_wizard.distributions import tools, torch_builds
-from llama_wizard.distributions.answers import from_answers, with_answers
-from llama_wizard.distributions.builders.pip_settings import PipSettings
-from llama_wizard.distributions.environments import unavailable_reason
-from llama_wizard.distributions.recipe import Recipe
-from llama_wizard.distributions.steps import Step, run_steps
+from llama_wizard.distributions import tools
+from llama_wizard.distributions.build import torch_builds
+from llama_wizard.distributions.build.pip_settings import PipSettings
+from llama_wizard.distributions.build.prerequisites import unavailable_reason
+from llama_wizard.distributions.build.recipe import Recipe
+from llama_wizard.distributions.build.steps import Step, run_steps
+from llama_wizard.distributions.file.answers import from_answers, with_answers
 from llama_wizard.errors import BadInputError, MachineError
 from support.cli import llama
 from support.distributions import remote_file, write_file

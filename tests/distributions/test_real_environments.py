@@ -10,8 +10,9 @@ from importlib import metadata
 import psutil
 import pytest
 
-from llama_wizard.distributions import builds, product, store
-from llama_wizard.distributions.answers import with_answers
+from llama_wizard.distributions import store
+from llama_wizard.distributions.build import environments, own_package
+from llama_wizard.distributions.file.answers import with_answers
 from support.cli import FRANCE, PROGRAM, VECTOR_FP8, environment, llama, spawn
 from support.distributions import chat, remote_file, running, write_file
 from support.models import SMOL
@@ -20,13 +21,13 @@ from support.real_tools import call, conda_tool, from_conda_forge, need, need_pr
 pytestmark = pytest.mark.slow
 
 PROVIDER = {"model": SMOL, "quantization": "fp8", "device": "cpu", "max_seq_len": 512}
-DIGEST = "from llama_wizard.distributions import product; print(product.digest())"
+DIGEST = "from llama_wizard.distributions.build import own_package; print(own_package.digest())"
 
 
 def install_and_start(file):
     assert VECTOR_FP8.search(llama("install", file).err)
     assert "Nothing to do" in llama("install", file).err
-    build = builds.current("demo")
+    build = environments.current("demo")
     assert build.pins()["transformers"] == metadata.version("transformers") and "pytest" not in build.pins()
     assert VECTOR_FP8.search(llama("start", "demo").err)
     report = running()
@@ -50,7 +51,7 @@ def test_a_prefix_from_yaml_to_removal(kind, tmp_path, smol_folder, monkeypatch)
         conda_tool()
     build, report = install_and_start(write_file(tmp_path, kind, **PROVIDER))
     python = psutil.Process(report["pid"]).cmdline()[0]
-    assert python.startswith(str(build.folder)) and call(python, "-I", "-c", DIGEST).strip() == product.digest()
+    assert python.startswith(str(build.folder)) and call(python, "-I", "-c", DIGEST).strip() == own_package.digest()
     assert "Paris" in chat(report["url"])[1]
     if kind == "conda":
         assert re.search(r"^python=3\.\d+\.\d+=", (build.folder / "conda.lock").read_text(), re.MULTILINE)
@@ -66,7 +67,7 @@ def test_uv_builds_a_remote_provider_without_torch(tmp_path, upstream, monkeypat
     if not shutil.which("uv"):
         monkeypatch.setenv("PATH", f"{from_conda_forge(tmp_path / 'uv', 'uv')}{os.pathsep}{os.environ['PATH']}")
     llama("install", remote_file(tmp_path, upstream, {"type": "venv", "installer": "uv"}))
-    assert builds.current("demo").pins().keys().isdisjoint({"torch", "transformers", "numpy"})
+    assert environments.current("demo").pins().keys().isdisjoint({"torch", "transformers", "numpy"})
     assert llama("run", "demo", "Hi").out == "Paris\n"
 
 
@@ -112,7 +113,7 @@ def test_an_image_from_yaml_to_removal(podman, tmp_path, smol_folder, monkeypatc
     inside = [*podman, "exec", report["container"]]
     assert (
         call(*inside, "id", "-u").strip() == "10001"
-        and call(*inside, "python", "-c", DIGEST).strip() == product.digest()
+        and call(*inside, "python", "-c", DIGEST).strip() == own_package.digest()
     )
     assert call(*inside, "sh", "-c", "command -v cc; cat /etc/pip.conf; true") == ""
     call(*podman, "healthcheck", "run", report["container"])
@@ -156,6 +157,6 @@ def test_a_bundle_installs_and_answers_with_only_loopback(tmp_path, smol_folder)
         text=True,
     )
     assert done.returncode == 0 and "Paris" in done.stdout and VECTOR_FP8.search(done.stderr), done.stderr
-    assert builds.current("demo").type == "venv" and store.load("demo").provider.model == SMOL
+    assert environments.current("demo").type == "venv" and store.load("demo").provider.model == SMOL
     llama("rm", "demo", "--yes")
     (tmp_path / "demo.tar").unlink()

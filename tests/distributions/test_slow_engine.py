@@ -5,10 +5,11 @@ import shutil
 
 import pytest
 
-from llama_wizard.distributions import builds, store, tools
-from llama_wizard.distributions.builders.interface import LOCK_FILE, lock_step
-from llama_wizard.distributions.containers import Engine, Image
-from llama_wizard.distributions.servers import Server
+from llama_wizard.distributions import store, tools
+from llama_wizard.distributions.build import environments
+from llama_wizard.distributions.build.builder import LOCK_FILE, lock_step
+from llama_wizard.distributions.build.containers import Engine, Image
+from llama_wizard.distributions.run.servers import Server
 from llama_wizard.errors import MachineError
 
 SLEEP = shutil.which("sleep")
@@ -25,7 +26,7 @@ def test_an_image_and_its_volume_are_removed(engine, tmp_path):
     folder = store.folder_of("demo") / store.BUILDS / "0123456789ab"
     folder.mkdir(parents=True)
     Image.planned(Engine([engine], False), folder).record(folder)
-    builds.remove_all("demo")
+    environments.remove_all("demo")
     assert (tmp_path / "finished").read_text().split() == ["rmi", "volume"] and not folder.exists()
 
 

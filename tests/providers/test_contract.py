@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from llama_wizard.distributions.answers import from_answers
+from llama_wizard.distributions.file.answers import from_answers
 from llama_wizard.errors import BadInputError, ContextLengthError, UserError
 from llama_wizard.generation import Chunk, Message, Request, Sampling
 from llama_wizard.providers.protocol import Tokenizing, generate

@@ -12,7 +12,7 @@ import openai
 import psutil
 import pytest
 
-from llama_wizard.distributions.answers import from_answers
+from llama_wizard.distributions.file.answers import from_answers
 from llama_wizard.errors import BadInputError, UserError
 from llama_wizard.providers.ray.cluster import Share, places_for, share_of
 from support.cli import environment, llama, spawn

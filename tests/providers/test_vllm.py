@@ -11,8 +11,8 @@ from contextlib import closing
 
 import pytest
 
-from llama_wizard.distributions.answers import from_answers
-from llama_wizard.distributions.recipe import Recipe, name_of
+from llama_wizard.distributions.build.recipe import Recipe, name_of
+from llama_wizard.distributions.file.answers import from_answers
 from llama_wizard.errors import BadInputError, MachineError, UserError
 from llama_wizard.generation import Request, Sampling
 from llama_wizard.hardware import Gpu
@@ -162,7 +162,9 @@ def test_its_environment_lets_it_choose_the_versions(tiny_llama):
 def test_it_is_neither_started_nor_built_where_it_cannot_run(tiny_llama, config, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr("llama_wizard.hardware.gpus", list)
-    monkeypatch.setattr("llama_wizard.distributions.builds.make", lambda *_: pytest.fail("It would fetch CUDA."))
+    monkeypatch.setattr(
+        "llama_wizard.distributions.build.environments.make", lambda *_: pytest.fail("It would fetch CUDA.")
+    )
     assert "--environment venv" in llama("run", tiny_llama, "Hi", "--provider", "vllm", code=3).err
     text = json.dumps({"name": "big", "environment": "venv", "provider": config().model_dump(mode="json")})
     assert "NVIDIA GPU" in llama("install", "-", stdin=text, code=3).err

@@ -5,7 +5,7 @@ from dataclasses import fields
 
 import pytest
 
-from llama_wizard.distributions.answers import from_answers
+from llama_wizard.distributions.file.answers import from_answers
 from llama_wizard.errors import BadInputError, BusyError, ContextLengthError, OptionError, UserError
 from llama_wizard.generation import Message, Request, Sampling, Tool, ToolCall, Usage
 from llama_wizard.providers.protocol import generate

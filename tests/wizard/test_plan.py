@@ -8,7 +8,7 @@ import pytest
 
 from llama_wizard import hardware
 from llama_wizard.architecture import read_spec, spec_from
-from llama_wizard.distributions.answers import from_answers
+from llama_wizard.distributions.file.answers import from_answers
 from llama_wizard.errors import BadInputError, MachineError
 from llama_wizard.hardware import Gpu
 from llama_wizard.model_names import catalogue, catalogue_entry
@@ -19,8 +19,8 @@ from llama_wizard.providers.reference.planner.alternatives import find_alternati
 from llama_wizard.providers.reference.planner.facts import from_catalogue
 from llama_wizard.providers.reference.planner.machines import bandwidth_of, card_names, read_hardware
 from llama_wizard.providers.reference.planner.plan import Planner
-from llama_wizard.wizard import fit
 from llama_wizard.wizard.doctor import model as doctor
+from llama_wizard.wizard.plan import fit
 from support.cli import lines, llama, spawn
 from support.fake_hub import unreachable_hub
 from support.models import PYTHIA, SMOL, save_tiny_model

@@ -3,13 +3,13 @@
 import pytest
 
 from llama_wizard.distributions import store
-from llama_wizard.distributions.answers import from_answers, to_answers
+from llama_wizard.distributions.file.answers import from_answers, to_answers
 from llama_wizard.providers.reference.kernels.cpu import library
 from llama_wizard.providers.reference.planner.machines import read_hardware
 from llama_wizard.providers.reference.planner.plan import Planner
-from llama_wizard.wizard import shelf
-from llama_wizard.wizard.advice import Advisor
-from llama_wizard.wizard.setup_flow import Switches, run_wizard
+from llama_wizard.wizard.setup import shelf
+from llama_wizard.wizard.setup.advice import Advisor
+from llama_wizard.wizard.setup.flow import Switches, run_wizard
 
 
 class Script:

@@ -43,7 +43,8 @@ def schema(as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False
 
 
 def _print_key(name: str) -> None:
-    from llama_wizard.distributions import servers, store
+    from llama_wizard.distributions import store
+    from llama_wizard.distributions.run import servers
 
     store.require(name)
     server = servers.find(name)
@@ -58,7 +59,8 @@ def show(
     key: Annotated[bool, typer.Option("--key", help="Print the key that was made for its running container.")] = False,
 ) -> None:
     """Print a distribution."""
-    from llama_wizard.distributions import builds, store
+    from llama_wizard.distributions import store
+    from llama_wizard.distributions.build import environments
     from llama_wizard.wizard import output
 
     if key:
@@ -70,7 +72,7 @@ def show(
         return
     output.say(str(store.path_of(name)), "dim")
     if distribution.environment.type != "current":
-        build = builds.current(name)
+        build = environments.current(name)
         if build:
             output.say(f"Its environment and lock are in {build.folder}", "dim")
         if reason := build.outdated_reason(distribution) if build else "is not built":
@@ -78,7 +80,7 @@ def show(
 
 
 def _print_templates(as_json: bool) -> None:
-    from llama_wizard.distributions import starters
+    from llama_wizard.distributions.file import starters
     from llama_wizard.wizard import output
 
     rows = starters.descriptions().items()
@@ -121,10 +123,13 @@ def list_distributions(
 
 def remove(name: Name, yes: Yes = False) -> None:
     """Remove a distribution and its environment. Its model stays on disk."""
-    from llama_wizard.distributions import builds, servers, store
-    from llama_wizard.wizard import building, output, serving
-    from llama_wizard.wizard.prompters import make_prompter
-    from llama_wizard.wizard.unfinished import discard_unfinished
+    from llama_wizard.distributions import store
+    from llama_wizard.distributions.build import environments
+    from llama_wizard.distributions.run import servers
+    from llama_wizard.wizard import output
+    from llama_wizard.wizard.actions import building, serving
+    from llama_wizard.wizard.prompting.prompters import make_prompter
+    from llama_wizard.wizard.setup.unfinished import discard_unfinished
 
     store.require(name)
     is_link = store.folder_of(name).is_symlink()  # its server and builds are another folder's
@@ -137,7 +142,7 @@ def remove(name: Name, yes: Yes = False) -> None:
             serving.stop(name)
             if (store.folder_of(name) / store.BUILD_RECORD).exists():
                 output.say(f"Removing the environment of {name}...")
-            builds.remove_all(name)
+            environments.remove_all(name)
         store.remove(name)
     if store.folder_of(name).exists():
         output.say(f"Kept the files in {store.folder_of(name)} that are not ours.")

@@ -14,8 +14,9 @@ if TYPE_CHECKING:
 
 def read_source(file: str | None, template: str | None, flags: Flags) -> "Distribution":
     """A file, a starter, or the name of a saved distribution."""
-    from llama_wizard.distributions import starters, store
-    from llama_wizard.distributions.answers import with_answers
+    from llama_wizard.distributions import store
+    from llama_wizard.distributions.file import starters
+    from llama_wizard.distributions.file.answers import with_answers
     from llama_wizard.distributions.yaml_file import read_distribution
     from llama_wizard.files import is_file
     from llama_wizard.wizard import output
@@ -44,8 +45,11 @@ def install(
     force: Annotated[bool, typer.Option("--force", help="Go on even if it won't fit.")] = False,
 ) -> None:
     """Set up a model from a YAML file, with no questions."""
-    from llama_wizard.distributions import builds, bundles
-    from llama_wizard.wizard import building, fit, installing, output
+    from llama_wizard.distributions.build import environments
+    from llama_wizard.distributions.export import bundles
+    from llama_wizard.wizard import output
+    from llama_wizard.wizard.actions import building, installing
+    from llama_wizard.wizard.plan import fit
 
     flags = flags if name is None else {**flags, "name": name}
     bundle = bundles.Bundle(Path(file)) if file and not template and bundles.is_bundle(file) else None
@@ -56,7 +60,7 @@ def install(
         installing.check(distribution)
     if dry_run:
         is_offline = bundle and distribution.environment.type == "venv"
-        building.print_plan(distribution, builds.wheelhouse_for(distribution) if is_offline else None)
+        building.print_plan(distribution, environments.wheelhouse_for(distribution) if is_offline else None)
         return
     with building.locked(distribution.name), installing.keeping_what_worked(distribution.name):
         if bundle:
@@ -81,7 +85,7 @@ def export(
     from llama_wizard.distributions.targets import resolve_target
     from llama_wizard.files import expand
     from llama_wizard.providers.coercion import pick
-    from llama_wizard.wizard.exporting import FORMATS
+    from llama_wizard.wizard.actions.exporting import FORMATS
 
     try:
         write = FORMATS[pick(format, list(FORMATS))]

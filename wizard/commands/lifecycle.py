@@ -8,15 +8,15 @@ from llama_wizard.errors import UserError
 from llama_wizard.wizard.flags import AsJson, Commands, Flags, Name, with_field_flags
 
 if TYPE_CHECKING:
-    from llama_wizard.distributions.servers import Server
+    from llama_wizard.distributions.run.servers import Server
 
 
 @with_field_flags
 def start(flags: Flags, name: Name) -> None:
     """Serve in the background. Returns once the model is ready."""
     from llama_wizard.distributions import store
-    from llama_wizard.distributions.answers import with_answers
-    from llama_wizard.wizard import serving
+    from llama_wizard.distributions.file.answers import with_answers
+    from llama_wizard.wizard.actions import serving
 
     serving.start(with_answers(store.load(name), flags))
 
@@ -24,7 +24,8 @@ def start(flags: Flags, name: Name) -> None:
 def stop(name: Name) -> None:
     """Stop a server, once its answers are finished."""
     from llama_wizard.distributions import store
-    from llama_wizard.wizard import output, serving
+    from llama_wizard.wizard import output
+    from llama_wizard.wizard.actions import serving
 
     store.require(name)
     output.say(f"Stopped {name}." if serving.stop(name) else f"{name} is not running.")
@@ -34,7 +35,8 @@ def logs(
     name: Name, follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the server ends.")] = False
 ) -> None:
     """Print the log of the latest background server."""
-    from llama_wizard.distributions import launching, servers, store
+    from llama_wizard.distributions import store
+    from llama_wizard.distributions.run import launching, servers
     from llama_wizard.wizard import output
 
     log = store.require(name).with_name(store.SERVER_LOG)
@@ -72,7 +74,8 @@ def _row(report: dict[str, Any]) -> list[str]:
 
 def ps(as_json: AsJson = False) -> None:
     """List the running servers."""
-    from llama_wizard.distributions import servers, store
+    from llama_wizard.distributions import store
+    from llama_wizard.distributions.run import servers
     from llama_wizard.wizard import output
 
     reports = []

@@ -42,7 +42,8 @@ def list_models(context: typer.Context, as_json: AsJson = False) -> None:
     from llama_wizard.providers.reference.planner.machines import this_machine
     from llama_wizard.providers.reference.planner.plan import Planner
     from llama_wizard.units import format_bytes, format_parameters
-    from llama_wizard.wizard import output, shelf
+    from llama_wizard.wizard import output
+    from llama_wizard.wizard.setup import shelf
 
     files, reports, rows = weight_cache.cached_files(), [], []
     sizes = {model: hub.downloaded_bytes(model) for model in _known_models()}
@@ -82,7 +83,7 @@ def remove_model(
     from llama_wizard.model_names import resolve_model
     from llama_wizard.units import format_bytes
     from llama_wizard.wizard import output
-    from llama_wizard.wizard.prompters import make_prompter
+    from llama_wizard.wizard.prompting.prompters import make_prompter
 
     model = resolve_model(model)
     cached = sum(file.size for file in weight_cache.cached_files() if file.model == model)

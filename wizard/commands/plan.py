@@ -23,7 +23,8 @@ def plan(flags: Flags, target: Target, hardware: Hardware = None, as_json: AsJso
     from llama_wizard.providers.engines import engine_here, engine_of
     from llama_wizard.providers.reference.planner.alternatives import find_alternatives
     from llama_wizard.providers.reference.planner.machines import read_hardware
-    from llama_wizard.wizard import fit, output, plan_report
+    from llama_wizard.wizard import output
+    from llama_wizard.wizard.plan import fit, report
 
     distribution = resolve_target(target, flags)
     kind = distribution.provider.type
@@ -41,9 +42,9 @@ def plan(flags: Flags, target: Target, hardware: Hardware = None, as_json: AsJso
     planned = planner.plan(config)
     alternatives = [] if planned.fits else find_alternatives(planner, planned)
     if as_json:
-        output.print_json(plan_report.plan_json(planned, alternatives))
+        output.print_json(report.plan_json(planned, alternatives))
     else:
-        plan_report.print_plan(planned, alternatives)
+        report.print_plan(planned, alternatives)
     if not planned.fits:
         raise typer.Exit(MachineError.exit_code)
 

@@ -43,7 +43,8 @@ def run(
     """Chat, or answer one prompt."""
     from llama_wizard.distributions.targets import resolve_target
     from llama_wizard.generation import Message, Sampling
-    from llama_wizard.wizard import chat, installing
+    from llama_wizard.wizard import chat
+    from llama_wizard.wizard.actions import installing
 
     sampling = Sampling(temperature=temperature, max_tokens=max_tokens, seed=seed)
     distribution = resolve_target(target, flags)
@@ -62,7 +63,7 @@ def run(
 def serve(flags: Flags, target: Target) -> None:
     """Serve the OpenAI API in the foreground."""
     from llama_wizard.distributions.targets import resolve_target
-    from llama_wizard.wizard import serving
+    from llama_wizard.wizard.actions import serving
 
     serving.serve(resolve_target(target, flags))
 
@@ -77,7 +78,7 @@ def bench(
 ) -> None:
     """Measure speed, memory and accuracy on this machine."""
     from llama_wizard.distributions.targets import resolve_target
-    from llama_wizard.wizard.benchmark import run_benchmark
+    from llama_wizard.wizard.actions.benchmark import run_benchmark
 
     run_benchmark(resolve_target(target, flags), rounds, quality, as_json)
 

@@ -51,8 +51,8 @@ def start_wizard(
     download: bool = True,
     force: bool = False,
 ) -> None:
-    from llama_wizard.wizard.prompters import make_prompter
-    from llama_wizard.wizard.setup_flow import Switches, run_wizard
+    from llama_wizard.wizard.prompting.prompters import make_prompter
+    from llama_wizard.wizard.setup.flow import Switches, run_wizard
 
     run_wizard(make_prompter(), name, flags, Switches(accept=accept, resume=resume, download=download, force=force))
 

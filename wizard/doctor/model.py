@@ -16,9 +16,11 @@ from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.planner.alternatives import find_alternatives
 from llama_wizard.providers.reference.planner.plan import Plan
 from llama_wizard.units import format_bytes
-from llama_wizard.wizard import fit, installing, output
+from llama_wizard.wizard import output
+from llama_wizard.wizard.actions import installing
 from llama_wizard.wizard.doctor import behaviour
 from llama_wizard.wizard.doctor.findings import Comparison, Figures, Finding, Report
+from llama_wizard.wizard.plan import fit
 
 _SAMPLE_TOKENS = 250
 _QUICK_SECONDS = 30

@@ -1,0 +1,1 @@
+"""Builds a distribution's venv, conda prefix or image."""

@@ -1,0 +1,165 @@
+"""How an image is run: its mounts, devices, port and user."""
+
+import csv
+import hashlib
+import io
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from llama_wizard import hardware
+from llama_wizard.distributions import tools
+from llama_wizard.distributions.config import Distribution
+from llama_wizard.distributions.environment_config import DockerEnvironment, Environment
+from llama_wizard.distributions.file import model_files
+from llama_wizard.distributions.file.variables import REFERENCE
+from llama_wizard.errors import BadInputError, UserError
+from llama_wizard.files import read_record, write_record
+from llama_wizard.providers.remote.config import RemoteConfig
+from llama_wizard.server.config import ServerConfig
+
+KEY_VARIABLE = "LLAMA_API_KEY"
+SHARED_MEMORY = "2g"  # the default of 64 MB is too little for NCCL
+ALL_ADDRESSES = "0.0.0.0"
+AMD_DEVICES = ("/dev/kfd", "/dev/dri")
+
+_IMAGE_FILE = "image.json"
+_SHARE_NETWORK = "Add `run_args: [--network=host]` to `environment`, or use `--environment venv`."
+_HUB_MOUNT = "/models/hub"
+
+
+@dataclass(frozen=True)
+class Engine:
+    command: list[str]
+    is_podman: bool
+
+    def ask(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        return tools.ask(*self.command, *arguments)
+
+    def perform(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        return tools.perform(*self.command, *arguments)
+
+
+@dataclass(frozen=True)
+class Image:
+    engine: Engine
+    tag: str
+    volume: str  # keeps the quantized weights between runs
+
+    @classmethod
+    def planned(cls, engine: Engine, folder: Path) -> "Image":
+        """The names are unique to the distribution's folder, so that none can be someone else's."""
+        owner = hashlib.sha256(os.fsencode(folder.parent.resolve())).hexdigest()[:12]
+        return cls(engine, f"localhost/llama-wizard-{owner}:{folder.name}", f"llama-wizard-{owner}")
+
+    @classmethod
+    def of_build(cls, folder: Path) -> "Image | None":
+        """None, too, in a copy of a distribution's folder: that image is the original's."""
+        fields = read_record(folder / _IMAGE_FILE)
+        image = cls.planned(Engine(**fields["engine"]), folder) if fields else None
+        return image if image and image.tag == fields["tag"] else None
+
+    def record(self, folder: Path) -> None:
+        write_record(folder / _IMAGE_FILE, asdict(self))
+
+    def remove(self) -> None:
+        if not shutil.which(self.engine.command[0]):  # the engine has been uninstalled
+            return
+        answer = self.engine.perform("rmi", self.tag)
+        if answer.returncode and not re.search("no such image|image not known", answer.stderr, re.IGNORECASE):
+            problem = f"Can't remove the image {self.tag}: {tools.last_line(answer.stderr)}"
+            raise UserError(problem, "Start the engine, or stop the containers that use the image.")
+
+    def exists(self) -> bool:
+        return self.engine.ask("image", "inspect", self.tag).returncode == 0
+
+
+def check(distribution: Distribution, fix: str = _SHARE_NETWORK) -> None:
+    provider, environment = distribution.provider, distribution.environment
+    is_isolated = not (isinstance(environment, DockerEnvironment) and environment.shares_host_network)
+    if isinstance(provider, RemoteConfig) and provider.is_loopback and is_isolated:
+        raise BadInputError(f"Inside a container, {provider.base_url} is the container itself.", fix)
+
+
+def key_references(distribution: Distribution) -> list[re.Match[str]]:
+    keys = (distribution.server.api_key, getattr(distribution.provider, "api_key", None))
+    return [match for key in keys if (match := REFERENCE.fullmatch(key or ""))]
+
+
+def own_folders(distribution: Distribution) -> dict[str, tuple[Path, str]]:
+    """For each field that names a folder: that folder, and its place in a container."""
+    folders = {files.field: files.own_folder() for files in model_files.named_by(distribution)}
+    return {field: (folder, f"/models/{field}/{folder.name}") for field, folder in folders.items() if folder}
+
+
+def folder_mounts(distribution: Distribution) -> dict[str, Path]:
+    """By their place in the container. A link out of a mounted folder would lead nowhere."""
+    mounts: dict[str, Path] = {}
+    for folder, place in own_folders(distribution).values():
+        files = model_files.files_in(folder)
+        if any(file.is_symlink() for file in files):
+            mounts |= {f"{place}/{file.relative_to(folder).as_posix()}": file.resolve() for file in files}
+        else:
+            mounts[place] = folder
+    return mounts
+
+
+def seen_inside(distribution: Distribution, server: ServerConfig) -> Distribution:
+    places = {field: place for field, (_, place) in own_folders(distribution).items()}
+    provider = distribution.provider.model_copy(update=places)
+    return distribution.model_copy(update={"environment": Environment(), "provider": provider, "server": server})
+
+
+def as_exported(distribution: Distribution) -> Distribution:
+    """What an image serves when it is run without llama-wizard."""
+    server = distribution.server
+    key = server.api_key or f"${{env.{KEY_VARIABLE}}}"
+    changes = {"host": ALL_ADDRESSES, "port": server.port or ServerConfig().port, "api_key": key}
+    return seen_inside(distribution, server.model_copy(update=changes))
+
+
+def _mount(source: Path, place: str) -> list[str]:
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(["type=bind", f"source={source}", f"target={place}", "readonly"])
+    return ["--mount", line.getvalue()]
+
+
+def _user(engine: Engine) -> list[str]:
+    """The owner of the weights, unless that is root: then the image's own user."""
+    if sys.platform != "linux" or os.getuid() == 0:
+        return []
+    return ["--user", f"{os.getuid()}:{os.getgid()}", *(["--userns", "keep-id"] if engine.is_podman else [])]
+
+
+def _gpu_options(engine: Engine) -> list[str]:
+    platforms = {gpu.platform for gpu in hardware.gpus()}
+    if "cuda" in platforms:
+        return ["--device", "nvidia.com/gpu=all"] if engine.is_podman else ["--gpus", "all"]
+    if "rocm" in platforms:
+        groups = {str(path.stat().st_gid) for path in (Path(AMD_DEVICES[0]), *Path(AMD_DEVICES[1]).glob("render*"))}
+        return [*(f"--device={path}" for path in AMD_DEVICES), *(f"--group-add={group}" for group in sorted(groups))]
+    return []
+
+
+def published(host: str, port: int) -> str:
+    address = "127.0.0.1" if host == "localhost" else f"[{host}]" if ":" in host else host
+    return f"{address}:{port}:{port}"
+
+
+def run_options(image: Image, distribution: Distribution, is_for_gpu: bool) -> list[str]:
+    """The weights come from this machine's cache, so neither the Hub nor its token is needed inside."""
+    options = ["--shm-size", SHARED_MEMORY, "--cap-drop", "ALL", "--security-opt", "no-new-privileges"]
+    options += ["--volume", f"{image.volume}:/data", "--env", "HF_HUB_OFFLINE=1", *_user(image.engine)]
+    if image.engine.is_podman:  # SELinux would hide the mounts, and relabelling them would change the user's files
+        options += ["--security-opt", "label=disable"]
+    if len(own_folders(distribution)) < len(model_files.named_by(distribution)):
+        options += [*_mount(model_files.hub_cache(), _HUB_MOUNT), "--env", f"HF_HUB_CACHE={_HUB_MOUNT}"]
+    for place, source in folder_mounts(distribution).items():
+        options += _mount(source, place)
+    if is_for_gpu and getattr(distribution.provider, "device", "cpu") != "cpu":
+        options += _gpu_options(image.engine)
+    return options

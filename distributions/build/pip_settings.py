@@ -1,0 +1,68 @@
+"""The user's pip settings, in a form that can go into an image's build."""
+
+import ast
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
+from llama_wizard.distributions.build.recipe import Recipe
+from llama_wizard.distributions.tools import ask, locate
+from llama_wizard.files import expand
+
+_PLACES = ("index-url", "extra-index-url", "find-links")
+_PLAIN = ("trusted-host", "proxy", "timeout", "default-timeout", "retries", "no-index", "compile", "no-compile")
+_SECTIONS = ("global", "install", ":env:")  # the later wins
+
+
+@dataclass(frozen=True)
+class PipSettings:
+    values: dict[str, str] = field(repr=False)
+
+    @classmethod
+    def read(cls) -> "PipSettings":
+        """Pip itself merges its files and variables. An install by uv or pipx has none of its own."""
+        answer = ask(sys.executable, "-m", "pip", "config", "list")
+        if answer.returncode and (pip := locate("pip3") or locate("pip")):
+            answer = ask(pip, "config", "list")
+        lines = [line.partition("=") for line in answer.stdout.splitlines()]
+        return cls(
+            {
+                key.removeprefix(f"{section}."): ast.literal_eval(value)
+                for section in _SECTIONS
+                for key, _, value in lines
+                if key.startswith(f"{section}.")
+            }
+        )
+
+    @property
+    def certificates(self) -> Path | None:
+        path = expand(self.values.get("cert", ""))
+        return path if path.is_file() else None
+
+    def config_text(self) -> str:
+        """Without the folders of this machine, which a build can't see."""
+        kept = {key: " ".join(self.values[key].split()) for key in _PLAIN if key in self.values}
+        for key in _PLACES:
+            if urls := [url for url in self.values.get(key, "").split() if url.startswith(("http:", "https:"))]:
+                kept[key] = " ".join(urls)
+        if self.certificates:
+            kept["cert"] = "/run/secrets/certificates"
+        return "[global]\n" + "".join(f"{key} = {value}\n" for key, value in kept.items())
+
+    def local_wheels(self, recipe: Recipe) -> list[Path]:
+        """Those in the user's `find-links` folders that the recipe pins."""
+        places = self.values.get("find-links", "").split()
+        folders = [expand(url2pathname(urlsplit(p).path) if p.startswith("file:") else p) for p in places]
+        wheels = []
+        for wheel in (wheel for folder in folders for wheel in sorted(folder.glob("*.whl"))):
+            try:
+                name, version, *_ = parse_wheel_filename(wheel.name)
+            except InvalidWheelFilename:
+                continue
+            if recipe.pins.get(name) == version.public and version.local in (None, recipe.torch_build):
+                wheels.append(wheel)
+        return wheels

@@ -1,0 +1,1 @@
+"""A distribution for use on another machine."""

@@ -1,0 +1,1 @@
+"""What reading and writing a distribution file takes."""

@@ -1,0 +1,1 @@
+"""Work that several commands share, as the user sees it."""

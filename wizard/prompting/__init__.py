@@ -1,0 +1,1 @@
+"""Ways to ask a question, on a terminal or a pipe."""

@@ -1,0 +1,1 @@
+"""The wizard: its questions, their order, and the answers so far."""
