@@ -16,9 +16,9 @@ from benchmarks.engines.base import Setup
 from benchmarks.names import Contender
 from benchmarks.processes import say
 from benchmarks.workspace import LLAMA_CPP_PYTHON_VERSION, slug
-from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.loading.load import Settings, load_model
 from llama_wizard.providers.reference.model.batch import Batch, Span
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.schemes import DEFAULT_INT4, DEFAULT_INT8, Scheme
 
 TOKENS = 1024

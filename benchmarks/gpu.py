@@ -15,9 +15,9 @@ import torch
 from llama_wizard import gpu_kernels
 from llama_wizard.generation import Sampling
 from llama_wizard.providers.reference.engine.loop import Engine
-from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.kernels.choose import choose_kernels
-from llama_wizard.providers.reference.kernels.gpu.synthetic import random_llama
+from llama_wizard.providers.reference.loading.synthetic import random_llama
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.schemes import FloatFormat, Scheme
 
 LLAMA_8B = {

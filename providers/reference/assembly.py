@@ -8,9 +8,9 @@ from llama_wizard.architecture import read_spec
 from llama_wizard.errors import BadInputError
 from llama_wizard.providers.protocol import Reporter
 from llama_wizard.providers.reference.config import ReferenceConfig
-from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.kernels.choose import choose_device
 from llama_wizard.providers.reference.loading.load import LoadedModel, Settings, load_model
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.parallel.devices import rank_devices
 from llama_wizard.providers.reference.parallel.leader import Ranks
 from llama_wizard.providers.reference.text.model_text import ModelText
@@ -52,8 +52,8 @@ def _summary(loaded: LoadedModel, draft: LoadedModel | None, ranks: int) -> str:
     models = [loaded, draft] if draft else [loaded]
     threads = f" ({loaded.threads} thread{'s' * (loaded.threads > 1)})" if backend.device.type == "cpu" else ""
     split = f" x {ranks} ranks" if ranks > 1 else ""
-    cache_format = loaded.model.cache.format.replace("e4m3", "fp8")
-    kernel = backend.kernel_name(scheme) + (" under transformers" if loaded.model.spec.fallback else "")
+    cache_format = loaded.cache.format.replace("e4m3", "fp8")
+    kernel = backend.kernel_name(scheme) + (" under transformers" if loaded.spec.fallback else "")
     return (
         f"device {backend.device}{threads}{split} | kernel {kernel} | quantization {scheme} | "
         f"memory {format_bytes(sum(model.weights_bytes for model in models))} weights"

@@ -18,7 +18,7 @@ class ReferenceProvider:
     def __init__(self, config: ReferenceConfig, reporter: Reporter) -> None:
         parts = assemble(config, reporter)
         self._text, self._ranks, limits = parts.text, parts.ranks, parts.limits
-        self._prompts = PromptReader(parts.text, limits, parts.loaded.model.spec.vocab_size)
+        self._prompts = PromptReader(parts.text, limits, parts.loaded.spec.vocab_size)
         speculator = None
         if config.speculation == "auto":
             speculator = Speculator(DraftModel(parts.draft, limits, parts.loaded) if parts.draft else None)

@@ -9,8 +9,8 @@ from llama_wizard.generation import Sampling
 from llama_wizard.providers.reference.engine.logit_rules import TextRules
 from llama_wizard.providers.reference.engine.loop import Engine
 from llama_wizard.providers.reference.engine.sampler import pick
-from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.engine.speculation import Speculator
+from llama_wizard.providers.reference.model.limits import Limits
 from support.engine import FP32, complete, generated, greedy, load, random_tokens, run_to_end, transformers_model
 
 WIDE = Limits(128, 6)
@@ -186,7 +186,9 @@ def test_a_device_that_samples_gives_the_hosts_tokens(loaded, guessing):
     device = SamplingDevice(loaded.forward)
     limits = dataclasses.replace(WIDE, prefill_tokens=60)
     engine = Engine(
-        dataclasses.replace(loaded, forward=device), limits, speculator=Guesser(texts) if guessing else None
+        dataclasses.replace(loaded, forward=device, sample=lambda *arguments: device.sample(*arguments)),
+        limits,
+        speculator=Guesser(texts) if guessing else None,
     )
     sequences = [engine.add(*request) for request in requests]
     assert (len(run_to_end(engine)) < 20) == guessing
@@ -208,7 +210,9 @@ def test_a_device_that_samples_gives_the_hosts_tokens(loaded, guessing):
 )
 def test_logits_come_to_the_host_only_while_a_request_needs_them(loaded, settings, steps_on_host):
     plain, device = Sampling(seed=1, max_tokens=8), SamplingDevice(loaded.forward)
-    engine = Engine(dataclasses.replace(loaded, forward=device), WIDE)
+    engine = Engine(
+        dataclasses.replace(loaded, forward=device, sample=lambda *arguments: device.sample(*arguments)), WIDE
+    )
     engine.add([5], greedy(4, **settings))
     assert complete(engine, [6], plain) == complete(Engine(loaded, WIDE), [6], plain)
     assert device.calls == ["logits"] * steps_on_host + ["sample"] * (8 - steps_on_host)
@@ -217,7 +221,9 @@ def test_logits_come_to_the_host_only_while_a_request_needs_them(loaded, setting
 def test_a_row_that_the_device_finds_not_finite_fails_alone(loaded):
     device = SamplingDevice(loaded.forward)
     device.sample = lambda batch, draws: [-1, 7]
-    engine = Engine(dataclasses.replace(loaded, forward=device), WIDE)
+    engine = Engine(
+        dataclasses.replace(loaded, forward=device, sample=lambda *arguments: device.sample(*arguments)), WIDE
+    )
     engine.add([5], greedy(1)), engine.add([6], greedy(1))
     bad, good = engine.step()
     assert "NaN" in str(bad.error) and (good.tokens, good.error) == ([7], None)

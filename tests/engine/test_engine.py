@@ -8,7 +8,7 @@ import torch
 
 from llama_wizard.generation import Sampling
 from llama_wizard.providers.reference.engine.loop import Engine
-from llama_wizard.providers.reference.engine.scheduler import Limits
+from llama_wizard.providers.reference.model.limits import Limits
 from support.engine import FP8, FP32, LIMITS, complete, generated, greedy, load, logits_of, random_tokens, run_to_end
 
 
@@ -106,7 +106,7 @@ def test_the_cache_takes_memory_only_as_it_fills(tiny_llama):
 
 
 def test_running_out_of_memory_fails_the_running_requests_and_spares_the_waiting(tiny_llama):
-    loaded, limits, faults = load(tiny_llama), Limits(256, 1), [torch.OutOfMemoryError()]
+    loaded, limits, faults = load(tiny_llama), Limits(256, 1), [MemoryError()]
 
     def forward(batch):
         if faults:

@@ -9,8 +9,8 @@ import torch
 
 from llama_wizard import hardware, weight_cache
 from llama_wizard.errors import BadInputError, MachineError
-from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.formats import opened
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.schemes import DEFAULT_INT8, Scheme
 from support.engine import FP8, load, logits_of, random_tokens
 from support.models import edit_json, edit_tensors
@@ -167,5 +167,5 @@ def test_two_starts_at_once_quantize_once(folder, quantized):
 @pytest.mark.parametrize("cache_format", ["bf16", "e4m3"])
 def test_a_cache_too_coarse_for_the_architecture_gets_a_warning(tiny_neox, cache_format):
     warnings = []
-    assert load(tiny_neox, kv_cache_format=cache_format, warn=warnings.append).model.cache.format == cache_format
+    assert load(tiny_neox, kv_cache_format=cache_format, warn=warnings.append).cache.format == cache_format
     assert "kv_cache_dtype to auto" in warnings[0]

@@ -5,8 +5,9 @@ import random
 import pytest
 
 from llama_wizard.memory import BLOCK_TOKENS
-from llama_wizard.providers.reference.engine.scheduler import MAX_DRAFT_TOKENS, Limits, Scheduler, Sequence
+from llama_wizard.providers.reference.engine.scheduler import Scheduler, Sequence
 from llama_wizard.providers.reference.model.batch import Batch
+from llama_wizard.providers.reference.model.limits import MAX_DRAFT_TOKENS, Limits
 
 
 class Simulation:

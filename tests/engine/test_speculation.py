@@ -6,8 +6,9 @@ from llama_wizard.generation import Sampling
 from llama_wizard.providers.reference.engine import loop as engine_module
 from llama_wizard.providers.reference.engine.drafts import DraftModel, PromptLookup
 from llama_wizard.providers.reference.engine.loop import Engine
-from llama_wizard.providers.reference.engine.scheduler import Limits, Sequence
+from llama_wizard.providers.reference.engine.scheduler import Sequence
 from llama_wizard.providers.reference.engine.speculation import Speculator
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.schemes import DEFAULT_INT4
 from support.engine import FP8, FP32, LIMITS, complete, generated, greedy, load, random_tokens, run_to_end
 

@@ -10,7 +10,7 @@ from llama_wizard.architecture import read_spec
 from llama_wizard.checkpoint import read_headers
 from llama_wizard.checkpoint.inventory import take_inventory
 from llama_wizard.providers.reference.config import ReferenceConfig
-from llama_wizard.providers.reference.engine.scheduler import Limits
+from llama_wizard.providers.reference.model.limits import Limits
 from support.engine import (
     FP32,
     QUANTIZED,
@@ -41,7 +41,7 @@ expected_logits = functools.cache(lambda folder: transformers_logits(folder, TOK
 def test_every_architecture_with_every_quantization(tiny, family, scheme):
     folder = tiny(family)
     loaded = load(folder, scheme)
-    assert loaded.model.spec.fallback is None
+    assert loaded.spec.fallback is None
     assert mean_kl(expected_logits(folder), logits_of(loaded.forward, TOKENS, chunk=27)) < KL_LIMITS[scheme.format]
     for tensors in (read_headers(folder), {}):
         assert take_inventory(folder, family, tensors).weights_bytes(scheme, loaded.choice.head) == loaded.weights_bytes

@@ -9,8 +9,8 @@ import torch
 from llama_wizard.architecture import read_spec, spec_from
 from llama_wizard.checkpoint.meta import config_from_params
 from llama_wizard.errors import BadInputError
-from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.formats.sources import PickleSource
+from llama_wizard.providers.reference.model.limits import Limits
 from support.cli import llama
 from support.engine import FP8, load, logits_of, random_tokens
 from support.exports import save_meta_layout, save_pickles

@@ -109,7 +109,7 @@ def test_calibration_measures_what_transformers_computes(even_llama, output, tex
     for name, peak in peaks.items():
         assert 0.9999 < written[f"{name}_scale"].item() * 448 / peak < 1.01
     assert "model.layers.1.self_attn.q_scale" in written
-    assert load(output).model.cache.format == "e4m3"
+    assert load(output).cache.format == "e4m3"
     assert_transformers_agrees(output)
 
 

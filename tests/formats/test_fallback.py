@@ -9,9 +9,9 @@ import torch
 from llama_wizard import hub
 from llama_wizard.errors import BadInputError
 from llama_wizard.providers.reference.engine.loop import Engine
-from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.fallback.linear import QuantizedLinear
 from llama_wizard.providers.reference.model.batch import Batch, Span
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.text.tokenizer import load_tokenizer
 from llama_wizard.schemes import DEFAULT_INT8
 from support.cli import environment, llama, spawn
@@ -81,7 +81,7 @@ def test_logits_are_right_after_rejected_guesses_and_copied_blocks(folder):
     check([Span(TOKENS[:20], 0, [3], 0)], expected[:0])
     check([Span(TOKENS[20:40], 20, [3, 1], 1)], expected[39:40])
     loaded.forward(Batch([Span([*TOKENS[40:42], 7, 7], 40, [3, 1], 4)]))
-    loaded.model.cache.copy_block(1, 5)
+    loaded.cache.copy_block(1, 5)
     spans = [Span(other[37:], 37, [3, 5], 1), Span(TOKENS[42:45], 42, [3, 1], 3)]
     check(spans, torch.cat([expected_other[-1:], expected[42:45]]))
     check([Span(TOKENS[45:46], 45, [3, 1], 1)], expected[45:46])

@@ -190,7 +190,7 @@ def test_an_fp8_cache_uses_the_checkpoints_scales(tiny, tmp_path, names, scheme)
 
     def error(expected_format, **settings):
         loaded = load(folder, warn=warnings.append, **settings)
-        assert loaded.model.cache.format == expected_format
+        assert loaded.cache.format == expected_format
         return mean_kl(transformers_logits(reference, TOKENS), logits_of(loaded.forward, TOKENS))
 
     assert error("e4m3") < 0.01

@@ -9,15 +9,16 @@ import torch
 from llama_wizard.errors import MachineError
 from llama_wizard.generation import Sampling
 from llama_wizard.providers.reference.engine.loop import Engine
-from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.kernels import choose
-from llama_wizard.providers.reference.kernels.gpu import attention, inputs, products, report, sampling
+from llama_wizard.providers.reference.kernels.gpu import attention, inputs, products, sampling
 from llama_wizard.providers.reference.kernels.gpu.backend import TritonBackend
 from llama_wizard.providers.reference.kernels.gpu.tiles import Tile
 from llama_wizard.providers.reference.kernels.gpu.tuning import Tuner
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
+from llama_wizard.providers.reference.loading import gpu_report
 from llama_wizard.providers.reference.loading import load as loading
 from llama_wizard.providers.reference.model.batch import Batch, Draw, Span
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.schemes import DEFAULT_INT4, Scheme
 from support.engine import FP8, generated, load, logits_of, mean_kl, random_tokens, refuse_warning, run_to_end
 from support.gpu import T4, SimulatedCard
@@ -184,10 +185,10 @@ def test_the_doctors_table_has_every_kernel(card, monkeypatch):
         monkeypatch.setattr(
             choose, "choose_kernels", lambda _, scheme, *rest: choose.gpu_kernels_for(card, scheme, "fp16", rest[-1])
         )
-    table = report.check_device(card.device)
+    table = gpu_report.check_device(card.device)
     assert [check for check in table if not check.passed] == []
     names = {check.kernel for check in table}
-    assert {f"triton-weight-only, {scheme}" for scheme in report.SCHEMES} < names
+    assert {f"triton-weight-only, {scheme}" for scheme in gpu_report.SCHEMES} < names
     assert {"triton-attention, e4m3 cache", "triton-norm-activation", "device-sampling", "cuda-graphs"} < names
 
 

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.kernels.choose import Choice
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
 from llama_wizard.providers.reference.loading import load as loading
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.link import Link
 from llama_wizard.schemes import DEFAULT_INT4, Scheme
 from support.engine import FP8, FP32, load, logits_of, mean_kl, random_tokens, refuse_warning

@@ -6,9 +6,9 @@ import torch
 
 from llama_wizard.generation import Sampling
 from llama_wizard.memory import BLOCK_TOKENS, ceil_div
-from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.loading.load import Settings, load_model
 from llama_wizard.providers.reference.model.batch import Batch, Span
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.schemes import DEFAULT_INT4, DEFAULT_INT8, Scheme
 
 FP8, FP32 = Scheme("e4m3"), Scheme("fp32")

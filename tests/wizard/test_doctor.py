@@ -35,9 +35,9 @@ def test_a_healthy_machine_passes_with_its_optional_tools_named(tools, fake_hub,
     (tools / "micromamba").chmod(0o755)
     fake_hub.publish(SMOL, tiny_llama)
     env = {**fake_hub.env, "PATH": str(tools), "MAMBA_EXE": "", "CONDA_EXE": ""}
-    report = spawn("doctor", "--json", env=env).json()
-    found = checks(report)
-    assert report["ok"] and found["Conda"] == ("ok", "micromamba 2.3.4") and found["Container"][0] == "warn"
+    gpu_report = spawn("doctor", "--json", env=env).json()
+    found = checks(gpu_report)
+    assert gpu_report["ok"] and found["Conda"] == ("ok", "micromamba 2.3.4") and found["Container"][0] == "warn"
     assert {found[name][0] for name in ("torch", "C kernels", "cpu", "Hub")} == {"ok"}
 
 
@@ -55,14 +55,14 @@ def test_each_fault_is_named_and_hides_no_other(tools, tmp_path, monkeypatch):
 def test_every_gpu_check_is_printed(tools, monkeypatch):
     from huggingface_hub import constants
 
-    from llama_wizard.providers.reference.kernels.gpu import report
+    from llama_wizard.providers.reference.loading import gpu_report
 
     rows = [
-        report.Check("cuda:0", "attention", True, "error 1e-3"),
-        report.Check("cuda:1", "matmul", False, "[red]NaN"),
+        gpu_report.Check("cuda:0", "attention", True, "error 1e-3"),
+        gpu_report.Check("cuda:1", "matmul", False, "[red]NaN"),
     ]
-    monkeypatch.setattr(report, "check_devices", lambda: rows)
-    monkeypatch.setattr(report, "check_device", lambda device: [])
+    monkeypatch.setattr(gpu_report, "check_devices", lambda: rows)
+    monkeypatch.setattr(gpu_report, "check_device", lambda device: [])
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     printed = [" ".join(line.split()) for line in llama("doctor", code=3).out.splitlines()]
     assert {"ok cuda:0 attention: error 1e-3", "fail cuda:1 matmul: [red]NaN"} <= set(printed)
@@ -79,12 +79,12 @@ def test_of_two_equal_cards_the_one_in_use_is_measured(monkeypatch):
 @pytest.mark.skipif(sys.platform == "win32", reason="The peak is not read there.")
 @pytest.mark.slow
 def test_a_real_model_passes_and_is_set_beside_its_plan(smol_folder):
-    report = spawn("doctor", SMOL, "--max-seq-len", 256, "--device", "cpu", "--json").json()
-    assert {checks(report)[name][0] for name in ("Template", "End tokens", "Streaming")} == {"ok"}
+    gpu_report = spawn("doctor", SMOL, "--max-seq-len", 256, "--device", "cpu", "--json").json()
+    assert {checks(gpu_report)[name][0] for name in ("Template", "End tokens", "Streaming")} == {"ok"}
     planned = llama("plan", SMOL, "--max-seq-len", 256, "--device", "cpu", "--json").json()
-    assert report["kv_cache_full"] and report["predicted"]["memory_bytes"] == planned["memory"]["total_bytes"]
-    assert report["measured"]["memory_bytes"] == pytest.approx(planned["memory"]["total_bytes"], rel=0.3)
-    assert report["measured"]["decode_tokens_per_second"] > 0
+    assert gpu_report["kv_cache_full"] and gpu_report["predicted"]["memory_bytes"] == planned["memory"]["total_bytes"]
+    assert gpu_report["measured"]["memory_bytes"] == pytest.approx(planned["memory"]["total_bytes"], rel=0.3)
+    assert gpu_report["measured"]["decode_tokens_per_second"] > 0
 
 
 @pytest.mark.parametrize(

@@ -197,7 +197,7 @@ def test_the_engine_allocates_what_was_planned(tiny_llama, tiny_neox, settings, 
     planned, parts = Planner(machines.this_machine()).plan(config), assemble(config, LoggingReporter())
     need, models = planned.needs[0], (parts.loaded, parts.draft)
     assert need.weights_bytes == sum(loaded.weights_bytes for loaded in models)
-    assert need.kv_cache_bytes == sum(each.model.cache.keys.nbytes + each.model.cache.values.nbytes for each in models)
+    assert need.kv_cache_bytes == sum(each.cache.keys.nbytes + each.cache.values.nbytes for each in models)
     assert f"kernel {planned.storage.decode_kernel} | quantization {planned.storage.scheme} |" in parts.summary
 
 

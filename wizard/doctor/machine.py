@@ -48,14 +48,14 @@ def _torch_and_kernels() -> Iterator[Finding]:
     output.say("Loading torch, and trying the kernels...", "dim")
     try:
         from llama_wizard.providers.reference.kernels.choose import choose_device
-        from llama_wizard.providers.reference.kernels.gpu import report
+        from llama_wizard.providers.reference.loading import gpu_report
     except Exception as error:  # a build for another CUDA fails to import in many ways
         fix = "Install a build that suits this machine from https://pytorch.org/get-started/."
         yield Finding("torch", "fail", f"It can't be imported ({type(error).__name__}: {error}). {fix}")
         return
     yield Finding("torch", "ok", f"{metadata.version('torch')}, built for {installed_torch_platform()}")
-    on_cpu = report.check_device(choose_device("cpu", output.warn)) if _cpu_kernels().status == "ok" else []
-    for check in (*on_cpu, *report.check_devices()):
+    on_cpu = gpu_report.check_device(choose_device("cpu", output.warn)) if _cpu_kernels().status == "ok" else []
+    for check in (*on_cpu, *gpu_report.check_devices()):
         yield Finding(check.device, "ok" if check.passed else "fail", f"{check.kernel}: {check.detail}")
 
 

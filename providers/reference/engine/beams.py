@@ -8,8 +8,8 @@ from llama_wizard.providers.reference.engine.continuation import Output, score_p
 from llama_wizard.providers.reference.engine.logit_rules import Grammar, Rules, TextRules, nothing_allowed
 from llama_wizard.providers.reference.engine.sampler import Score, best_tokens, log_softmax
 from llama_wizard.providers.reference.engine.scheduler import Scheduler, Sequence
-from llama_wizard.providers.reference.kernels.interface import Logits
 from llama_wizard.providers.reference.model.batch import Span
+from llama_wizard.providers.reference.model.forward import Logits
 
 
 @dataclass

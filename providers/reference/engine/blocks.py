@@ -7,6 +7,7 @@ no sequence uses keeps its contents until its space is needed.
 from dataclasses import dataclass, field
 
 from llama_wizard.memory import BLOCK_TOKENS, ceil_div
+from llama_wizard.providers.reference.model.batch import shared_length
 
 _ROOT = -1
 _MOST_PARTIAL_MATCHES = 64  # a busy server's root has thousands of children, and part of a block saves little
@@ -25,11 +26,6 @@ class Lease:
 
     blocks: list[int] = field(default_factory=list)
     computed: int = 0
-
-
-def shared_length(first: list[int], second: list[int]) -> int:
-    pairs = zip(first, second, strict=False)
-    return next((index for index, (a, b) in enumerate(pairs) if a != b), min(len(first), len(second)))
 
 
 class BlockPool:

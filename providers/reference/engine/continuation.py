@@ -6,8 +6,8 @@ from llama_wizard.generation import FinishReason, Sampling
 from llama_wizard.providers.reference.engine.logit_rules import Grammar, Rules, nothing_allowed
 from llama_wizard.providers.reference.engine.sampler import Sampler, Score, not_finite, pick, score
 from llama_wizard.providers.reference.engine.scheduler import Scheduler, Sequence
-from llama_wizard.providers.reference.kernels.interface import Logits
 from llama_wizard.providers.reference.model.batch import Span
+from llama_wizard.providers.reference.model.forward import Logits
 
 
 @dataclass

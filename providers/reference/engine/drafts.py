@@ -3,9 +3,10 @@
 import time
 
 from llama_wizard.providers.reference.engine.blocks import BlockPool, Lease
-from llama_wizard.providers.reference.engine.scheduler import Limits, Sequence
-from llama_wizard.providers.reference.loading.load import LoadedModel
+from llama_wizard.providers.reference.engine.scheduler import Sequence
 from llama_wizard.providers.reference.model.batch import Batch, Span
+from llama_wizard.providers.reference.model.forward import Runnable
+from llama_wizard.providers.reference.model.limits import Limits
 
 MATCH_LENGTHS = (8, 4, 3, 2)
 _READ_WHILE_GUESSING = 2  # the last guess, and the token chosen after it
@@ -35,16 +36,16 @@ class PromptLookup:
 class DraftModel:
     """A small model with its own KV cache, which catches up with a sequence only when asked."""
 
-    def __init__(self, loaded: LoadedModel, limits: Limits, target: LoadedModel) -> None:
+    def __init__(self, loaded: Runnable, limits: Limits, target: Runnable) -> None:
         self.relative_size = loaded.weights_bytes / target.weights_bytes
-        self._loaded, self._limits, self._vocab_size = loaded, limits, target.model.spec.vocab_size
+        self._loaded, self._limits, self._vocab_size = loaded, limits, target.spec.vocab_size
         self._pool = BlockPool(limits.blocks)
         self._leases: dict[Sequence, Lease] = {}
         self._guessed: dict[Sequence, list[int]] = {}  # guesses whose keys and values are in the cache
 
     def can_follow(self, sequence: Sequence) -> bool:
         start = self._leases[sequence].computed if sequence in self._leases else 0
-        return max(sequence.tokens[start:]) < self._loaded.model.spec.vocab_size
+        return max(sequence.tokens[start:]) < self._loaded.spec.vocab_size
 
     def backlog(self, sequence: Sequence) -> int:
         return len(sequence.tokens) - self._lease(sequence).computed
@@ -58,7 +59,7 @@ class DraftModel:
         if sequence not in self._leases:
             self._leases[sequence] = self._pool.lease(sequence.tokens[:-1])
             for source, target in self._pool.take_copies():
-                self._loaded.model.cache.copy_block(source, target)
+                self._loaded.cache.copy_block(source, target)
         lease = self._leases[sequence]
         computed = lease.computed
         for guess in self._guessed.pop(sequence, []):

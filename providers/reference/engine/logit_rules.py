@@ -12,7 +12,7 @@ import numpy.typing as npt
 from llama_wizard.errors import BadInputError
 from llama_wizard.generation import Sampling
 from llama_wizard.providers.reference.engine.sampler import not_finite
-from llama_wizard.providers.reference.kernels.interface import Logits
+from llama_wizard.providers.reference.model.forward import Logits
 
 
 class Grammar(Protocol):

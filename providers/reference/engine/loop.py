@@ -2,10 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable
 from typing import cast
-
-import torch
 
 from llama_wizard.errors import MachineError
 from llama_wizard.generation import Sampling
@@ -13,14 +10,11 @@ from llama_wizard.providers.reference.engine.beams import BeamSearch
 from llama_wizard.providers.reference.engine.continuation import Continuation, Output
 from llama_wizard.providers.reference.engine.logit_rules import Rules, TextRules
 from llama_wizard.providers.reference.engine.sampler import Sampler
-from llama_wizard.providers.reference.engine.scheduler import Limits, Scheduler, Sequence
+from llama_wizard.providers.reference.engine.scheduler import Scheduler, Sequence
 from llama_wizard.providers.reference.engine.speculation import Speculator
-from llama_wizard.providers.reference.kernels.interface import Logits
-from llama_wizard.providers.reference.loading.load import LoadedModel
-from llama_wizard.providers.reference.model.batch import Batch, Draw, Span
-
-# A `Forward` may have this as its method `sample`: a token for each output row, or -1 if its logits aren't finite.
-Sample = Callable[[Batch, list[Draw]], list[int]]
+from llama_wizard.providers.reference.model.batch import Batch, Span
+from llama_wizard.providers.reference.model.forward import Logits, Runnable
+from llama_wizard.providers.reference.model.limits import Limits
 
 
 class Engine:
@@ -28,7 +22,7 @@ class Engine:
 
     def __init__(
         self,
-        loaded: LoadedModel,
+        loaded: Runnable,
         limits: Limits,
         end_tokens: frozenset[int] = frozenset(),
         speculator: Speculator | None = None,
@@ -51,7 +45,7 @@ class Engine:
         """The sequence stands for the request, in outputs and in `remove`."""
         scheduler, vocabulary, text_rules = (
             self.scheduler,
-            self._loaded.model.spec.vocab_size,
+            self._loaded.spec.vocab_size,
             text_rules or TextRules(),
         )
         if not all(0 <= token < vocabulary for token in prompt):
@@ -83,7 +77,7 @@ class Engine:
     def step(self) -> list[Output]:
         try:
             outputs = self._compute()
-        except (torch.OutOfMemoryError, MemoryError):
+        except MemoryError:
             error = MachineError("The device ran out of memory.", "Lower max_batch_size, or free some memory.")
             outputs = [Output(leader, error=error) for leader in self._running()]
         for output in outputs:
@@ -99,7 +93,7 @@ class Engine:
         scheduler = self.scheduler
         scheduler.admit()
         for source, target in scheduler.pool.take_copies():
-            self._loaded.model.cache.copy_block(source, target)
+            self._loaded.cache.copy_block(source, target)
         if not (requests := self._running()):
             return []
         # Beside a prompt or beams, a step is bound by arithmetic, so checking guesses is no longer cheap.
@@ -134,8 +128,7 @@ class Engine:
 
     def _run(self, batch: Batch, spans: dict[Sequence, Span]) -> Logits | list[int]:
         """Leaves the logits on the device if it can sample, and no request needs to see them."""
-        forward = self._loaded.forward
-        sample: Sample | None = getattr(forward, "sample", None)
+        forward, sample = self._loaded.forward, self._loaded.sample
         if sample is None:
             return forward(batch)
         draws = []

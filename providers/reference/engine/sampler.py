@@ -7,8 +7,8 @@ import numpy as np
 
 from llama_wizard.errors import UserError
 from llama_wizard.generation import Sampling
-from llama_wizard.providers.reference.kernels.interface import Logits
 from llama_wizard.providers.reference.model.batch import Draw
+from llama_wizard.providers.reference.model.forward import Logits
 
 _GREEDY = Draw(0.0, 0, 1.0, 0.0, 0.0)
 _COLDEST, _HOTTEST = 1e-5, 1e6

@@ -3,27 +3,10 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from llama_wizard.memory import BLOCK_TOKENS, cache_blocks
+from llama_wizard.memory import BLOCK_TOKENS
 from llama_wizard.providers.reference.engine.blocks import BlockPool, Lease
 from llama_wizard.providers.reference.model.batch import Span
-
-MAX_DRAFT_TOKENS = 11  # with the token before them, one tile of the widest kernel
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_seq_len: int
-    max_batch_size: int
-    prefill_tokens: int = 256
-    prefill_tokens_beside_decoding: int = 48  # bounds how long a new prompt pauses other streams
-
-    @property
-    def blocks(self) -> int:
-        return cache_blocks(self.max_seq_len, self.max_batch_size)
-
-    @property
-    def max_step_tokens(self) -> int:
-        return self.prefill_tokens + self.max_batch_size * (1 + MAX_DRAFT_TOKENS)
+from llama_wizard.providers.reference.model.limits import Limits
 
 
 @dataclass(eq=False)

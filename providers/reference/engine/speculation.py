@@ -8,9 +8,10 @@ import statistics
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from llama_wizard.providers.reference.engine.blocks import shared_length
 from llama_wizard.providers.reference.engine.drafts import MATCH_LENGTHS, DraftModel, PromptLookup
-from llama_wizard.providers.reference.engine.scheduler import MAX_DRAFT_TOKENS, Sequence
+from llama_wizard.providers.reference.engine.scheduler import Sequence
+from llama_wizard.providers.reference.model.batch import shared_length
+from llama_wizard.providers.reference.model.limits import MAX_DRAFT_TOKENS
 
 _DRAFT_MODEL = 0  # as a source of guesses; the others are look-ups, named by their match's length
 _PRIOR_HIT_RATES = {_DRAFT_MODEL: 0.6} | {length: min(0.85, 0.15 * length) for length in MATCH_LENGTHS}

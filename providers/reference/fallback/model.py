@@ -16,7 +16,6 @@ from llama_wizard.checkpoint.matrices import StoredMatrix, claim_matrix, is_stor
 from llama_wizard.checkpoint.stored import FETCH_AGAIN, FLOAT_FORMATS
 from llama_wizard.errors import BadInputError
 from llama_wizard.hub import Progress
-from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.fallback.linear import QuantizedLinear
 from llama_wizard.providers.reference.fallback.sessions import Sessions
 from llama_wizard.providers.reference.fallback.skeleton import (
@@ -30,6 +29,7 @@ from llama_wizard.providers.reference.kernels.choose import Choice
 from llama_wizard.providers.reference.kernels.cpu.backend import NativeBackend
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
 from llama_wizard.providers.reference.model.decoder import Linear
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.matrix import DTYPES, quantize
 from llama_wizard.schemes import BITS, FloatFormat, Scheme
 

@@ -17,10 +17,9 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from llama_wizard.architecture import ModelSpec
 from llama_wizard.memory import BLOCK_TOKENS
-from llama_wizard.providers.reference.engine.blocks import shared_length
-from llama_wizard.providers.reference.engine.scheduler import Limits
-from llama_wizard.providers.reference.kernels.interface import Logits
-from llama_wizard.providers.reference.model.batch import Batch, Span
+from llama_wizard.providers.reference.model.batch import Batch, Span, shared_length
+from llama_wizard.providers.reference.model.forward import Logits
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.schemes import CacheFormat
 
 _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")

@@ -1,25 +1,18 @@
 """What a device's kernels offer to the loader and the engine."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 
 from llama_wizard.architecture import ModelSpec
-from llama_wizard.providers.reference.engine.scheduler import Limits
-from llama_wizard.providers.reference.model.batch import Batch
 from llama_wizard.providers.reference.model.decoder import Weights
+from llama_wizard.providers.reference.model.forward import Forward
 from llama_wizard.providers.reference.model.kv_cache import KVCache
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.matrix import Matrix
 from llama_wizard.schemes import Scheme
-
-Logits = npt.NDArray[np.float32]
-# Returns a row of logits for each output row, valid until the next call.
-Forward = Callable[[Batch], Logits]
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,12 @@ from torch.nn import functional
 
 from llama_wizard.architecture import Activation
 from llama_wizard.memory import BLOCK_TOKENS, ceil_div
-from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.kernels import torch_linear
-from llama_wizard.providers.reference.kernels.interface import Forward, Logits, Model
+from llama_wizard.providers.reference.kernels.interface import Model
 from llama_wizard.providers.reference.model.batch import Batch
 from llama_wizard.providers.reference.model.decoder import Attention, Exchange, Linear, Norm, decode
+from llama_wizard.providers.reference.model.forward import Forward, Logits
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.matrix import Matrix, decode_fp8, encode_fp8
 from llama_wizard.schemes import Scheme
 

@@ -6,7 +6,6 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 import torch
 
@@ -15,14 +14,15 @@ from llama_wizard.architecture import ModelSpec
 from llama_wizard.checkpoint.inventory import Holding
 from llama_wizard.errors import MachineError
 from llama_wizard.hub import Progress, ignore_progress
-from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.formats.opened import Checkpoint
 from llama_wizard.providers.reference.kernels.choose import Choice, choose_device, choose_kernels
-from llama_wizard.providers.reference.kernels.interface import Forward, Model
+from llama_wizard.providers.reference.kernels.interface import Model
 from llama_wizard.providers.reference.loading.cached_weights import CachedWeights
 from llama_wizard.providers.reference.loading.slices import SliceLoader
 from llama_wizard.providers.reference.loading.weights import Loader
+from llama_wizard.providers.reference.model.forward import Runnable
 from llama_wizard.providers.reference.model.kv_cache import KVCache
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.link import Link
 from llama_wizard.providers.reference.model.pages import release_heap
 from llama_wizard.providers.reference.model.shares import Share, require_divisible
@@ -45,30 +45,11 @@ class Settings:
     caches_weights: bool = True
 
 
-class Cache(Protocol):
-    @property
-    def format(self) -> CacheFormat: ...
-
-    def copy_block(self, source: int, target: int) -> None: ...
-
-
-class Running(Protocol):
-    """What our decoder's `Model` and a model of transformers have in common."""
-
-    @property
-    def spec(self) -> ModelSpec: ...
-
-    @property
-    def cache(self) -> Cache: ...
-
-
-@dataclass(frozen=True)
-class LoadedModel:
-    model: Running
-    forward: Forward
+@dataclass(frozen=True, kw_only=True)
+class LoadedModel(Runnable):
+    model: object
     choice: Choice
     threads: int
-    weights_bytes: int
     kv_cache_bytes: int
 
 
@@ -157,7 +138,16 @@ def _load_with_transformers(
     with loading_threads(threads) as pool:
         sessions = foreign.load(choice, settings.limits, pool, warn, progress)
     release_heap()
-    return LoadedModel(sessions, sessions.forward, choice, threads, weights_bytes, cache_bytes)
+    return LoadedModel(
+        model=sessions,
+        spec=sessions.spec,
+        cache=sessions.cache,
+        forward=sessions.forward,
+        choice=choice,
+        threads=threads,
+        weights_bytes=weights_bytes,
+        kv_cache_bytes=cache_bytes,
+    )
 
 
 def load_model(
@@ -213,4 +203,15 @@ def load_model(
 
     model = Model(spec, loader.assemble(packed), cache)
     release_heap()
-    return LoadedModel(model, choice.backend.compile(model, limits), choice, threads, weights_bytes, cache_bytes)
+    forward = choice.backend.compile(model, limits)
+    return LoadedModel(
+        model=model,
+        spec=spec,
+        cache=cache,
+        forward=forward,
+        sample=getattr(forward, "sample", None),
+        choice=choice,
+        threads=threads,
+        weights_bytes=weights_bytes,
+        kv_cache_bytes=cache_bytes,
+    )

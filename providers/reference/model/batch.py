@@ -43,3 +43,9 @@ class Batch:
             self.slots += [span.blocks[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for at in positions]
             self.starts.append(len(self.tokens))
             self.output_rows += range(len(self.tokens) - span.outputs, len(self.tokens))
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """How many tokens both lists start with."""
+    pairs = zip(first, second, strict=False)
+    return next((index for index, (a, b) in enumerate(pairs) if a != b), min(len(first), len(second)))

@@ -10,11 +10,11 @@ from typing import Any, Self, cast
 import torch
 
 from llama_wizard import hardware
-from llama_wizard.architecture import ModelSpec
 from llama_wizard.errors import MachineError, describe_os_error
 from llama_wizard.hub import Progress, ignore_progress
-from llama_wizard.providers.reference.loading.load import Cache, LoadedModel, Settings, load_model
+from llama_wizard.providers.reference.loading.load import LoadedModel, Settings, load_model
 from llama_wizard.providers.reference.model.batch import Batch
+from llama_wizard.providers.reference.model.forward import Cache
 from llama_wizard.providers.reference.model.link import Link
 from llama_wizard.providers.reference.model.shares import rank_threads
 from llama_wizard.providers.reference.parallel.devices import rank_devices
@@ -110,7 +110,8 @@ class Ranks:
         number, self._models = self._models, self._models + 1
         return replace(
             own,
-            model=_SplitModel(own.model.spec, _SplitCache(self, number, own.model.cache)),
+            cache=_SplitCache(self, number, own.cache),
+            sample=_SplitCall(self, number, own.sample) if own.sample else None,
             forward=_SplitCall(self, number, own.forward),
             weights_bytes=own.weights_bytes + sum(other.weights_bytes for other in others),
             kv_cache_bytes=own.kv_cache_bytes + sum(other.kv_cache_bytes for other in others),
@@ -122,8 +123,6 @@ class _SplitCall:
 
     def __init__(self, ranks: Ranks, model: int, own: Callable[..., Any]) -> None:
         self._ranks, self._model, self._own = ranks, model, own
-        sample = getattr(own, "sample", None)
-        self.sample: _SplitCall | None = _SplitCall(ranks, model, sample) if sample else None
 
     def __call__(self, batch: Batch, *more: object) -> Any:
         with self._ranks.together(Step(self._model, batch.spans)):
@@ -143,9 +142,3 @@ class _SplitCache:
     def copy_block(self, source: int, target: int) -> None:
         with self.ranks.together(CopyBlock(self.model, source, target)):
             self.own.copy_block(source, target)
-
-
-@dataclass(frozen=True)
-class _SplitModel:
-    spec: ModelSpec
-    cache: _SplitCache

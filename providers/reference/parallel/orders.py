@@ -52,11 +52,11 @@ class Step:
     spans: list[Span]
 
     def __call__(self, follower: Follower) -> None:
-        forward, batch = follower.models[self.model].forward, Batch(self.spans)
-        if sample := getattr(forward, "sample", None):
-            sample(batch, [])  # which leaves the logits on the card
+        model, batch = follower.models[self.model], Batch(self.spans)
+        if model.sample:
+            model.sample(batch, [])  # which leaves the logits on the card
         else:
-            forward(batch)
+            model.forward(batch)
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class CopyBlock:
     target: int
 
     def __call__(self, follower: Follower) -> None:
-        follower.models[self.model].model.cache.copy_block(self.source, self.target)
+        follower.models[self.model].cache.copy_block(self.source, self.target)
 
 
 Order = Load | Connect | Step | CopyBlock

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from llama_wizard import gpu_kernels, memory
 from llama_wizard.architecture import ModelSpec
-from llama_wizard.providers.reference.engine.scheduler import Limits
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.shares import Share
 from llama_wizard.providers.reference.planner.facts import Facts
 from llama_wizard.providers.reference.planner.storage import Storage

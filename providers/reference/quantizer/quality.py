@@ -13,9 +13,9 @@ from llama_wizard.checkpoint.inventory import take_inventory
 from llama_wizard.providers.protocol import Reporter
 from llama_wizard.providers.reference.assembly import engine_settings
 from llama_wizard.providers.reference.config import ReferenceConfig
-from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.loading.load import LoadedModel, Settings
 from llama_wizard.providers.reference.model.batch import Batch, Span
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.parallel.leader import Ranks
 from llama_wizard.providers.reference.text.model_text import ModelText
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 from llama_wizard.errors import BadInputError, ContextLengthError, OptionError
 from llama_wizard.generation import TOKEN_ID_OPTIONS, Message, Request, Sampling
 from llama_wizard.providers.reference.engine.logit_rules import Grammar, TextRules
-from llama_wizard.providers.reference.engine.scheduler import Limits
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.text.model_text import ModelText, joined
 from llama_wizard.providers.reference.text.splitters import Calling, Thinking
 

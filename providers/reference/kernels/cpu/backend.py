@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.kernels.cpu import layout
 from llama_wizard.providers.reference.kernels.cpu.program import Program, Recorder, Value, multiply
-from llama_wizard.providers.reference.kernels.interface import Forward, Logits, Model
+from llama_wizard.providers.reference.kernels.interface import Model
 from llama_wizard.providers.reference.model.batch import Batch
 from llama_wizard.providers.reference.model.decoder import Linear, decode
+from llama_wizard.providers.reference.model.forward import Forward, Logits
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.matrix import Matrix
 from llama_wizard.schemes import Scheme
 

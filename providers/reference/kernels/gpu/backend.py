@@ -7,7 +7,6 @@ from torch import Tensor
 
 from llama_wizard.errors import MachineError
 from llama_wizard.hub import Progress, ignore_progress
-from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.kernels.gpu import products
 from llama_wizard.providers.reference.kernels.gpu.card import Card
 from llama_wizard.providers.reference.kernels.gpu.checks import KERNEL_VARIABLE, Check, Findings, describe_error
@@ -17,6 +16,7 @@ from llama_wizard.providers.reference.kernels.gpu.self_check import SelfCheck
 from llama_wizard.providers.reference.kernels.gpu.tuning import Tuner
 from llama_wizard.providers.reference.kernels.interface import Model
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.matrix import Matrix
 from llama_wizard.schemes import Scheme
 

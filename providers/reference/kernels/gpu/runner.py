@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from llama_wizard import gpu_kernels
-from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.kernels.gpu import attention, sampling
 from llama_wizard.providers.reference.kernels.gpu.card import Card
 from llama_wizard.providers.reference.kernels.gpu.checks import Findings
 from llama_wizard.providers.reference.kernels.gpu.ops import Kernels, TritonOps
 from llama_wizard.providers.reference.kernels.gpu.step import Shape, Step, encode
-from llama_wizard.providers.reference.kernels.interface import Logits, Model
+from llama_wizard.providers.reference.kernels.interface import Model
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend, TorchOps
 from llama_wizard.providers.reference.model.batch import Batch, Draw, Span
 from llama_wizard.providers.reference.model.decoder import decode
+from llama_wizard.providers.reference.model.forward import Logits
+from llama_wizard.providers.reference.model.limits import Limits
 
 GRAPHS = "cuda-graphs"
 

@@ -6,12 +6,12 @@ import torch
 
 from llama_wizard import hardware
 from llama_wizard.errors import UserError
-from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.kernels import choose
 from llama_wizard.providers.reference.kernels.gpu.checks import Check, Findings
-from llama_wizard.providers.reference.kernels.gpu.synthetic import random_llama
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
+from llama_wizard.providers.reference.loading.synthetic import random_llama
 from llama_wizard.providers.reference.model.batch import Batch, Span
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.matrix import DTYPES
 from llama_wizard.schemes import DEFAULT_INT4, DEFAULT_INT8, CacheFormat, Scheme
 

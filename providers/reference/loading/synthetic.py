@@ -9,12 +9,12 @@ import torch
 
 from llama_wizard import memory
 from llama_wizard.architecture import read_spec
-from llama_wizard.providers.reference.engine.scheduler import Limits
 from llama_wizard.providers.reference.kernels.choose import Choice
 from llama_wizard.providers.reference.kernels.interface import Model
 from llama_wizard.providers.reference.loading.load import LoadedModel
 from llama_wizard.providers.reference.model.decoder import Attention, Layer, Linear, Norm, Weights
 from llama_wizard.providers.reference.model.kv_cache import KVCache
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.matrix import quantize
 from llama_wizard.providers.reference.model.rope import rotary_tables
 from llama_wizard.schemes import CacheFormat, Scheme
@@ -54,8 +54,15 @@ def random_llama(config: dict[str, Any], choice: Choice, limits: Limits, cache_f
     embedding = torch.randn(spec.vocab_size, spec.hidden_size, generator=generator, device=device).half().cpu()
     weights = Weights(embedding, layers, norm, linear(spec.vocab_size, spec.hidden_size, choice.head))
     model = Model(spec, weights, KVCache(spec, limits.blocks, cache_format, device))
-    sizes = (
-        memory.weights_bytes(spec, choice.scheme, choice.head),
-        memory.kv_cache_bytes(spec, limits.blocks, cache_format),
+    forward = backend.compile(model, limits)
+    return LoadedModel(
+        model=model,
+        spec=spec,
+        cache=model.cache,
+        forward=forward,
+        sample=getattr(forward, "sample", None),
+        choice=choice,
+        threads=1,
+        weights_bytes=memory.weights_bytes(spec, choice.scheme, choice.head),
+        kv_cache_bytes=memory.kv_cache_bytes(spec, limits.blocks, cache_format),
     )
-    return LoadedModel(model, backend.compile(model, limits), choice, 1, *sizes)

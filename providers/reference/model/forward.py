@@ -1,0 +1,36 @@
+"""All that the engine knows of a loaded model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import numpy.typing as npt
+
+from llama_wizard.architecture import ModelSpec
+from llama_wizard.providers.reference.model.batch import Batch, Draw
+from llama_wizard.schemes import CacheFormat
+
+Logits = npt.NDArray[np.float32]
+# Gives a row of logits for each output row, valid until the next call. Raises MemoryError if the device runs out.
+Forward = Callable[[Batch], Logits]
+# The same pass, with the tokens drawn on the device: one for each output row, or -1 if its logits aren't finite.
+Sample = Callable[[Batch, list[Draw]], list[int]]
+
+
+class Cache(Protocol):
+    """The storage behind the block numbers that the scheduler hands out."""
+
+    @property
+    def format(self) -> CacheFormat: ...
+
+    def copy_block(self, source: int, target: int) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runnable:
+    spec: ModelSpec
+    cache: Cache
+    forward: Forward
+    sample: Sample | None = None  # only where the logits would otherwise be copied from a card
+    weights_bytes: int
