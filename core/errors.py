@@ -2,7 +2,7 @@
 
 
 class UserError(Exception):
-    """Something failed: what, and the next step."""
+    """A failure that the user can mend. It carries the problem, the next step and the program's exit code."""
 
     exit_code = 1
 
@@ -28,7 +28,7 @@ class MachineError(UserError):
 
 
 class ContextLengthError(BadInputError):
-    """A prompt, with the answer that it asks for, is longer than `max_seq_len`."""
+    """A prompt doesn't fit in the model's context, `max_seq_len`."""
 
 
 class OptionError(BadInputError):

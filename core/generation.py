@@ -14,6 +14,8 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may ask the caller to run."""
+
     name: str
     description: str = ""
     parameters: Json | None = None  # a JSON Schema; None if it takes no arguments
@@ -22,6 +24,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """The model's request to run a tool. A message of role "tool" gives the result, under the same id."""
+
     id: str
     name: str
     arguments: str  # a JSON object
@@ -29,6 +33,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Message:
+    """One turn of a chat, by the role "system", "user", "assistant" or "tool"."""
+
     role: str
     content: str
     tool_calls: tuple[ToolCall, ...] = ()
@@ -60,7 +66,10 @@ TOKEN_ID_OPTIONS = ("top_p_reset_ids", "stop_token_ids", "logit_bias")
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """A field left as None takes the model's default. The server takes each field under the same name."""
+    """How each token is chosen, and when the answer ends.
+
+    A field left as None takes the model's default. The server takes each field under the same name.
+    """
 
     temperature: float | None = None
     top_p: float | None = None
@@ -117,7 +126,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """The prompt is text to continue, token ids to continue, or a chat to answer."""
+    """One answer asked of a provider. The prompt is text to continue, token ids to continue, or a chat to answer."""
 
     prompt: str | Sequence[int] | Sequence[Message]
     sampling: Sampling = Sampling()
@@ -127,10 +136,13 @@ class Request:
     tool_choice: Literal["auto", "required"] = "auto"
     parallel_tool_calls: bool = True
     template_options: Json = field(default_factory=dict)  # variables for the chat template, such as enable_thinking
+    continue_final_message: bool = False  # extend the chat's last message, instead of starting a new turn
 
 
 @dataclass(frozen=True)
 class TokenScore:
+    """A token with its log-probability, and the likeliest tokens at its position."""
+
     id: int
     text: str
     logprob: float | None  # None for a prompt's first token
@@ -141,9 +153,11 @@ class TokenScore:
 
 @dataclass(frozen=True)
 class Usage:
+    """How many tokens a request read and wrote."""
+
     prompt_tokens: int
     completion_tokens: int
-    cached_tokens: int = 0
+    cached_tokens: int = 0  # prompt tokens that were found in the prefix cache
     reasoning_tokens: int = 0  # counted in completion_tokens too
 
 
