@@ -9,7 +9,8 @@ from typing import Any
 from llama_wizard.errors import BadInputError
 from llama_wizard.generation import Message, Sampling
 from llama_wizard.providers.reference.text.chat_template import ChatTemplate
-from llama_wizard.providers.reference.text.tokenizer import load_tokenizer, read_text_config
+from llama_wizard.providers.reference.text.files import open_text_files
+from llama_wizard.providers.reference.text.tokenizer import read_tokenizer
 
 # For a model whose generation_config.json says nothing about sampling.
 FALLBACK_TEMPERATURE = 0.7
@@ -47,36 +48,33 @@ def _sampling_defaults(generation: dict[str, Any], source: Path) -> Sampling:
 
 
 class ModelText:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self.tokenizer = load_tokenizer(folder)
-        self._config = read_text_config(folder, "tokenizer_config.json")
+    def __init__(self, folder: Path, adapter: Path | None = None) -> None:
+        self._files = files = open_text_files(folder, adapter)
+        self.tokenizer = read_tokenizer(files)
+        self._config = files.settings("tokenizer_config.json")
         self._special: dict[str, str] = {}
-        for key, value in (read_text_config(folder, "special_tokens_map.json") | self._config).items():
+        for key, value in (files.settings("special_tokens_map.json") | self._config).items():
             content = value.get("content") if isinstance(value, dict) else value
             if key.endswith("_token") and isinstance(content, str):
                 self._special[key] = content
 
-        generation = read_text_config(folder, "generation_config.json")
+        generation = files.settings("generation_config.json")
         self.defaults = _sampling_defaults(generation, folder / "generation_config.json")
         self.end_tokens = frozenset(
             _token_ids(generation.get("eos_token_id"))
-            | _token_ids(read_text_config(folder, "config.json").get("eos_token_id"))
+            | _token_ids(files.settings("config.json").get("eos_token_id"))
             | _token_ids(self.tokenizer.token_to_id(self._special.get("eos_token", "")))
         )
 
     @cached_property
     def _templates(self) -> dict[str, ChatTemplate]:
-        listed = self._config.get("chat_template")
-        listed = listed if isinstance(listed, list) else [{"name": "default", "template": listed}]
-        sources = {str(item.get("name")): item.get("template") for item in listed if isinstance(item, dict)}
-        for name, file in (
-            ("default", "chat_template.jinja"),
-            ("tool_use", "additional_chat_templates/tool_use.jinja"),
-        ):
-            if (self._folder / file).exists():
-                sources[name] = (self._folder / file).read_text("utf-8", "replace")
-        return {name: ChatTemplate(text, self._special) for name, text in sources.items() if isinstance(text, str)}
+        return {name: ChatTemplate(source, self._special) for name, source in self._files.templates().items()}
+
+    def warnings(self) -> list[str]:
+        """What to tell the user at start-up."""
+        if self.has_chat_template:
+            return []
+        return ["This model has no chat template, so it continues a chat's text and may not answer it."]
 
     @property
     def has_chat_template(self) -> bool:

@@ -11,17 +11,23 @@ from llama_wizard.checkpoint.containers import meta_folder
 from llama_wizard.checkpoint.stored import FETCH_AGAIN, read_start
 from llama_wizard.errors import BadInputError, UserError
 from llama_wizard.files import read_model_json
-from llama_wizard.hub import OLDER_TOKENIZER_FILES, TOKENIZER_FILE
 from llama_wizard.providers.reference.text.vocabularies.meta_text import implied_files
 from llama_wizard.providers.reference.text.vocabularies.sentencepiece_model import read_sentencepiece
 from llama_wizard.providers.reference.text.vocabularies.tiktoken_model import is_tiktoken, read_tiktoken
+from llama_wizard.text_files import (
+    ADDED_TOKENS_FILE,
+    SENTENCEPIECE_FILE,
+    TOKENIZER_CONFIG,
+    TOKENIZER_FILE,
+    TextFiles,
+    has_vocabulary,
+)
 
-_MODEL_FILE = "tokenizer.model"
 _PLAIN_CLASSES = ("Llama", "CodeLlama", "Gemma", "PreTrained", "Tokenizers")  # others may renumber the pieces
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     if path.is_file():
         read_start(path, 8)  # refuses a Git LFS pointer
     try:
@@ -33,22 +39,19 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def find_model_file(folder: Path) -> Path | None:
-    # Meta's download script puts Llama 1's and 2's beside the folders of all the sizes.
-    original = meta_folder(folder)
-    places = [folder, original, folder.resolve().parent] if original else [folder]
-    return next((place / _MODEL_FILE for place in places if (place / _MODEL_FILE).exists()), None)
+    return TextFiles(folder).path(SENTENCEPIECE_FILE)
 
 
 def read_text_config(folder: Path, filename: str) -> dict[str, Any]:
     """One of the model's JSON files, or what Meta's layout implies for it. Empty if there is neither."""
     if not (folder / filename).exists() and meta_folder(folder) and (file := find_model_file(folder)):
-        with _reading(file):
+        with reading(file):
             return implied_files(file.read_bytes()).get(filename, {})
     return read_model_json(folder / filename, required=False)
 
 
-def _add_listed_tokens(tokenizer: Tokenizer, folder: Path, config: dict[str, Any]) -> None:
-    older = read_model_json(folder / "added_tokens.json", required=False)
+def _add_listed_tokens(tokenizer: Tokenizer, files: TextFiles, config: dict[str, Any]) -> None:
+    older = files.settings(ADDED_TOKENS_FILE)
     listed: dict[int, Any] = {number: {"content": text, "special": True} for text, number in older.items()}
     listed |= {int(number): token for number, token in config.get("added_tokens_decoder", {}).items()}
     for number, token in sorted(listed.items()):
@@ -58,20 +61,21 @@ def _add_listed_tokens(tokenizer: Tokenizer, folder: Path, config: dict[str, Any
             raise ValueError(f"{token['content']!r} can't be token {number}")
 
 
-def _convert(folder: Path) -> Tokenizer:
-    file, config = find_model_file(folder), read_model_json(folder / "tokenizer_config.json", required=False)
+def _convert(files: TextFiles) -> Tokenizer:
+    folder = files.vocabulary_folder
+    file, config = files.path(SENTENCEPIECE_FILE), files.settings(TOKENIZER_CONFIG)
     if file and str(config.get("tokenizer_class") or "Llama").startswith(_PLAIN_CLASSES):
-        with _reading(file):
+        with reading(file):
             data = file.read_bytes()
             if is_tiktoken(data):
                 return read_tiktoken(data)
             tokenizer = read_sentencepiece(data, config)
-            _add_listed_tokens(tokenizer, folder, config)
+            _add_listed_tokens(tokenizer, files, config)
             return tokenizer
-    if not any((folder / name).exists() for name in OLDER_TOKENIZER_FILES):
-        wanted = _MODEL_FILE if meta_folder(folder) else TOKENIZER_FILE
+    if not has_vocabulary(files.vocabulary):
+        wanted = SENTENCEPIECE_FILE if meta_folder(folder) else TOKENIZER_FILE
         raise BadInputError(f"{folder} has no {wanted}.", "Copy the model's tokenizer files into it.")
-    with _reading(folder):
+    with reading(folder):
         # transformers takes seconds to import, so it is the last resort.
         from transformers import AutoTokenizer
 
@@ -79,12 +83,16 @@ def _convert(folder: Path) -> Tokenizer:
         return converted
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
-    if (file := folder / TOKENIZER_FILE).exists():
-        with _reading(file):
+def load_tokenizer(folder: Path, adapter: Path | None = None) -> Tokenizer:
+    return read_tokenizer(TextFiles(folder, adapter))
+
+
+def read_tokenizer(files: TextFiles) -> Tokenizer:
+    if file := files.path(TOKENIZER_FILE):
+        with reading(file):
             tokenizer = Tokenizer.from_file(str(file))
     else:
-        tokenizer = _convert(folder)
+        tokenizer = _convert(files)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer

@@ -1,0 +1,24 @@
+"""Opens and copies a model's text files, with the ones that its vocabulary implies where it lacks them."""
+
+from pathlib import Path
+
+from llama_wizard.checkpoint.containers import meta_folder
+from llama_wizard.providers.reference.text.tokenizer import read_tokenizer, reading
+from llama_wizard.providers.reference.text.vocabularies.meta_text import implied_files
+from llama_wizard.text_files import SENTENCEPIECE_FILE, TOKENIZER_FILE, TextFiles
+
+
+def open_text_files(folder: Path, adapter: Path | None = None) -> TextFiles:
+    implied = {}
+    if meta_folder(folder) and (file := TextFiles(folder).path(SENTENCEPIECE_FILE)):
+        with reading(file):
+            implied = implied_files(file.read_bytes())
+    return TextFiles(folder, adapter, implied)
+
+
+def write_text_files(folder: Path, adapter: Path | None, target: Path) -> None:
+    """Gives `target` every text file that other programs expect of the merged model, tokenizer.json included."""
+    files = open_text_files(folder, adapter)
+    files.write(target)
+    if TOKENIZER_FILE not in files.vocabulary:
+        (target / TOKENIZER_FILE).write_text(read_tokenizer(files).to_str(), "utf-8")
