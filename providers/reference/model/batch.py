@@ -1,18 +1,53 @@
 """What one forward pass computes, in plain integers."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from llama_wizard.memory import BLOCK_TOKENS
+from llama_wizard.memory import BLOCK_TOKENS, ceil_div
+from llama_wizard.state import Capacity
+
+
+class StateWrite(NamedTuple):
+    """Tells recurrent layers to save their state partway through a span, or at its end."""
+
+    after: int  # how many of the span's tokens the saved state has read, from 1
+    slot: int
 
 
 @dataclass(frozen=True)
 class Span:
-    """Consecutive tokens of one sequence."""
+    """Consecutive tokens of one sequence, and where each kind of layer keeps its state for them.
+
+    Recurrent layers read `state_slot` before they write any slot, so it may be one of `state_writes`.
+    No other span of the batch uses a slot that this one writes.
+    """
 
     tokens: list[int]
     start: int  # the first token's position
     blocks: list[int]  # the sequence's cache blocks, up to the last of these tokens
     outputs: int  # how many of the last tokens need logits
+    # For sliding-window layers, indexed as `blocks` is. Entries behind the first token's window name any valid block.
+    window_blocks: list[int] | None = None
+    state_slot: int | None = None  # holds the recurrent state before the first token; None means zeros
+    state_writes: tuple[StateWrite, ...] = ()  # in token order, each to a different slot
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
+    def window_table(self) -> list[int]:
+        """The block table of sliding-window layers. A span that has none for them uses the same numbers for both."""
+        return self.blocks if self.window_blocks is None else self.window_blocks
+
+    @classmethod
+    def alone(cls, tokens: list[int], start: int, outputs: int, capacity: Capacity) -> "Span":
+        """The next tokens of a sequence that has the whole cache to itself, for callers without a scheduler."""
+        blocks = list(range(ceil_div(start + len(tokens), BLOCK_TOKENS)))
+        ring = [block % capacity.window_blocks for block in blocks] if capacity.window_blocks else None
+        if not capacity.recurrent_slots:
+            return cls(tokens, start, blocks, outputs, ring)
+        return cls(tokens, start, blocks, outputs, ring, 0 if start else None, (StateWrite(len(tokens), 0),))
 
 
 @dataclass(frozen=True)
@@ -34,15 +69,22 @@ class Batch:
         self.tokens: list[int] = []
         self.positions: list[int] = []
         self.slots: list[int] = []  # block * BLOCK_TOKENS + offset
+        self.window_slots: list[int] = []  # the same, in the blocks of sliding-window layers
         self.starts = [0]
         self.output_rows: list[int] = []
         for span in spans:
-            positions = range(span.start, span.start + len(span.tokens))
+            positions = range(span.start, span.end)
+            slots = _slots(span.blocks, positions)
             self.tokens += span.tokens
             self.positions += positions
-            self.slots += [span.blocks[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for at in positions]
+            self.slots += slots
+            self.window_slots += slots if span.window_blocks is None else _slots(span.window_blocks, positions)
             self.starts.append(len(self.tokens))
             self.output_rows += range(len(self.tokens) - span.outputs, len(self.tokens))
+
+
+def _slots(table: list[int], positions: range) -> list[int]:
+    return [table[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for at in positions]
 
 
 def shared_length(first: list[int], second: list[int]) -> int:

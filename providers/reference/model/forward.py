@@ -10,12 +10,15 @@ import numpy.typing as npt
 from llama_wizard.architecture import ModelSpec
 from llama_wizard.providers.reference.model.batch import Batch, Draw
 from llama_wizard.schemes import CacheFormat
+from llama_wizard.state import StateSpec
 
 Logits = npt.NDArray[np.float32]
 # Gives a row of logits for each output row, valid until the next call. Raises MemoryError if the device runs out.
 Forward = Callable[[Batch], Logits]
 # The same pass, with the tokens drawn on the device: one for each output row, or -1 if its logits aren't finite.
 Sample = Callable[[Batch, list[Draw]], list[int]]
+# Copies the logits of some output rows of the latest `Sample` pass from the device, in the order asked for.
+FetchLogits = Callable[[list[int]], Logits]
 
 
 class Cache(Protocol):
@@ -29,8 +32,12 @@ class Cache(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Runnable:
+    """A loaded model that can run batches."""
+
     spec: ModelSpec
     cache: Cache
     forward: Forward
     sample: Sample | None = None  # only where the logits would otherwise be copied from a card
+    fetch_logits: FetchLogits | None = None  # without it, one request that needs logits takes all rows off the card
     weights_bytes: int
+    state: StateSpec = StateSpec()
