@@ -16,6 +16,7 @@ import typer
 from llama_wizard import __version__
 from llama_wizard.errors import MachineError, UserError, describe_os_error
 from llama_wizard.wizard.commands import distributions, install, lifecycle, models, plan, quantize, run, setup
+from llama_wizard.wizard.signals import Termination
 
 INTERRUPTED = 130
 DEBUG_VARIABLE = "LLAMA_WIZARD_DEBUG"
@@ -80,7 +81,7 @@ def _as_user_error(error: Exception) -> UserError:
 
 
 def _prepare_streams() -> None:
-    # A closed stream's descriptor would go to the next file that we open. In this order, each gets its own back.
+    # A closed stream's descriptor would go to the next file that we open. Opening in this order refills 0, 1 and 2.
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115
@@ -90,7 +91,7 @@ def _prepare_streams() -> None:
 
 
 def _flush_results() -> None:
-    """Fails now, while we can explain it, and not again as Python exits."""
+    """Raises a write error while we can still explain it, and keeps Python from repeating it at exit."""
     try:
         sys.stdout.flush()
     except OSError:
@@ -99,14 +100,12 @@ def _flush_results() -> None:
 
 
 def _skip_last_collection() -> None:
-    if "triton" not in sys.modules:  # which would list every object that was not collected
+    """Saves the time of a full garbage collection at exit. Triton would report the frozen objects as leaks."""
+    if "triton" not in sys.modules:
         gc.freeze()
 
 
-def main() -> None:
-    atexit.register(_skip_last_collection)
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    _prepare_streams()
+def _run_command() -> None:
     try:
         try:
             _program_for(sys.argv[1:])()
@@ -124,3 +123,15 @@ def main() -> None:
         failure = _as_user_error(error)
         output.show_error(failure)
         sys.exit(failure.exit_code)
+
+
+def main() -> None:
+    atexit.register(_skip_last_collection)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    _prepare_streams()
+    with Termination() as termination:
+        try:
+            _run_command()
+        finally:
+            if termination.exit_code:  # typer would report every interruption as Ctrl-C
+                sys.exit(termination.exit_code)

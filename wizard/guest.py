@@ -5,23 +5,27 @@ import os
 import signal
 import sys
 import threading
+import time
 
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.distributions.run.launching import JOB_VARIABLE
 from llama_wizard.providers.coercion import coerce
 from llama_wizard.wizard import cli
 
+_CLEAN_UP_SECONDS = 5
+
 
 def _end_with_input() -> None:
+    """Our input closes when the parent ends, even by SIGKILL. We then clean up, but wait for no long answer."""
     while os.read(0, 1024):
         pass
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_CLEAN_UP_SECONDS)
     os._exit(0)
 
 
 def do_job() -> None:
     job = json.loads(os.environ.pop(JOB_VARIABLE))
-    # A container's first process ignores the signals that it has no handler for.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     if job["tied"]:
         threading.Thread(target=_end_with_input, daemon=True).start()
     distribution = coerce(Distribution, job["distribution"])

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
@@ -116,6 +116,7 @@ class Keyboard:
             self._screen.flush()
             yield
         finally:
-            self._screen.disable_bracketed_paste()
-            self._screen.flush()
-            termios.tcsetattr(terminal, termios.TCSANOW, before)
+            with suppress(OSError, termios.error):  # the terminal may have been closed
+                self._screen.disable_bracketed_paste()
+                self._screen.flush()
+                termios.tcsetattr(terminal, termios.TCSANOW, before)

@@ -10,6 +10,7 @@ from llama_wizard.wizard import output
 from llama_wizard.wizard.chat.answers import opening
 from llama_wizard.wizard.chat.commands import Session
 from llama_wizard.wizard.chat.conversation import Conversation
+from llama_wizard.wizard.signals import Terminated
 
 
 def is_unfinished(typed: str) -> bool:
@@ -42,6 +43,8 @@ def converse(provider: Provider, sampling: Sampling, system: str | None) -> None
     while not session.is_over:
         try:
             typed = reader.read()
+        except Terminated:
+            raise
         except KeyboardInterrupt:
             output.say("Use /bye or Ctrl-D to leave.", "dim")
             continue
@@ -53,6 +56,8 @@ def converse(provider: Provider, sampling: Sampling, system: str | None) -> None
         try:
             with reader.waiting():
                 session.handle(typed)
+        except Terminated:
+            raise
         except KeyboardInterrupt:
             output.say("Stopped.", "dim")
         except UserError as error:  # even if the model has gone, the chat can still be saved
