@@ -20,6 +20,7 @@ class Tool:
     description: str = ""
     parameters: Json | None = None  # a JSON Schema; None if it takes no arguments
     strict: bool = False  # hold the arguments to the schema even when the call is the model's choice
+    grammar: str | None = None  # in Lark: the tool's one argument, the string `input`, is held to it
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,7 @@ class Request:
     parallel_tool_calls: bool = True
     template_options: Json = field(default_factory=dict)  # variables for the chat template, such as enable_thinking
     continue_final_message: bool = False  # extend the chat's last message, instead of starting a new turn
+    suffix: str = ""  # with a text prompt: what follows the answer, which then fills in the middle
 
 
 @dataclass(frozen=True)
@@ -174,3 +176,4 @@ class Chunk:
     token_count: int = 0  # how many tokens were generated for this piece, if that is known
     cumulative_logprob: float | None = None  # of all generated tokens; in the last piece, with logprobs or beams
     runners_up: tuple["Chunk", ...] = ()  # a beam search's other answers, each whole and the best first
+    stop_string: str | None = None  # in the last piece: the one of `Sampling.stop` that ended the answer, if known

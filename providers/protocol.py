@@ -16,12 +16,16 @@ UNKNOWN_LENGTH = 2**24  # the max_seq_len of a provider that can't know it
 
 
 class Reporter(Protocol):
+    """Shows the user what happens while a provider downloads and loads its model."""
+
     def warn(self, message: str) -> None: ...
 
     def progress(self, task: str, done: int, total: int | None) -> None: ...
 
 
 class ProviderConfig(Config):
+    """The `provider` section of a distribution. Each provider's settings extend it."""
+
     type: str
     model: ModelName = Field(description="A Hub id, a model's folder, or a name from `llama models`.")
 
@@ -42,7 +46,7 @@ class ProviderConfig(Config):
 
 @dataclass(frozen=True)
 class ProviderInfo:
-    """None stands for what a provider can't know."""
+    """What a running provider tells about its model. None stands for what it can't know."""
 
     model: str
     summary: str  # one line: device, kernel, quantization and memory
@@ -51,14 +55,18 @@ class ProviderInfo:
     device: str | None = None
     memory_bytes: int | None = None  # the weights and a full KV cache
     max_batch_size: int | None = None
+    fills_middle: bool | None = None  # whether it takes `Request.suffix`
+    thinks: bool | None = None  # whether its answers can start with reasoning
 
 
 class Provider(Protocol):
+    """A loaded model that answers requests. Any thread may call it."""
+
     @property
     def info(self) -> ProviderInfo: ...
 
     def submit(self, request: Request, sink: Sink) -> Callable[[], None]:
-        """Starts an answer and returns the function that cancels it. A bad request raises here."""
+        """Starts an answer and returns the function that cancels it. A bad request raises here, or reaches `sink`."""
 
     def fault(self) -> str | None:
         """Why it can't generate, or None if it can."""
@@ -77,6 +85,8 @@ class Tokenizing(Protocol):
 
 @dataclass(frozen=True)
 class Occupancy:
+    """How full a provider's batch, queue and KV cache are."""
+
     running: int
     waiting: int
     kv_blocks_used: int
