@@ -13,10 +13,10 @@ from llama_wizard.providers.protocol import Provider
 from llama_wizard.server.config import ServerConfig
 from llama_wizard.server.failures import ApiError, as_api_error, json_response
 from llama_wizard.server.guard import AccessGuard
-from llama_wizard.server.openai_routes import openai_routes
+from llama_wizard.server.openai.routes import openai_routes
 from llama_wizard.server.service import Service
-from llama_wizard.server.token_routes import token_routes
-from llama_wizard.server.triton_routes import triton_routes
+from llama_wizard.server.triton.routes import triton_routes
+from llama_wizard.server.vllm.routes import token_routes
 
 
 async def _respond_to_error(request: Request, error: Exception) -> Response:

@@ -10,8 +10,8 @@ from llama_wizard.generation import Chunk, Usage
 from llama_wizard.providers.protocol import Tokenizing
 from llama_wizard.server.dispatch import Dispatcher, Ticket
 from llama_wizard.server.failures import ApiError, as_api_error, json_response
+from llama_wizard.server.openai.writers import Writer, event
 from llama_wizard.server.order import Order, join_chunks
-from llama_wizard.server.responses import Writer, event
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),

@@ -22,7 +22,7 @@ from llama_wizard.generation import Chunk, Json
 from llama_wizard.providers.registry import start_provider
 from llama_wizard.server.failures import as_api_error
 from llama_wizard.server.order import join_chunks
-from llama_wizard.server.triton_routes import GenerateBody, TritonWriter
+from llama_wizard.server.triton.routes import GenerateBody, TritonWriter
 
 _SECONDS_BETWEEN_CHECKS = 0.1  # for cancels, which Triton does not announce
 

@@ -9,7 +9,7 @@ from llama_wizard.distributions.export.formats import whole_folder
 from llama_wizard.distributions.triton.tensors import INPUTS, OUTPUTS, SETTINGS_FILE, Tensor
 from llama_wizard.distributions.yaml_file import to_yaml
 from llama_wizard.errors import BadInputError
-from llama_wizard.server.triton_routes import MODEL_VERSION
+from llama_wizard.server.triton.routes import MODEL_VERSION
 
 SOURCE_FOLDER = "llama-wizard"
 

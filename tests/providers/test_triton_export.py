@@ -21,7 +21,7 @@ from tritonclient.grpc import model_config_pb2
 
 from llama_wizard.distributions.triton.tensors import INPUTS
 from llama_wizard.distributions.yaml_file import read_distribution
-from llama_wizard.server.triton_routes import GenerateBody
+from llama_wizard.server.triton.routes import GenerateBody
 from support.cli import environment, llama
 from support.models import SMOL
 from support.processes import download_wheel, free_port, wait_until, wait_until_gone

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from llama_wizard.generation import Chunk, Json, TokenScore, Usage
-from llama_wizard.server.chat_requests import ChatBody
-from llama_wizard.server.requests import OpenAiBody
+from llama_wizard.server.openai.chat import ChatBody
+from llama_wizard.server.openai.completions import OpenAiBody
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 

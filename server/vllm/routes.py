@@ -9,10 +9,10 @@ from starlette.responses import Response
 
 from llama_wizard import generation
 from llama_wizard.providers.protocol import Tokenizing
-from llama_wizard.server.chat_requests import MOST_TOOLS, ChatMessage, FunctionTool
 from llama_wizard.server.failures import ApiError, json_response
+from llama_wizard.server.openai.chat import MOST_TOOLS, ChatMessage, FunctionTool
+from llama_wizard.server.openai.completions import TokenIds
 from llama_wizard.server.reading import Body, read_body
-from llama_wizard.server.requests import TokenIds
 from llama_wizard.server.service import Service
 
 

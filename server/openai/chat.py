@@ -6,9 +6,9 @@ from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_val
 
 from llama_wizard.errors import OptionError
 from llama_wizard.generation import Json, Message, Request, Tool, ToolCall
+from llama_wizard.server.openai.completions import OpenAiBody
 from llama_wizard.server.order import Order
 from llama_wizard.server.reading import Body
-from llama_wizard.server.requests import OpenAiBody
 
 MOST_TOOLS = 128
 

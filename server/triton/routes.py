@@ -10,9 +10,9 @@ from llama_wizard import generation
 from llama_wizard.generation import Chunk, Json, Usage
 from llama_wizard.server.exchange import Exchange
 from llama_wizard.server.failures import ApiError
+from llama_wizard.server.openai.completions import SamplingBody
 from llama_wizard.server.order import Order
 from llama_wizard.server.reading import parse_json, read_body
-from llama_wizard.server.requests import SamplingBody
 from llama_wizard.server.service import Service
 
 MODEL_VERSION = "1"

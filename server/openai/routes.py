@@ -9,12 +9,12 @@ from starlette.responses import Response
 from llama_wizard import __version__
 from llama_wizard.generation import Json
 from llama_wizard.providers.protocol import UNKNOWN_LENGTH
-from llama_wizard.server.chat_requests import ChatBody
 from llama_wizard.server.exchange import Exchange
 from llama_wizard.server.failures import json_response
+from llama_wizard.server.openai.chat import ChatBody
+from llama_wizard.server.openai.completions import CompletionBody
+from llama_wizard.server.openai.writers import ChatWriter, CompletionWriter
 from llama_wizard.server.reading import read_body
-from llama_wizard.server.requests import CompletionBody
-from llama_wizard.server.responses import ChatWriter, CompletionWriter
 from llama_wizard.server.service import Service
 
 

@@ -1,0 +1,1 @@
+"""The tokenizing routes that vLLM's clients use."""
