@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -19,21 +19,25 @@ CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 SYSFS = Path("/sys")
 
 _MOST_MIG_SLICES = 7
-_BUILT_IN_GRAPHICS_BYTES = 2 * 2**30  # what a laptop's processor sets aside, which is no use to us
+_BUILT_IN_GRAPHICS_BYTES = 2 * 2**30  # a processor's built-in graphics get up to this much, too little for a model
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """A card as its driver reports it, or as `--hardware` describes it."""
+
     name: str
     capability: tuple[int, int]  # on ROCm, (9, 4) for gfx942
     free_bytes: int
     total_bytes: int = 0
     driver: str = ""
     platform: Literal["cuda", "rocm", "mps"] = "cuda"
+    driver_cuda: int = field(default=0, compare=False)  # the newest major version of CUDA that the driver runs
+    architecture: str = field(default="", compare=False)  # on ROCm, such as gfx942
 
     @property
     def has_fp8_cores(self) -> bool:
-        """That we can use. Those of AMD's MI300 take e4m3fnuz, in which our bytes mean other values."""
+        """Only NVIDIA's count. AMD's MI300 computes in e4m3fnuz, where our weights' bytes mean other values."""
         return self.platform == "cuda" and self.capability >= (8, 9)
 
     def __str__(self) -> str:
@@ -111,7 +115,7 @@ def processor_name() -> str:
 
 
 def _visible(cards: list[tuple[str, Gpu]], selection: str | None) -> list[tuple[str, Gpu]]:
-    """Of (UUID, card) pairs, those that a list of indices or UUID prefixes names, in its order."""
+    """The (UUID, card) pairs that `selection` names by index or UUID prefix, in the order that it names them."""
     if selection is None:
         return cards
     chosen = []
@@ -134,7 +138,11 @@ def _nvml_cards(with_slices: bool) -> Iterator[tuple[str, Gpu]]:
         except pynvml.NVMLError_NotSupported:  # it shares the processor's memory
             free = total = available_memory()
         name, driver = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlSystemGetDriverVersion()
-        return pynvml.nvmlDeviceGetUUID(handle), Gpu(name, (major, minor), free, total, driver)
+        try:
+            cuda = pynvml.nvmlSystemGetCudaDriverVersion() // 1000
+        except pynvml.NVMLError:
+            cuda = 0
+        return pynvml.nvmlDeviceGetUUID(handle), Gpu(name, (major, minor), free, total, driver, driver_cuda=cuda)
 
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
@@ -148,8 +156,15 @@ def _nvml_cards(with_slices: bool) -> Iterator[tuple[str, Gpu]]:
             pynvml.nvmlShutdown()
 
 
+def may_have_nvidia_driver() -> bool:
+    """False where no driver can be loaded, which saves importing NVIDIA's library. /dev/dxg is WSL's."""
+    if platform.system() == "Linux":
+        return any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg"))
+    return platform.system() != "Darwin"
+
+
 def nvidia_gpus() -> list[Gpu]:
-    if platform.system() == "Linux" and not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
+    if not may_have_nvidia_driver():
         return []
     selection = os.environ.get("CUDA_VISIBLE_DEVICES")
     return [gpu for _, gpu in _visible(list(_nvml_cards("MIG-" in (selection or ""))), selection)]
@@ -159,14 +174,16 @@ def _amd_gpus() -> list[Gpu]:
     cards = []
     for node in sorted(SYSFS.glob("class/kfd/kfd/topology/nodes/[0-9]*"), key=lambda node: int(node.name)):
         facts = dict(line.partition(" ")[::2] for line in _read(node / "properties").splitlines())
-        if version := int(facts.get("gfx_target_version", 0)):  # a processor's node has none
+        if version := int(facts.get("gfx_target_version", 0)):  # the CPU is a node too, with version 0
             major, minor, step = version // 10000, version // 100 % 100, version % 100
             device = SYSFS / f"class/drm/renderD{facts.get('drm_render_minor')}/device"
             total, used = (int(_read(device / f"mem_info_vram_{part}") or 0) for part in ("total", "used"))
-            name = _read(device / "product_name") or f"AMD gfx{major}{minor:x}{step:x}"
+            architecture = f"gfx{major}{minor:x}{step:x}"
+            name = _read(device / "product_name") or f"AMD {architecture}"
             driver = _read(SYSFS / "module/amdgpu/version") or f"amdgpu of Linux {platform.release()}"
             uuid = f"GPU-{int(facts.get('unique_id', 0)):016x}"
-            cards.append((uuid, Gpu(name, (major, minor), total - used, total, driver, "rocm")))
+            gpu = Gpu(name, (major, minor), total - used, total, driver, "rocm", architecture=architecture)
+            cards.append((uuid, gpu))
     cards = _visible(cards, os.environ.get("ROCR_VISIBLE_DEVICES"))
     cards = _visible(cards, os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES")))
     return [gpu for _, gpu in cards if gpu.total_bytes > _BUILT_IN_GRAPHICS_BYTES]

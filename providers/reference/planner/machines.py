@@ -1,16 +1,15 @@
 """The machine to plan for: this one, or one that `--hardware` describes."""
 
 import functools
-import importlib.util
 import re
 from dataclasses import dataclass
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
-from llama_wizard import hardware
+from llama_wizard import hardware, installed_torch
 from llama_wizard.errors import BadInputError, MachineError
 from llama_wizard.hardware import Gpu
+from llama_wizard.installation.torch_builds import is_for_display
 from llama_wizard.providers.reference.kernels.cpu import library
 from llama_wizard.providers.reference.model.shares import rank_cards
 from llama_wizard.suggest import advise
@@ -18,12 +17,14 @@ from llama_wizard.suggest import advise
 _SPEC = re.compile(r"(?:([1-9]\d{0,2})x)?([a-z][a-z0-9]*?)(?::(\d{1,6}(?:\.\d{1,3})?)([mgt])(?:i?b)?)?", re.ASCII)
 _MAKERS = re.compile(r"nvidia|geforce|tesla|amd|instinct")
 _UNITS = {"m": 2**20, "g": 2**30, "t": 2**40}
-_DRIVER_SHARE = 0.02  # of a card's memory, which is never free
+_DRIVER_SHARE = 0.02  # the share of a card's memory that its driver keeps
 _TYPICAL_CORES, _TYPICAL_KERNEL = 8, "avx2"
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The processor, memory and cards that a plan is made for."""
+
     name: str | None  # None for this one
     free_memory: int | None  # None for the host of a described card
     threads: int
@@ -57,23 +58,22 @@ class Machine:
 
 
 def installed_torch_platform() -> str | None:
-    """cuda, rocm or cpu, read from torch's version file."""
-    found = importlib.util.find_spec("torch")
-    if found is None or found.origin is None or not (file := Path(found.origin).with_name("version.py")).exists():
-        return None
-    built_for = re.findall(r"(?m)^(cuda|hip)\b[^=\n]*= *['\"]", file.read_text("utf-8"))
-    return "rocm" if "hip" in built_for else "cuda" if built_for else "cpu"
+    """cuda, rocm or cpu. None without torch."""
+    torch = installed_torch.find()
+    return torch.platform if torch else None
 
 
 def this_machine(uses_our_torch: bool = True) -> Machine:
-    """An environment that we build gets a torch that suits the cards, whatever ours is."""
+    """Pass False for an environment that we build: it gets a torch of its own, for any card that is worth one."""
+    # Whoever has installed ROCm's torch has chosen to use even a small AMD card, and builds follow that choice.
+    skips_display_cards = not uses_our_torch and installed_torch_platform() != "rocm"
     return Machine(
-        None,
-        hardware.available_memory(),
-        hardware.usable_threads(),
-        None if library.load_fault() else library.choose_isa(),
-        tuple(hardware.gpus()),
-        installed_torch_platform() if uses_our_torch else None,
+        name=None,
+        free_memory=hardware.available_memory(),
+        threads=hardware.usable_threads(),
+        cpu_kernel=None if library.load_fault() else library.choose_isa(),
+        gpus=tuple(gpu for gpu in hardware.gpus() if not (skips_display_cards and is_for_display(gpu))),
+        torch_platform=installed_torch_platform() if uses_our_torch else None,
     )
 
 
@@ -113,13 +113,16 @@ def read_hardware(written: str) -> Machine:
     return Machine(written.strip(), None, _TYPICAL_CORES, _TYPICAL_KERNEL, (gpu,) * int(count or 1))
 
 
+def _model_words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", _MAKERS.sub("", name.lower())))
+
+
 def bandwidth_of(gpu: Gpu) -> float | None:
-    """Bytes a second, if it is a card that we know. A laptop's card has a desktop one's name, and is slower."""
+    """Bytes a second, or None for a card that we don't know. A variant (Ti, NVL, laptop) is a card of its own."""
+    words = _model_words(gpu.name)
 
-    def words(name: str) -> set[str]:
-        return set(re.findall(r"[a-z0-9]+", _MAKERS.sub("", name.lower())))
+    def is_this_card(card: dict[str, Any]) -> bool:
+        own = _model_words(card["name"])
+        return own <= words <= own | _model_words(card.get("also", ""))
 
-    known = [card for card in _cards().values() if words(card["name"]) <= words(gpu.name)]
-    if not known or "laptop" in words(gpu.name):
-        return None
-    return float(max(known, key=lambda card: len(words(card["name"])))["bandwidth"]) * 1e9
+    return next((float(card["bandwidth"]) * 1e9 for card in _cards().values() if is_this_card(card)), None)
