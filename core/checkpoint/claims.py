@@ -12,9 +12,13 @@ CHECK_CONFIG = "Check that the config belongs to these weights."
 
 # Older checkpoints store these, though they follow from the config. AutoRound leaves q_max behind.
 _HARMLESS = re.compile(r"(\.inv_freq|\.(attention|attn)\.(masked_)?bias|\.q_max)$")
+# Heads that only training uses: PPO's estimate of the reward, and predictions of tokens further ahead.
+_TRAINING_HEADS = ("v_head.", "value_head.", "mtp.", "medusa_head.")
 
 
 class Claims:
+    """The tensors of a checkpoint that have not yet been given a place in the model."""
+
     def __init__(self, tensors: dict[str, StoredTensor]) -> None:
         self.unclaimed = dict(tensors)
         files = {tensor.file for tensor in tensors.values()}
@@ -41,7 +45,7 @@ class Claims:
         return self.take(name, shape, dtypes) if name in self else None
 
     def take_scale(self, spellings: list[str], count: int = 1) -> StoredTensor | None:
-        """The first that is there, which holds one number or `count` of them."""
+        """The first of the spellings that is stored. It must hold one number, or `count` of them."""
         tensor = self.take_if_there(next((name for name in spellings if name in self), spellings[0]))
         if tensor and math.prod(tensor.shape) not in (1, count):
             expected = "one scale" if count == 1 else f"1 or {count} scales"
@@ -55,7 +59,8 @@ class Claims:
 
 
 def is_harmless(name: str) -> bool:
-    return bool(_HARMLESS.search(name))
+    """Whether a tensor takes no part in an answer, and so may be ignored."""
+    return bool(_HARMLESS.search(name)) or name.startswith(_TRAINING_HEADS)
 
 
 def leftover_error(file: Path, name: str) -> BadInputError:

@@ -1,106 +1,96 @@
-"""Merges a PEFT LoRA adapter into the weights as they are read."""
+"""Merges a PEFT adapter into the weights as they are read."""
 
-import math
-import re
-from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
-from llama_wizard.checkpoint.adapter import read_adapter_config
-from llama_wizard.checkpoint.containers import ADAPTER_CONFIG_FILE, ADAPTER_FILES
-from llama_wizard.checkpoint.stored import FLOAT_FORMATS, StoredTensor
-from llama_wizard.errors import BadInputError
-from llama_wizard.providers.reference.formats.sources import open_files, require_finite
+from llama_wizard.architecture import ModelSpec
+from llama_wizard.checkpoint.adapter import adapter_file, initialization, lora_scale, trained_tokens
+from llama_wizard.checkpoint.overlay import Change, Overlay, Part
+from llama_wizard.checkpoint.stored import StoredTensor
+from llama_wizard.providers.reference.formats.sources import TORCH_TYPES, Source, open_files, require_finite
 
-_PEFT_PREFIX = "base_model.model."
-_WRONG_BASE = "Check that the adapter was trained on this model."
-# How a tensor's name ends: the parameter of its module that it changes, and its part in that.
-_ROLES = {
-    "lora_A.weight": ("weight", "down"),
-    "lora_B.weight": ("weight", "up"),
-    "lora_B.bias": ("bias", "offset"),
-    "lora_embedding_A": ("weight", "embedding_down"),
-    "lora_embedding_B": ("weight", "up"),
-    "lora_magnitude_vector": ("weight", "magnitude"),
-    "lora_magnitude_vector.weight": ("weight", "magnitude"),
-    "base_layer.weight": ("weight", "whole"),
-    "base_layer.bias": ("bias", "whole"),
-}
+
+def _resized(table: Tensor, rows: int) -> Tensor:
+    """New rows are the mean of the old ones, which is where transformers starts them."""
+    if rows <= len(table):
+        return table[:rows]
+    mean = table.mean(dim=0, keepdim=True, dtype=torch.float32).to(table.dtype)
+    return torch.cat([table, mean.expand(rows - len(table), *table.shape[1:])])
+
+
+class OverlaidSource:
+    """The model's tensors in the shapes that its adapter gives them, before the adapter's values are merged."""
+
+    def __init__(self, source: Source, overlay: Overlay) -> None:
+        self._source = source
+        self._overlay = overlay
+        self.tensors = overlay.tensors
+
+    def read(self, tensor: StoredTensor) -> Tensor:
+        if tensor.name in self._overlay.new_biases:
+            return torch.zeros(tensor.shape, dtype=TORCH_TYPES[tensor.dtype])
+        if origin := self._overlay.origins.get(tensor.name):
+            return _resized(self._source.read(origin), tensor.shape[0])
+        return self._source.read(tensor)
+
+    def map(self, tensor: StoredTensor) -> Tensor:
+        return self.read(tensor) if tensor.name in self._overlay.adapted else self._source.map(tensor)
 
 
 class Adapter:
-    """`shapes` has every parameter of the model. `spelling` makes other names for one of them equal."""
+    """The values of an adapter. Its `overlay` says where in the model each belongs."""
 
-    def __init__(self, folder: Path, shapes: dict[str, tuple[int, ...]], spelling: Callable[[str], str]) -> None:
-        self._config = read_adapter_config(folder)
-        file = next((folder / name for name in ADAPTER_FILES if (folder / name).exists()), folder / ADAPTER_FILES[0])
-        self.files = [folder / ADAPTER_CONFIG_FILE, file]
-        self._source = open_files([file])
-        if not self._source.tensors:
-            raise BadInputError(f"{file} holds no tensors.", "Save the adapter again.")
-        names = {spelling(name): name for name in shapes}
-        changes: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
-        for tensor in self._source.tensors.values():
-            name, role = tensor.name.removeprefix(_PEFT_PREFIX), "whole"
-            if ending := next((ending for ending in _ROLES if name.endswith(f".{ending}")), None):
-                name, role = name.removesuffix(ending) + _ROLES[ending][0], _ROLES[ending][1]
-            if spelling(name) not in names or tensor.dtype not in FLOAT_FORMATS:
-                raise tensor.refuse("has no place in the model", _WRONG_BASE)
-            changes[names[spelling(name)]][role] = tensor
-        self.changes = dict(changes)
-        for name, parts in self.changes.items():
-            self._check(parts, shapes[name])
+    def __init__(self, folder: Path, spec: ModelSpec, tensors: dict[str, StoredTensor]) -> None:
+        self._source = open_files([adapter_file(folder)])
+        self.overlay = Overlay(folder, self._source.tensors, spec, tensors)
 
-    def _is_transposed(self, parts: dict[str, StoredTensor], shape: tuple[int, ...]) -> bool:
-        # An output head is a plain linear layer even in a model whose others are transposed.
-        fits_transposed = parts["up"].shape[:1] == shape[1:]
-        return "embedding_down" in parts or (self._config.flag("fan_in_fan_out", False) and fits_transposed)
+    def _read(self, part: Part) -> Tensor:
+        return require_finite(self._source.read(part.tensor), part.tensor).float()
 
-    def _check(self, parts: dict[str, StoredTensor], shape: tuple[int, ...]) -> None:
-        expected = {"whole": shape, "offset": shape}
-        if factors := [tensor for role, tensor in parts.items() if role not in expected]:
-            down = parts.get("down") or parts.get("embedding_down")
-            if down is None or "up" not in parts:
-                raise factors[0].refuse(f"has no lora_{'B' if down else 'A'} beside it", "Save the adapter again.")
-            if len(shape) != 2 or len(down.shape) != 2 or not down.shape[0]:
-                raise down.refuse("has no place in the model", _WRONG_BASE)
-            if self._config.flag("use_dora", False) and "magnitude" not in parts:
-                raise down.refuse("has no lora_magnitude_vector beside it", "Save the adapter again.")
-            rows, columns = shape[::-1] if self._is_transposed(parts, shape) else shape
-            expected |= dict.fromkeys(("down", "embedding_down"), (down.shape[0], columns))
-            expected |= {"up": (rows, down.shape[0]), "magnitude": (rows,)}
-        for role, tensor in parts.items():
-            if tensor.shape != expected[role]:
-                fault = f"has shape {list(tensor.shape)}, but the model implies {list(expected[role])}"
-                raise tensor.refuse(fault, _WRONG_BASE)
+    def _scale(self, factor: Part) -> float:
+        return lora_scale(self.overlay.config, factor.module, rank=factor.tensor.shape[0])
 
-    def _strength(self, down: StoredTensor) -> float:
-        module = down.name.removeprefix(_PEFT_PREFIX).rpartition(".lora_")[0]
-        alphas = self._config.section("alpha_pattern")
-        try:
-            pattern = next((key for key in alphas.written if re.fullmatch(rf"(.*\.)?({key})", module)), None)
-        except re.error as error:
-            raise self._config.refuse("alpha_pattern", "regular expressions there") from error
-        alpha = alphas.number(pattern) if pattern else self._config.number("lora_alpha", 8)
-        return alpha / (math.sqrt(down.shape[0]) if self._config.flag("use_rslora", False) else down.shape[0])
+    def _residual(self, weight: Tensor, factor: Part) -> Tensor:
+        """What PiSSA and OLoRA leave of a weight, once they have moved a part of it into the adapter."""
+        method, rank = initialization(self.overlay.config), factor.tensor.shape[0]
+        if method == "pissa":
+            left, singular, right = torch.linalg.svd(weight, full_matrices=False)
+            return weight.addmm(left[:, :rank] * singular[:rank], right[:rank], alpha=-1)
+        if method == "olora":
+            left, right = torch.linalg.qr(weight)
+            return weight.addmm(left[:, :rank], right[:rank], alpha=-self._scale(factor))
+        return weight
+
+    def _with_factors(self, weight: Tensor, change: Change) -> Tensor:
+        """`weight` is [outputs, inputs]."""
+        if "ia3" in change:
+            return weight * self._read(change["ia3"])
+        if "A" in change:
+            weight = self._residual(weight, change["A"])
+        factor = change.get("A") or change["embedding_A"]
+        weight = weight.addmm(self._read(change["B"]), self._read(factor), alpha=self._scale(factor))
+        if "magnitude" in change:
+            weight *= (self._read(change["magnitude"]) / weight.norm(dim=1).clamp(min=1e-30))[:, None]
+        return weight
 
     def merge(self, name: str, values: Tensor) -> Tensor:
         """The result is float32, unless the adapter leaves this parameter alone."""
-        if name not in self.changes:
+        if not (change := self.overlay.changes.get(name)):
             return values
-        stored = self.changes[name]
-        parts = {role: require_finite(self._source.read(each), each).float() for role, each in stored.items()}
-        merged = parts.get("whole", values).float()
-        if "offset" in parts:
-            return merged + parts["offset"] * self._strength(self.changes[f"{name[:-4]}weight"]["down"])
-        if "up" not in parts:
+        whole = change.get("copy") or change.get("base")
+        merged = self._read(whole) if whole else values.float()
+        if rows := change.get("tokens"):
+            tokens = torch.tensor(trained_tokens(self.overlay.config, rows.module))
+            merged = merged.index_copy(0, tokens, self._read(rows))
+        if "B_bias" in change:
+            factor = self.overlay.changes[f"{name.removesuffix('bias')}weight"]["A"]
+            return merged + self._read(change["B_bias"]) * self._scale(factor)
+        if "B" not in change and "ia3" not in change:
             return merged
-        down, transposed = "down" if "down" in parts else "embedding_down", self._is_transposed(stored, merged.shape)
-        merged = (merged.t() if transposed else merged).addmm(
-            parts["up"], parts[down], alpha=self._strength(stored[down])
-        )
-        if "magnitude" in parts:  # DoRA
-            merged *= (parts["magnitude"] / merged.norm(dim=1).clamp(min=1e-30))[:, None]
-        return merged.t().contiguous() if transposed else merged
+        if merged.dim() == 1:
+            return self._with_factors(merged[:, None], change)[:, 0]
+        if self.overlay.is_transposed(name, merged.shape):
+            return self._with_factors(merged.t(), change).t().contiguous()
+        return self._with_factors(merged, change)

@@ -15,7 +15,7 @@ from llama_wizard.checkpoint.matrices import StoredMatrix
 from llama_wizard.checkpoint.quantization import read_quantization
 from llama_wizard.checkpoint.stored import StoredTensor
 from llama_wizard.providers.reference.formats import readers
-from llama_wizard.providers.reference.formats.lora import Adapter
+from llama_wizard.providers.reference.formats.lora import Adapter, OverlaidSource
 from llama_wizard.providers.reference.formats.meta import MetaSource
 from llama_wizard.providers.reference.formats.sources import Source, open_files, require_finite
 from llama_wizard.providers.reference.model.matrix import Matrix, peak_of, quantize
@@ -44,10 +44,16 @@ class Checkpoint:
             self.source = open_files(self.files)
         if not self.source.tensors:
             raise containers.no_weights_error(str(folder), [])
+        self.adapter = Adapter(adapter, self.spec, self.source.tensors) if adapter else None
+        if self.adapter:
+            overlay = self.adapter.overlay
+            self.spec = overlay.spec
+            self.config = overlay.model_config(self.config)
+            self.source = OverlaidSource(self.source, overlay)
+            self.files = [*self.files, *overlay.files]
         self.inventory = Inventory(self.spec, quantization, self.source.tensors)
-        self.adapter: Adapter | None = None
-        if adapter and (model := self.inventory.model):
-            self.adapt(adapter, [*model.matrices, model.head], self.spec.names.roots)
+        if self.adapter and (model := self.inventory.model):
+            self.adapter.overlay.check_shapes([*model.matrices, model.head])
 
     @property
     def model(self) -> StoredModel:
@@ -56,19 +62,12 @@ class Checkpoint:
 
     @property
     def adapted(self) -> frozenset[str]:
-        return frozenset(self.adapter.changes if self.adapter else ())
+        return self.adapter.overlay.adapted if self.adapter else frozenset()
 
     def adapt(self, folder: Path, matrices: list[StoredMatrix], roots: tuple[str, ...]) -> None:
-        def spelling(name: str) -> str:
-            module, _, parameter = name.rpartition(".")
-            if module in self.spec.names.heads:
-                return f"lm_head.{parameter}"
-            return name.removeprefix(next((root for root in roots if name.startswith(root)), ""))
-
-        shapes = {name: tensor.shape for name, tensor in self.source.tensors.items()}
-        shapes |= {f"{matrix.name}.weight": (matrix.rows, matrix.columns) for matrix in matrices}
-        self.adapter = Adapter(folder, shapes, spelling)
-        self.files = [*self.files, *self.adapter.files]
+        """Checks the adapter against a model whose matrices only transformers knows."""
+        assert self.adapter is not None
+        self.adapter.overlay.check_shapes(matrices)
 
     def _merged(self, name: str, values: Tensor) -> Tensor:
         return self.adapter.merge(name, values) if self.adapter else values
@@ -77,18 +76,18 @@ class Checkpoint:
         return self._merged(tensor.name, require_finite(self.source.read(tensor), tensor))
 
     def mapped(self, tensor: StoredTensor) -> Tensor:
-        """Unchecked, since that would read all of it."""
+        """Not checked for NaN, since that would read all of it."""
         return self._merged(tensor.name, self.source.map(tensor))
 
     def scales(self, tensor: StoredTensor) -> Tensor:
-        """Of activations, as a float32 vector."""
+        """Static scales of activations, as a float32 vector."""
         values = self.values(tensor).flatten().to(torch.float32, copy=True)
         if values.min() <= 0:
             raise tensor.refuse(f"holds {float(values.min()):g}, and a scale must be positive")
         return values
 
     def weight(self, stored: StoredMatrix) -> Tensor:
-        """As floats."""
+        """The matrix as floats, with the adapter merged."""
         if stored.scales:
             values = readers.read_matrix(self.source, stored, self.inventory.quantization).dequantize()
         else:
@@ -99,7 +98,7 @@ class Checkpoint:
         return scheme.is_quantized and scheme == stored.scheme and f"{stored.name}.weight" not in self.adapted
 
     def column_order(self, stored: StoredMatrix, scheme: Scheme) -> Tensor | None:
-        """That of `matrix(stored, scheme)`."""
+        """The order of the columns in `matrix(stored, scheme)`, if it is not the natural one."""
         return readers.read_column_order(self.source, stored) if self._keeps_codes(stored, scheme) else None
 
     def matrix(self, stored: StoredMatrix, scheme: Scheme, threads: Executor | None = None) -> Matrix:
