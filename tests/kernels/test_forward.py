@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from llama_wizard.architecture import Rope, read_spec
-from llama_wizard.providers.reference.kernels.cpu.program import Program, Recorder, Value
+from llama_wizard.providers.reference.kernels.cpu.program import Program, Value
+from llama_wizard.providers.reference.kernels.cpu.recorder import Recorder
 from llama_wizard.providers.reference.kernels.interface import Model
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend, TorchOps
 from llama_wizard.providers.reference.model.batch import Batch, Span
@@ -31,9 +32,9 @@ class BothPaths:
         recorder = Recorder(self.native)
         operation(recorder, Value(x.shape[1]))
         program = Program(recorder.steps, len(x))
-        program.input[:] = x
+        program.input[:] = x.numpy()
         program.run(self.isa, 2, batch)
-        return program.output, operation(TorchOps(TorchBackend(CPU), self.plain, batch), x)
+        return torch.tensor(program.output), operation(TorchOps(TorchBackend(CPU), self.plain, batch), x)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 
 from llama_wizard.providers.reference.kernels import torch_linear
 from llama_wizard.providers.reference.kernels.cpu import layout, library
-from llama_wizard.providers.reference.kernels.cpu.program import Program, Value, make_step, matmul_fields
+from llama_wizard.providers.reference.kernels.cpu.program import Program, Value, matmul
 from llama_wizard.providers.reference.model.batch import Batch, Span
 from llama_wizard.providers.reference.model.decoder import Linear
 from llama_wizard.providers.reference.model.matrix import DTYPES, Matrix, quantize
@@ -21,12 +21,12 @@ SCHEMES = [*QUANTIZED, Scheme("int8", "group", 256), Scheme("int4", "group", 128
 def multiply(isa, matrix, x, bias=None, threads=2):
     rows, columns = matrix.codes.shape
     layer = Linear(matrix.scheme, rows, columns, layout.pack(matrix, isa), bias)
-    program = Program([make_step("matmul", Value(columns), Value(rows), matmul_fields(layer))], len(x) + 1)
-    program.input[: len(x)] = x
-    program.output.fill_(7)
+    program = Program([matmul(Value(columns), layer)], len(x) + 1)
+    program.input[: len(x)] = x.numpy()
+    program.output.fill(7)
     program.run(isa, threads, Batch([Span([0] * len(x), 0, list(range(len(x))), 0)]))
     assert (program.output[len(x)] == 7).all(), "wrote past the last row"
-    return program.output[: len(x)].clone()
+    return torch.tensor(program.output[: len(x)])
 
 
 def inputs(tokens, columns):

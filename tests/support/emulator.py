@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from llama_wizard.providers.reference.kernels.cpu import library, program
@@ -26,28 +27,22 @@ def build(folder):
     return folder / "neon"
 
 
-def _pointer_fields(struct):
-    return [name for name, kind in struct._fields_ if kind is ctypes.c_void_p and getattr(struct, name)]
+def _relocated(struct, offsets):
+    """Every field is eight bytes, and no count or factor looks like the address of one of our arrays."""
+    words = np.frombuffer(bytes(struct), np.uint64).tolist()
+    return np.array([BASE + offsets[word] if word in offsets else word for word in words], np.uint64).tobytes()
 
 
 def install(monkeypatch, executable):
     real_run = program.Program.run
-    tensors = []
+    arrays = []
 
-    def remember_tensors(self, *arguments):
-        tensors[:] = self.tensors
+    def remember_arrays(self, *arguments):
+        arrays[:] = self.arrays
         real_run(self, *arguments)
 
     def run(isa, threads, ops, batch):
-        sizes = {tensor.data_ptr(): tensor.nbytes for tensor in tensors}
-        counts = {
-            "positions": batch.tokens,
-            "slots": batch.tokens,
-            "starts": batch.sequences + 1,
-            "tables": batch.sequences * batch.table_width,
-            "output_rows": batch.outputs,
-        }
-        sizes |= {getattr(batch, name): 4 * count for name, count in counts.items()}
+        sizes = {array.ctypes.data: array.nbytes for array in (*arrays, *batch.arrays)}
         image, offsets = bytearray(), {}
 
         def append(data):
@@ -56,11 +51,7 @@ def install(monkeypatch, executable):
 
         for address, size in sizes.items():
             offsets[address] = append(ctypes.string_at(address, size))
-        ops = type(ops).from_buffer_copy(ops)
-        for struct in (batch, *ops):
-            for name in _pointer_fields(struct):
-                setattr(struct, name, BASE + offsets[getattr(struct, name)])
-        addresses = [BASE, BASE + append(bytes(batch)), BASE + append(bytes(ops))]
+        addresses = [BASE, BASE + append(_relocated(batch, offsets)), BASE + append(_relocated(ops, offsets))]
         file = executable.with_name("image")
         file.write_bytes(image)
         subprocess.run([QEMU, executable, file, *map(str, [*addresses, len(ops), isa, threads])], check=True)
@@ -70,5 +61,5 @@ def install(monkeypatch, executable):
             if changed != image[offsets[address] : offsets[address] + size]:
                 ctypes.memmove(address, changed, size)
 
-    monkeypatch.setattr(program.Program, "run", remember_tensors)
+    monkeypatch.setattr(program.Program, "run", remember_arrays)
     monkeypatch.setattr(library, "run", run)

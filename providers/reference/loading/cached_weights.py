@@ -16,7 +16,7 @@ from llama_wizard.errors import describe_os_error
 from llama_wizard.files import replacing
 from llama_wizard.providers.reference.kernels.cpu import library
 from llama_wizard.providers.reference.loading.weights import Packed
-from llama_wizard.providers.reference.model.pages import prefer_huge_pages
+from llama_wizard.providers.reference.model.host_memory import prefer_huge_pages
 
 Build = Callable[[], Iterable[tuple[str, dict[str, Tensor]]]]
 

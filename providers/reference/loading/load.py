@@ -21,10 +21,10 @@ from llama_wizard.providers.reference.loading.cached_weights import CachedWeight
 from llama_wizard.providers.reference.loading.slices import SliceLoader
 from llama_wizard.providers.reference.loading.weights import Loader
 from llama_wizard.providers.reference.model.forward import Runnable
+from llama_wizard.providers.reference.model.host_memory import release_heap
 from llama_wizard.providers.reference.model.kv_cache import KVCache
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.link import Link
-from llama_wizard.providers.reference.model.pages import release_heap
 from llama_wizard.providers.reference.model.shares import Share, require_divisible
 from llama_wizard.schemes import CacheFormat, Scheme
 from llama_wizard.units import format_bytes

@@ -16,8 +16,8 @@ from llama_wizard.providers.reference.formats.meta import halves_order
 from llama_wizard.providers.reference.formats.opened import Checkpoint
 from llama_wizard.providers.reference.kernels.interface import Backend
 from llama_wizard.providers.reference.model.decoder import Attention, Fused, Layer, Linear, Norm, Weights
+from llama_wizard.providers.reference.model.host_memory import release_heap
 from llama_wizard.providers.reference.model.matrix import join_rows
-from llama_wizard.providers.reference.model.pages import release_heap
 from llama_wizard.providers.reference.model.rope import rotary_tables
 from llama_wizard.schemes import Scheme
 

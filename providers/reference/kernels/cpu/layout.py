@@ -5,21 +5,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from llama_wizard.memory import ceil_div
-from llama_wizard.providers.reference.kernels.cpu.library import COLUMN_MULTIPLE, PANEL_ROWS
+from llama_wizard.providers.reference.kernels.cpu.matrices import COLUMN_MULTIPLE, PANEL_ROWS, interleaves
 from llama_wizard.providers.reference.model.matrix import Matrix
 from llama_wizard.providers.reference.model.pages import untouched
 from llama_wizard.schemes import BITS
-
-# Part of the weight cache's key: raise it whenever packing or quantization changes its output.
-VERSION = 1
-
-
-def layout_name(isa: str) -> str:
-    return f"panels-{VERSION}" + ("-interleaved" if _interleaves(isa) else "")
-
-
-def _interleaves(isa: str) -> bool:
-    return isa == "avx512-bf16"
 
 
 def _panels(values: Tensor, column_multiple: int) -> Tensor:
@@ -43,7 +32,7 @@ def pack(matrix: Matrix, isa: str) -> dict[str, Tensor]:
         packed = nibbles.view(len(panels), 16, -1, 2, 2).permute(0, 2, 1, 4, 3)
     else:
         pairs = panels.view(torch.int16 if BITS[format] == 8 else torch.int32)
-        if BITS[format] == 8 and _interleaves(isa):
+        if BITS[format] == 8 and interleaves(isa):
             # Each 16-byte lane holds four rows of the panel's first half, then four of its second.
             pairs = pairs.view(len(panels), 2, 4, 4, -1).transpose(1, 2).reshape(pairs.shape)
         packed = pairs.transpose(1, 2)

@@ -1,22 +1,22 @@
-"""Records the decoder's operations once, as a program that C runs in a single call.
+"""A list of operations that C runs in a single call, with a buffer for each one's result.
 
-A split model's program comes back to Python for each exchange between its ranks.
+A split model's program comes back to Python for each collective between its ranks.
 """
 
 import ctypes
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+import numpy.typing as npt
 
-from llama_wizard.memory import round_up
-from llama_wizard.providers.reference.kernels.cpu import library
-from llama_wizard.providers.reference.kernels.interface import Model
+from llama_wizard.providers.reference.kernels.cpu import library, matrices
 from llama_wizard.providers.reference.model.batch import Batch
-from llama_wizard.providers.reference.model.decoder import Attention, Exchange, Linear, Norm
-from llama_wizard.providers.reference.model.pages import untouched
+from llama_wizard.providers.reference.model.decoder import Exchange, Linear
+from llama_wizard.providers.reference.model.host_memory import zeroed
+
+Rows = npt.NDArray[np.float32]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,172 +24,135 @@ class Value:
     """Rows that exist only when the program runs."""
 
     width: int
-    selected: bool = False
-
-
-Step = dict[str, Value | Tensor | float | None]  # the fields of one library.Op
+    selected: bool = False  # there is one for each of the batch's output rows, not for each token
 
 
 @dataclass(frozen=True)
-class Pause:
-    exchange: Exchange
-    selected: bool
-    source: Tensor
-    result: Tensor
-    residual: Tensor | None
+class Instruction:
+    kind: str  # one of library.KINDS, or "collective"
+    input: Value
+    output: Value
+    fields: dict[str, Any] = field(default_factory=dict)  # of its part of a library.Op, nested as the structs are
+    other: Value | None = None
+    residual: Value | None = None
+    collective: Exchange | None = None
 
-    def run(self, batch: Batch) -> None:
-        rows = len(batch.output_rows if self.selected else batch.tokens)
-        residual = 0 if self.residual is None else self.residual.numpy()[:rows]
-        np.add(self.exchange(self.source[:rows]).numpy(), residual, out=self.result.numpy()[:rows])
-
-
-def matmul_fields(layer: Linear) -> Step:
-    return {
-        "weight": layer.arrays["codes"],
-        "scales": layer.arrays.get("scales"),
-        "zeros": layer.arrays.get("zeros"),
-        "column_order": layer.arrays.get("column_order"),
-        "bias": layer.bias,
-        "format": library.FORMATS.index(layer.scheme.format),
-        "group": layer.scheme.columns_per_scale(round_up(layer.columns, library.COLUMN_MULTIPLE)),
-    }
+    @property
+    def values(self) -> list[Value]:
+        return list(dict.fromkeys(each for each in (self.input, self.other, self.residual, self.output) if each))
 
 
-def make_step(kind: str, source: Value, result: Value, fields: Step) -> Step:
-    widths: Step = {"in_width": source.width, "out_width": result.width, "selected": result.selected}
-    return {"kind": library.KINDS.index(kind), "input": source, "output": result, **widths, **fields}
+def matrix_fields(layer: Linear) -> dict[str, Any]:
+    return {**matrices.matrix_fields(layer.scheme, layer.columns, layer.arrays), "bias": layer.bias}
 
 
-class Recorder:
-    """The decoder's `Ops`, writing steps down in place of running them."""
-
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self.steps: list[Step] = []
-        self.exchanges: dict[int, Exchange] = {}  # by the number of their step
-
-    def _record(self, kind: str, source: Value, width: int, fields: Step) -> Value:
-        result = Value(width, source.selected or kind == "select")
-        self.steps.append(make_step(kind, source, result, fields))
-        return result
-
-    def norm(self, x: Value, norm: Norm, residual: Value | None = None) -> Value:
-        spec = self.model.spec
-        settings: Step = {"epsilon": spec.norm_epsilon, "centred": spec.norm == "layer", "residual": residual}
-        return self._record("norm", x, x.width, {"weight": norm.weight, "bias": norm.bias, **settings})
-
-    def linear(self, x: Value, layer: Linear, residual: Value | None = None) -> Value:
-        return self._record("matmul", x, layer.rows, {**matmul_fields(layer), "residual": residual})
-
-    def join(self, left: Value, right: Value) -> Value:
-        return self._record("join", left, left.width + right.width, {"right": right})
-
-    def activate(self, x: Value) -> Value:
-        spec = self.model.spec
-        activation = library.ACTIVATIONS.index(spec.activation)
-        return self._record("activate", x, spec.intermediate_size, {"activation": activation})
-
-    def attend(self, qkv: Value, attention: Attention) -> Value:
-        model, spec = self.model, self.model.spec
-        fields: Step = {
-            "format": library.FORMATS.index(model.cache.format),
-            "keys": model.cache.keys[attention.index],
-            "values": model.cache.values[attention.index],
-            "cos": attention.cos,
-            "sin": attention.sin,
-            "heads": spec.heads,
-            "kv_heads": spec.kv_heads,
-            "head_dim": spec.head_dim,
-            "rotary_dim": 2 * attention.cos.shape[1],
-            "window": attention.window or 0,
-            "score_scale": attention.scale,
-            "epsilon": spec.norm_epsilon,
-            "query_norm": attention.query_norm.weight if attention.query_norm else None,
-            "key_norm": attention.key_norm.weight if attention.key_norm else None,
-        }
-        if model.cache.format == "e4m3":
-            fields |= {"key_scales": attention.key_scales, "value_scales": attention.value_scales}
-        return self._record("attend", qkv, spec.heads * spec.head_dim, fields)
-
-    def select(self, x: Value) -> Value:
-        return self._record("select", x, x.width, {})
-
-    def exchange(self, x: Value, exchange: Exchange, residual: Value | None = None) -> Value:
-        result = Value(exchange.width, x.selected)
-        self.exchanges[len(self.steps)] = exchange
-        self.steps.append({"selected": x.selected, "input": x, "output": result, "residual": residual})
-        return result
+def matmul(x: Value, layer: Linear, residual: Value | None = None) -> Instruction:
+    return Instruction("matmul", x, Value(layer.rows, x.selected), {"matrix": matrix_fields(layer)}, residual=residual)
 
 
-def _assign_buffers(steps: list[Step], max_tokens: int) -> dict[Value, Tensor]:
+def _fill(struct: ctypes.Structure, fields: dict[str, Any], kept: list[np.ndarray]) -> None:
+    """Adds to `kept` each array that the struct now points into."""
+    for name, value in fields.items():
+        getattr(struct, name)  # ctypes would take an unknown name for a new attribute
+        if isinstance(value, dict):
+            _fill(getattr(struct, name), value, kept)
+        elif value is None or isinstance(value, int | float):
+            setattr(struct, name, value)
+        else:
+            array = np.asarray(value)
+            assert array.flags.c_contiguous
+            kept.append(array)
+            setattr(struct, name, array.ctypes.data)
+
+
+def _encode(step: Instruction, buffers: dict[Value, Rows], kept: list[np.ndarray]) -> library.Op:
+    op = library.Op(library.KINDS.index(step.kind), step.output.selected)
+    op.in_width, op.out_width = step.input.width, step.output.width
+    op.other_width = step.other.width if step.other else 0
+    rows = {"input": step.input, "other": step.other, "residual": step.residual, "output": step.output}
+    _fill(op, {name: buffers[value] for name, value in rows.items() if value} | step.fields, kept)
+    return op
+
+
+def _assign_buffers(steps: list[Instruction], max_tokens: int) -> dict[Value, Rows]:
     """Gives every value a buffer, reusing those whose last reader has run."""
-    values = [dict.fromkeys(field for field in step.values() if isinstance(field, Value)) for step in steps]
-    last_use = {value: index for index, used in enumerate(values) for value in used}
-    buffers: dict[Value, Tensor] = {}
-    spare: dict[int, list[Tensor]] = defaultdict(list)
-    for index, used in enumerate(values):
-        for value in used:
-            if value not in buffers:
-                free = spare[value.width]
-                buffers[value] = free.pop() if free else untouched((max_tokens, value.width), torch.float32)
-        for value in used:
+    last_use = {value: index for index, step in enumerate(steps) for value in step.values}
+    results = {step.output for step in steps}
+    # Inputs are written before the first step, so none may get a buffer that an earlier step uses.
+    buffers = {value: zeroed((max_tokens, value.width), np.float32) for value in last_use if value not in results}
+    spare: dict[int, list[Rows]] = defaultdict(list)
+    for index, step in enumerate(steps):
+        free = spare[step.output.width]
+        buffers[step.output] = free.pop() if free else zeroed((max_tokens, step.output.width), np.float32)
+        for value in step.values:
             if last_use[value] == index:
                 spare[value.width].append(buffers[value])
     return buffers
 
 
-def multiply(isa: str, threads: int, x: Tensor, layer: Linear) -> Tensor:
-    """One product, outside any program."""
-    x, result, ops = x.contiguous(), torch.empty(len(x), layer.rows, dtype=torch.float32), (library.Op * 1)()
-    step = make_step("matmul", Value(layer.columns), Value(layer.rows), matmul_fields(layer))
-    for name, field in (step | {"input": x, "output": result}).items():
-        setattr(ops[0], name, field.data_ptr() if isinstance(field, Tensor) else field)
-    library.run(isa, threads, ops, library.BatchView(tokens=len(x)))
+def multiply(isa: str, threads: int, x: Rows, layer: Linear) -> Rows:
+    """One matrix product, outside any program."""
+    step, result = matmul(Value(layer.columns), layer), np.empty((len(x), layer.rows), np.float32)
+    kept: list[np.ndarray] = []
+    op = _encode(step, {step.input: x, step.output: result}, kept)
+    library.run(isa, threads, (library.Op * 1)(op), library.BatchView(tokens=len(x)))
     return result
 
 
+def _padded(tables: list[list[int]], width: int) -> list[int]:
+    return [block for table in tables for block in table + [0] * (width - len(table))]
+
+
+def view_of(batch: Batch) -> library.BatchView:
+    """Its attribute `arrays` keeps alive what it points into."""
+    width = max(len(span.blocks) for span in batch.spans)
+    tables = _padded([span.blocks for span in batch.spans], width)
+    lists = {
+        "positions": batch.positions,
+        "slots": batch.slots,
+        "starts": batch.starts,
+        "tables": tables,
+        "output_rows": batch.output_rows,
+        "window_slots": batch.slots,
+        "window_tables": tables,
+    }
+    view = library.BatchView(len(batch.tokens), len(batch.output_rows), len(batch.spans), width)
+    view.arrays = []
+    _fill(view, {name: np.array(values, dtype=np.int32) for name, values in lists.items()}, view.arrays)
+    return view
+
+
 class Program:
-    """Reads the first step's input and leaves the last step's output."""
+    """Reads `input`, the first step's, and leaves `output`, the last step's."""
 
-    def __init__(self, steps: list[Step], max_tokens: int, exchanges: dict[int, Exchange] | None = None) -> None:
-        buffers, exchanges = _assign_buffers(steps, max_tokens), exchanges or {}
-        self.tensors: list[Tensor] = []  # everything that C points into
-        ops = (library.Op * len(steps))()
-        for op, step in zip(ops, steps, strict=True):
-            for name, field in step.items():
-                tensor = buffers[field] if isinstance(field, Value) else field
-                if isinstance(tensor, Tensor):
-                    assert tensor.is_contiguous()
-                    self.tensors.append(tensor)
-                setattr(op, name, tensor.data_ptr() if isinstance(tensor, Tensor) else tensor)
+    def __init__(self, steps: list[Instruction], max_tokens: int) -> None:
+        self.buffers = _assign_buffers(steps, max_tokens)
+        self.input, self.output = self.buffers[steps[0].input], self.buffers[steps[-1].output]
+        self.arrays: list[np.ndarray] = []  # everything that C points into
+        # Each run of operations in C, with the collective that follows it.
+        self._stretches: list[tuple[ctypes.Array[library.Op], Instruction | None]] = []
+        ops: list[library.Op] = []
+        for step in (*steps, None):
+            if step and not step.collective:
+                ops.append(_encode(step, self.buffers, self.arrays))
+            else:
+                self._stretches.append(((library.Op * len(ops))(*ops), step))
+                ops = []
 
-        def buffer(index: int, name: str) -> Tensor:
-            value = steps[index][name]
-            assert isinstance(value, Value)
-            return buffers[value]
+    def _communicate(self, step: Instruction, batch: Batch) -> None:
+        import torch  # collectives are torch.distributed's, and a model that is not split never loads it
 
-        def pause(at: int) -> Pause:
-            residual = buffer(at, "residual") if steps[at]["residual"] else None
-            selected = bool(steps[at]["selected"])
-            return Pause(exchanges[at], selected, buffer(at, "input"), buffer(at, "output"), residual)
-
-        self.input, self.output = buffer(0, "input"), buffer(-1, "output")
-        self._stretches: list[tuple[ctypes.Array[library.Op], Pause | None]] = [
-            ((library.Op * (end - start))(*ops[start:end]), pause(end) if end in exchanges else None)
-            for start, end in zip([0, *(at + 1 for at in exchanges)], [*exchanges, len(steps)], strict=True)
-        ]
+        assert step.collective is not None
+        rows = len(batch.output_rows if step.input.selected else batch.tokens)
+        combined = step.collective(torch.from_numpy(self.buffers[step.input][:rows])).numpy()
+        residual = self.buffers[step.residual][:rows] if step.residual else 0
+        np.add(combined, residual, out=self.buffers[step.output][:rows])
 
     def run(self, isa: str, threads: int, batch: Batch) -> None:
         if len(batch.tokens) > len(self.input):
             raise ValueError(f"{len(batch.tokens)} tokens exceed the program's {len(self.input)} rows.")
-        width = max(len(span.blocks) for span in batch.spans)
-        tables = [block for span in batch.spans for block in span.blocks + [0] * (width - len(span.blocks))]
-        lists = (batch.positions, batch.slots, batch.starts, tables, batch.output_rows)
-        arrays = [np.array(values, dtype=np.int32) for values in lists]
-        sizes = (len(batch.tokens), len(batch.output_rows), len(batch.spans), width)
-        view = library.BatchView(*sizes, *(array.ctypes.data for array in arrays))
-        for ops, pause in self._stretches:
+        view = view_of(batch)
+        for ops, collective in self._stretches:
             library.run(isa, threads, ops, view)
-            if pause:
-                pause.run(batch)
+            if collective:
+                self._communicate(collective, batch)

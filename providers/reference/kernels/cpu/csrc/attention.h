@@ -2,7 +2,8 @@
 #include <math.h>
 
 /* Writes the rotated head times `factor`. */
-INLINE void rotate(const lw_op *op, const float *restrict head, int position, float factor, float *restrict rotated) {
+INLINE void rotate(const lw_attention *op, const float *restrict head, int position, float factor,
+                   float *restrict rotated) {
     int half = op->rotary_dim / 2;
     const float *cos = op->cos + (int64_t)position * half, *sin = op->sin + (int64_t)position * half;
     for (int i = 0; i < half; i++) {
@@ -13,7 +14,7 @@ INLINE void rotate(const lw_op *op, const float *restrict head, int position, fl
 }
 
 /* The head after its RMS norm, in `normed`, or the head itself if it has none. */
-INLINE const float *norm_head(const lw_op *op, const float *head, const float *weight, float *normed) {
+INLINE const float *norm_head(const lw_attention *op, const float *head, const float *weight, float *normed) {
     if (!weight) return head;
     int dim = op->head_dim;
     vec squares = {0};
@@ -52,11 +53,11 @@ INLINE void encode(int format, const float *source, int count, uint8_t *target, 
     }
 }
 
-INLINE uint8_t *cache_block(const lw_op *op, void *cache, int width, int64_t block, int kv_head) {
+INLINE uint8_t *cache_block(const lw_attention *op, void *cache, int width, int64_t block, int kv_head) {
     return (uint8_t *)cache + (block * op->kv_heads + kv_head) * width * BLOCK_TOKENS * format_bits(op->format) / 8;
 }
 
-INLINE void store_format(int format, const lw_op *op, const float *qkv, int kv_head, int position, int slot,
+INLINE void store_format(int format, const lw_attention *op, const float *qkv, int kv_head, int position, int slot,
                          float *scratch) {
     int dim = op->head_dim, padded = ROUND_UP(dim, 32), size = format_bits(format) / 8;
     int block = slot / BLOCK_TOKENS, offset = slot % BLOCK_TOKENS;
@@ -64,7 +65,8 @@ INLINE void store_format(int format, const lw_op *op, const float *qkv, int kv_h
     rotate(op, norm_head(op, qkv + (op->heads + kv_head) * dim, op->key_norm, scratch + padded), position, 1, scratch);
     if (op->key_scales) for (int i = 0; i < dim; i++) scratch[i] /= op->key_scales[kv_head];
     encode(format, scratch, dim, cache_block(op, op->keys, dim, block, kv_head) + offset * size, BLOCK_TOKENS);
-    memcpy(scratch, qkv + (op->heads + op->kv_heads + kv_head) * dim, dim * sizeof(float));
+    const float *value = norm_head(op, qkv + op->value_column + kv_head * dim, op->value_norm, scratch + padded);
+    memcpy(scratch, value, dim * sizeof(float));
     if (op->value_scales) for (int i = 0; i < dim; i++) scratch[i] /= op->value_scales[kv_head];
     encode(format, scratch, padded, cache_block(op, op->values, padded, block, kv_head) + offset * padded * size, 1);
 }
@@ -133,7 +135,7 @@ static void multiply_block(int format, const block_product *product) {
     }
 }
 
-static void store(const lw_op *op, const float *qkv, int kv_head, int position, int slot, float *scratch) {
+static void store(const lw_attention *op, const float *qkv, int kv_head, int position, int slot, float *scratch) {
     switch (op->format) {
 #define CASE(constant) case constant: store_format(constant, op, qkv, kv_head, position, slot, scratch); break;
         EACH_CACHE_FORMAT(CASE)
@@ -141,16 +143,17 @@ static void store(const lw_op *op, const float *qkv, int kv_head, int position, 
     }
 }
 
-/* Turns a row's scores from `first` up to `visible` into unnormalised weights, zeroes the rest, and returns the sum. */
-static float exponentiate(float *scores, int slab_stride, int first, int visible, int total) {
+/* Turns a row's scores from `first` up to `visible` into unnormalised weights, zeroes the rest, and returns the sum.
+   `sink` is one more score, which counts only in the sum. */
+static float exponentiate(float *scores, int slab_stride, int first, int visible, int total, float sink) {
 #define SCORE(i) (scores + (unsigned)(i) / SLAB * slab_stride + (unsigned)(i) % SLAB)
     int end = ROUND_UP(visible, LANES);
     for (int i = 0; i < first; i++) *SCORE(i) = -INFINITY;
     for (int i = visible; i < end; i++) *SCORE(i) = -INFINITY;
     vec peaks = LOAD(vec, scores), sums = {0};
     for (int i = LANES; i < end; i += LANES) peaks = larger(peaks, LOAD(vec, SCORE(i)));
-    float peak = peaks[0];
-    for (int lane = 1; lane < LANES; lane++) peak = MAX(peak, peaks[lane]);
+    float peak = sink;
+    for (int lane = 0; lane < LANES; lane++) peak = MAX(peak, peaks[lane]);
     for (int i = 0; i < end; i += LANES) {
         vec gaps = LOAD(vec, SCORE(i)) - peak;
         /* Flushing negligible weights keeps slow subnormal numbers out of the second product. */
@@ -159,17 +162,17 @@ static float exponentiate(float *scores, int slab_stride, int first, int visible
         STORE(SCORE(i), weights);
     }
     for (int i = end; i < total; i += LANES) STORE(SCORE(i), splat(0));
-    return sum_lanes(sums);
+    return sum_lanes(sums) + expf(sink - peak);
 #undef SCORE
 }
 
-INLINE int first_visible(const lw_op *op, int position) {
+INLINE int first_visible(const lw_attention *op, int position) {
     return op->window ? MAX(position + 1 - op->window, 0) : 0;
 }
 
 /* The blocks in the order that they are read: all of the keys, then all of the values. */
 INLINE const uint8_t *nth_block(const attention_tile *tile, const int32_t *table, int blocks, int index) {
-    const lw_op *op = tile->op;
+    const lw_attention *op = tile->op;
     if (index < blocks) return cache_block(op, op->keys, op->head_dim, table[index], tile->kv_head);
     int block = table[MIN(index - blocks, blocks - 1)];
     return cache_block(op, op->values, ROUND_UP(op->head_dim, 32), block, tile->kv_head);
@@ -177,7 +180,7 @@ INLINE const uint8_t *nth_block(const attention_tile *tile, const int32_t *table
 
 static void attend(const attention_tile *tile) {
     enum { BLOCKS_AHEAD = 2 }; /* blocks lie far apart, so the processor can't foresee the next */
-    const lw_op *op = tile->op;
+    const lw_attention *op = tile->op;
     int dim = op->head_dim, padded = ROUND_UP(dim, 32), rows = tile->rows;
     /* Blocks that lie before every row's window are never read. */
     int skipped = first_visible(op, tile->positions[0]) / BLOCK_TOKENS * BLOCK_TOKENS;
@@ -190,7 +193,8 @@ static void attend(const attention_tile *tile) {
 
     for (int r = 0; r < rows; r++) {
         const float *query = norm_head(op, tile->queries[r], op->query_norm, mixed + padded);
-        rotate(op, query, tile->positions[r], key_factor * (float)op->score_scale, mixed);
+        float growth = op->query_scales ? op->query_scales[tile->positions[r]] : 1;
+        rotate(op, query, tile->positions[r], key_factor * (float)op->score_scale * growth, mixed);
         for (int d = 0; d < dim; d += SLAB) memcpy(queries + d * rows + r * SLAB, mixed + d, SLAB * sizeof(float));
     }
     for (int b = 0; b < blocks; b++) {
@@ -207,7 +211,8 @@ static void attend(const attention_tile *tile) {
 
     for (int r = 0; r < rows; r++)
         sums[r] = exponentiate(scores + r * SLAB, rows * SLAB, first_visible(op, tile->positions[r]) - skipped,
-                               tile->positions[r] + 1 - skipped, blocks * BLOCK_TOKENS);
+                               tile->positions[r] + 1 - skipped, blocks * BLOCK_TOKENS,
+                               op->sinks ? op->sinks[tile->heads[r]] : -INFINITY);
     for (int b = 0; b < blocks; b++)
         multiply_block(op->format, &(block_product){
             .rows = rows, .depth = MIN(BLOCK_TOKENS, length - b * BLOCK_TOKENS), .width = padded, .accumulate = b > 0,

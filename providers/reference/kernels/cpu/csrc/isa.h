@@ -1,4 +1,4 @@
-/* What an instruction set supplies to the ISA-neutral drivers in ops.c. */
+/* What an instruction set supplies to the drivers, which are the same for all. */
 #pragma once
 #include "kernels.h"
 
@@ -54,12 +54,12 @@ typedef struct {
 
 /* Query rows that read the same keys: consecutive (token, head of the group) pairs. */
 typedef struct {
-    const lw_op *op;
+    const lw_attention *op;
     const int32_t *table;
     int kv_head, rows;
     const float *queries[MAX_TILE_ROWS]; /* not yet rotated */
     float *outputs[MAX_TILE_ROWS];
-    int positions[MAX_TILE_ROWS];
+    int positions[MAX_TILE_ROWS], heads[MAX_TILE_ROWS];
     float *scratch;
 } attention_tile;
 
@@ -67,11 +67,16 @@ typedef struct {
     const char *name;
     int tile_rows;
     const matmul_kernel *matmul, *matmul_fp16;
-    void (*norm)(const lw_op *op, const float *input, float *output);
-    void (*activate)(const lw_op *op, const float *input, float *output, int64_t count);
-    void (*store)(const lw_op *op, const float *qkv, int kv_head, int position, int slot, float *scratch);
+    void (*norm)(const lw_norm *op, const float *input, float *output);
+    /* function(input) * multiplier, or function(input) alone if that is NULL. */
+    void (*activate)(const lw_activate *op, const float *input, const float *multiplier, float *output, int64_t count);
+    void (*scale)(const lw_scale *op, const float *input, float *output, int64_t count);
+    void (*store)(const lw_attention *op, const float *qkv, int kv_head, int position, int slot, float *scratch);
     void (*attend)(const attention_tile *tile);
 } isa_kernels;
+
+/* The part of an isa_kernels that rowwise.h and attention.h define, for whatever vector width they were given. */
+#define VECTOR_KERNELS norm, activate, scale, store, attend
 
 extern const isa_kernels isa_portable, isa_neon, isa_avx2, isa_avx512, isa_avx512_bf16;
 extern const matmul_kernel matmul_bf16;

@@ -32,5 +32,5 @@ INLINE ivec widen(shorts values, int part) { return (ivec)_mm256_cvtepi16_epi32(
 #include "rowwise.h"
 END_TARGET
 
-const isa_kernels isa_avx2 = {"avx2", TILE_ROWS, &matmul_f32, &matmul_f32, norm, activate, store, attend};
+const isa_kernels isa_avx2 = {"avx2", TILE_ROWS, &matmul_f32, &matmul_f32, VECTOR_KERNELS};
 #endif

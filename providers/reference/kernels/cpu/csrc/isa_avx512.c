@@ -40,6 +40,6 @@ INLINE vec_pair lean_e4m3(const uint8_t *pairs, int odd) {
 #include "rowwise.h"
 END_TARGET
 
-const isa_kernels isa_avx512 = {"avx512", TILE_ROWS, &matmul_f32, &matmul_f32, norm, activate, store, attend};
-const isa_kernels isa_avx512_bf16 = {"avx512-bf16", TILE_ROWS, &matmul_bf16, &matmul_f32, norm, activate, store, attend};
+const isa_kernels isa_avx512 = {"avx512", TILE_ROWS, &matmul_f32, &matmul_f32, VECTOR_KERNELS};
+const isa_kernels isa_avx512_bf16 = {"avx512-bf16", TILE_ROWS, &matmul_bf16, &matmul_f32, VECTOR_KERNELS};
 #endif

@@ -23,5 +23,5 @@ INLINE ivec widen(shorts values, int part) {
 #include "matmul_f32.h"
 #include "rowwise.h"
 
-const isa_kernels isa_neon = {"neon", TILE_ROWS, &matmul_f32, &matmul_f32, norm, activate, store, attend};
+const isa_kernels isa_neon = {"neon", TILE_ROWS, &matmul_f32, &matmul_f32, VECTOR_KERNELS};
 #endif

@@ -39,4 +39,4 @@ INLINE halves to_fp16(vec values) {
 #include "matmul_f32.h"
 #include "rowwise.h"
 
-const isa_kernels isa_portable = {"portable", TILE_ROWS, &matmul_f32, &matmul_f32, norm, activate, store, attend};
+const isa_kernels isa_portable = {"portable", TILE_ROWS, &matmul_f32, &matmul_f32, VECTOR_KERNELS};

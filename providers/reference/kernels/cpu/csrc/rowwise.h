@@ -1,8 +1,8 @@
-/* Norms and activations, for any vector width. */
+/* Norms, activations and scaling, for any vector width. */
 #include <math.h>
 
-static void norm(const lw_op *op, const float *input, float *output) {
-    int64_t width = op->in_width, i;
+static void norm(const lw_norm *op, const float *input, float *output) {
+    int64_t width = op->width, i;
     const float *weight = op->weight;
     float mean = 0;
     vec sums = {0};
@@ -18,7 +18,8 @@ static void norm(const lw_op *op, const float *input, float *output) {
     for (; i < width; i++) squares += (input[i] - mean) * (input[i] - mean);
     float factor = 1 / sqrtf(squares / width + (float)op->epsilon);
     for (i = 0; i < width; i += LANES) {
-        vec result = (load_some(input + i, width - i) - mean) * factor * load_some(weight + i, width - i);
+        vec result = (load_some(input + i, width - i) - mean) * factor;
+        if (weight) result *= load_some(weight + i, width - i);
         if (op->bias) result += load_some(op->bias + i, width - i);
         store_some(output + i, result, width - i);
     }
@@ -37,15 +38,32 @@ INLINE vec activation(int kind, vec x) {
     case ACT_SILU: return x / (1 + exponential(-x));
     case ACT_GELU: return gelu(x);
     case ACT_GELU_TANH: return x / (1 + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));
-    default: return larger(x, splat(0));
+    case ACT_RELU: return larger(x, splat(0));
+    case ACT_SIGMOID: return 1 / (1 + exponential(-x));
+    default: return x;
     }
 }
 
-static void activate(const lw_op *op, const float *input, float *output, int64_t count) {
-    int gated = op->in_width != op->out_width, kind = op->activation;
-    const float *up = input + op->out_width;
+/* gpt-oss's: both halves are clamped, and the multiplier is centred on one. */
+INLINE vec clamped_swiglu(vec gate, vec multiplier, float limit) {
+    gate = choose(gate > limit, splat(limit), gate);
+    return gate / (1 + exponential(-1.702f * gate)) * (clamp(multiplier, limit) + 1);
+}
+
+static void activate(const lw_activate *op, const float *input, const float *multiplier, float *output, int64_t count) {
+    int kind = op->function;
     for (int64_t i = 0; i < count; i += LANES) {
-        vec result = activation(kind, load_some(input + i, count - i));
-        store_some(output + i, gated ? result * load_some(up + i, count - i) : result, count - i);
+        vec x = load_some(input + i, count - i), factor = multiplier ? load_some(multiplier + i, count - i) : splat(1);
+        vec result = kind == ACT_CLAMPED_SWIGLU ? clamped_swiglu(x, factor, op->limit) : activation(kind, x) * factor;
+        store_some(output + i, result, count - i);
+    }
+}
+
+static void scale(const lw_scale *op, const float *input, float *output, int64_t count) {
+    float factor = op->factor, cap = op->cap;
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec x = load_some(input + i, count - i) * factor;
+        if (cap) x = cap * (1 - 2 / (1 + exponential(x * (2 / cap))));
+        store_some(output + i, x, count - i);
     }
 }

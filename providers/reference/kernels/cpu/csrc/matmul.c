@@ -1,0 +1,149 @@
+/* Drives a matrix product: prepares the input rows, then multiplies them by one panel at a time. */
+#include "matmul.h"
+
+#include <string.h>
+
+#include "job.h"
+
+static const matmul_kernel *kernel_of(const product *work) {
+    return work->matrix->format == FORMAT_FP16 ? work->isa->matmul_fp16 : work->isa->matmul;
+}
+
+static uint8_t *packed_at(const product *work, int64_t column, int64_t row) {
+    return work->prepared + (column * work->rows + row * CHUNK) * kernel_of(work)->input_bytes;
+}
+
+static int64_t scale_groups(const product *work) {
+    return CEIL_DIV(ROUND_UP(work->width, COLUMN_MULTIPLE), work->matrix->group);
+}
+
+static size_t packed_bytes(const product *work) {
+    return work->rows * ROUND_UP(work->width, CHUNK) * kernel_of(work)->input_bytes;
+}
+
+/* [rows][groups], after the packed rows. Only zero points need them. */
+static float *group_sums(const product *work) { return (float *)(work->prepared + packed_bytes(work)); }
+
+size_t prepared_bytes(const product *work) {
+    size_t sums = work->matrix->zeros ? work->rows * scale_groups(work) * sizeof(float) : 0;
+    return ROUND_UP(packed_bytes(work) + sums, 64);
+}
+
+size_t product_scratch_bytes(const product *work) { return MAX(CHUNK * PANEL_ROWS, work->width) * sizeof(float); }
+
+static void sum_groups(const product *work, const float *source, float *sums) {
+    enum { PARTS = 8 }; /* independent sums, which the compiler may put in a vector */
+    for (int64_t group = 0, groups = scale_groups(work); group < groups; group++) {
+        int64_t column = group * work->matrix->group, end = MIN(column + work->matrix->group, work->width);
+        float parts[PARTS] = {0}, sum = 0;
+        for (; column + PARTS <= end; column += PARTS)
+            for (int i = 0; i < PARTS; i++) parts[i] += source[column + i];
+        for (; column < end; column++) sum += source[column];
+        for (int i = 0; i < PARTS; i++) sum += parts[i];
+        sums[group] = sum;
+    }
+}
+
+void prepare_row(const product *work, int64_t row, const float *source, void *scratch) {
+    const lw_matrix *matrix = work->matrix;
+    int64_t width = work->width;
+    if (matrix->column_order) {
+        float *gathered = scratch;
+        for (int64_t column = 0; column < width; column++) gathered[column] = source[matrix->column_order[column]];
+        source = gathered;
+    }
+    if (matrix->zeros) sum_groups(work, source, group_sums(work) + row * scale_groups(work));
+    for (int64_t column = 0; column < width; column += CHUNK) {
+        if (width - column >= CHUNK) {
+            kernel_of(work)->pack_inputs(source + column, packed_at(work, column, row), CHUNK);
+            continue;
+        }
+        float tail[CHUNK] = {0};
+        memcpy(tail, source + column, (width - column) * sizeof(float));
+        kernel_of(work)->pack_inputs(tail, packed_at(work, column, row), CHUNK);
+    }
+}
+
+/* Of a finite fp16. Its bits, moved into a float's places, are 2^-112 of its value. */
+INLINE float widen_fp16(uint16_t half) {
+    union { uint32_t bits; float value; } moved = {(uint32_t)(half & 0x8000) << 16 | (uint32_t)(half & 0x7FFF) << 13};
+    return moved.value * 0x1p112f;
+}
+
+/* The kernels multiply by codes. A group's zero point takes off zero * scale * the sum of its inputs. */
+static void subtract_zeros(const product *work, int64_t panel, float *restrict totals) {
+    int64_t groups = scale_groups(work);
+    const uint16_t *scales = (const uint16_t *)work->matrix->scales + panel * groups * PANEL_ROWS;
+    const int8_t *zeros = work->matrix->zeros + panel * groups * PANEL_ROWS;
+    for (int64_t group = 0; group < groups; group++, scales += PANEL_ROWS, zeros += PANEL_ROWS) {
+        float offsets[PANEL_ROWS];
+        for (int i = 0; i < PANEL_ROWS; i++) offsets[i] = widen_fp16(scales[i]) * zeros[i];
+        for (int64_t row = 0; row < work->rows; row++) {
+            float sum = group_sums(work)[row * groups + group];
+            for (int i = 0; i < PANEL_ROWS; i++) totals[row * PANEL_ROWS + i] -= offsets[i] * sum;
+        }
+    }
+}
+
+void multiply_panel(const product *work, int64_t panel, float *totals, void *scratch) {
+    const lw_matrix *matrix = work->matrix;
+    int64_t columns = ROUND_UP(work->width, COLUMN_MULTIPLE), groups = scale_groups(work);
+    int64_t column_bytes = PANEL_ROWS * format_bits(matrix->format) / 8;
+    matmul_chunk chunk = {
+        .format = matrix->format,
+        .tokens = work->rows,
+        .span = MIN(matrix->group, CHUNK),
+        .decoded = scratch,
+        .totals = totals,
+    };
+    memset(totals, 0, work->rows * PANEL_ROWS * sizeof(float));
+    for (int64_t column = 0; column < columns; column += CHUNK) {
+        int64_t scale = (panel * groups + column / matrix->group) * PANEL_ROWS;
+        chunk.columns = MIN(CHUNK, columns - column);
+        chunk.weights = (const uint8_t *)matrix->codes + (panel * columns + column) * column_bytes;
+        chunk.scales = matrix->scales ? (const uint8_t *)matrix->scales + scale * scale_bytes(matrix->format) : NULL;
+        chunk.inputs = packed_at(work, column, 0);
+        kernel_of(work)->multiply(&chunk);
+    }
+    if (matrix->zeros) subtract_zeros(work, panel, totals);
+}
+
+typedef struct {
+    const lw_op *op;
+    product product;
+} matmul_job;
+
+static void prepare_task(const void *context, int64_t row, int thread) {
+    const matmul_job *work = context;
+    prepare_row(&work->product, row, work->op->input + row * work->op->in_width, scratch_of(thread));
+}
+
+static void panel_task(const void *context, int64_t panel, int thread) {
+    const matmul_job *work = context;
+    const lw_op *op = work->op;
+    float *totals = scratch_of(thread);
+    multiply_panel(&work->product, panel, totals, totals + work->product.rows * PANEL_ROWS);
+
+    int64_t first = panel * PANEL_ROWS, count = MIN(PANEL_ROWS, op->out_width - first);
+    for (int64_t row = 0; row < work->product.rows; row++) {
+        float *restrict total = totals + row * PANEL_ROWS;
+        int64_t at = row * op->out_width + first;
+        if (op->matrix.bias) for (int i = 0; i < count; i++) total[i] += op->matrix.bias[first + i];
+        if (op->residual) for (int i = 0; i < count; i++) total[i] += op->residual[at + i];
+        memcpy(op->output + at, total, count * sizeof(float));
+    }
+}
+
+int run_matmul(const job *given) {
+    static buffer prepared;
+    const lw_op *op = given->op;
+    matmul_job work = {op, {.isa = given->isa, .matrix = &op->matrix, .rows = given->rows, .width = op->in_width}};
+    size_t totals = given->rows * PANEL_ROWS * sizeof(float);
+    if (!reserve(&prepared, prepared_bytes(&work.product)) ||
+        !reserve_scratch(totals + product_scratch_bytes(&work.product)))
+        return 0;
+    work.product.prepared = prepared.data;
+    run_light(prepare_task, &work, given->rows, given->rows * op->in_width);
+    pool_run(panel_task, &work, CEIL_DIV(op->out_width, PANEL_ROWS));
+    return 1;
+}
