@@ -4,7 +4,6 @@ Commands import what they need when they run, so that `--help` and the first que
 """
 
 import atexit
-import copy
 import gc
 import io
 import os
@@ -16,6 +15,7 @@ import typer
 from llama_wizard import __version__
 from llama_wizard.errors import MachineError, UserError, describe_os_error
 from llama_wizard.wizard.commands import distributions, install, lifecycle, models, plan, quantize, run, setup
+from llama_wizard.wizard.flags import Commands, with_options
 from llama_wizard.wizard.signals import Termination
 
 INTERRUPTED = 130
@@ -23,22 +23,13 @@ DEBUG_VARIABLE = "LLAMA_WIZARD_DEBUG"
 # Imports make many objects and little garbage. At the usual 700, collecting is a sixth of the start-up time.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
-app = typer.Typer(
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-models_app = typer.Typer(rich_markup_mode=None)
-models_app.callback(invoke_without_command=True)(models.list_models)
-models_app.command("rm")(models.remove_model)
-
-for group in (setup, install, plan, run, lifecycle, distributions, quantize, models):
-    for name, command in group.COMMANDS.items():
-        app.command(name)(command)
-app.add_typer(models_app, name="models")
+COMMANDS: Commands = {
+    name: command
+    for group in (setup, install, plan, run, lifecycle, distributions, quantize, models)
+    for name, command in group.COMMANDS.items()
+}
 
 
-@app.callback(invoke_without_command=True)
 def root(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
@@ -52,13 +43,26 @@ def root(
 
 
 def _program_for(arguments: list[str]) -> typer.Typer:
-    """Without the commands that won't run, since building all their options would delay the first question."""
-    wanted = [command for command in app.registered_commands if [command.name] == arguments[:1]]
+    """Has only the commands and options that these arguments need, since building them all would delay every start."""
+    program = typer.Typer(
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    program.callback(invoke_without_command=True)(root)
     is_completing = any(name.startswith("_") and name.endswith("_COMPLETE") for name in os.environ)
-    if is_completing or (arguments and not wanted):
-        return app
-    program = copy.copy(app)
-    program.registered_commands = wanted
+    if not is_completing and not arguments:
+        return program
+    if not is_completing and arguments[0] in COMMANDS:
+        program.command(arguments[0])(with_options(COMMANDS[arguments[0]], arguments[1:]))
+        return program
+    only_lists_commands = not is_completing and COMMANDS.keys().isdisjoint(arguments)
+    for name, command in COMMANDS.items():
+        program.command(name)(with_options(command, [] if only_lists_commands else None))
+    models_app = typer.Typer(rich_markup_mode=None)
+    models_app.callback(invoke_without_command=True)(models.list_models)
+    models_app.command("rm")(models.remove_model)
+    program.add_typer(models_app, name="models")
     return program
 
 

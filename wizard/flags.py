@@ -1,50 +1,23 @@
 """The options that stand for a distribution's fields, shared by every command that takes them.
 
-They arrive as text and are typed by the configs, as any other answer is.
+Each typed field of the server and of every provider, plug-ins included, is a flag. Values arrive as text and are
+typed by the configs, as any other answer is.
 """
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
-from typing import Annotated, Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 import typer
 
+from llama_wizard.errors import UserError
 from llama_wizard.wizard import completion
 
-FIELDS = {
-    "model": "A Hub id, a folder or an alias.",
-    "quantization": "auto, fp8, int8, int4, none, bf16, fp16 or fp32.",
-    "torch_seed": "Makes sampling repeatable.",
-    "max_seq_len": "Most tokens of prompt and answer, such as 8k.",
-    "max_batch_size": "Requests answered at once.",
-    "device": "auto, cpu, cuda, cuda:N or mps.",
-    "kv_cache_dtype": "auto, fp16, bf16 or fp8.",
-    "revision": "A Hub branch, tag or commit.",
-    "adapter": "A LoRA adapter's Hub id or folder.",
-    "trust_remote_code": "Run code from the model's repository.",
-    "speculation": "auto or none.",
-    "draft_model": "A small model that guesses tokens ahead.",
-    "threads": "CPU threads.",
-    "tensor_parallel_size": "GPUs, or CPU processes, that share the model.",
-    "environment": "Where it runs: current, venv, conda or docker.",
-    "provider": "What runs it: reference, remote, ray, vllm or a plug-in.",
-    "base_url": "The remote provider's address.",
-    "provider_api_key": "A reference to the remote provider's key: '${env.NAME}'.",
-    "replicas": "The ray provider's copies of the model.",
-    "max_replicas": "How many the ray provider may run under load.",
-    "gpus_per_replica": "GPUs for each of the ray provider's copies, such as 1 or 0.5.",
-    "address": "The ray provider's cluster: auto or HOST:PORT.",
-    "pipeline_parallel_size": "The vllm provider's groups of layers.",
-    "node_rank": "This machine's number among the vllm provider's nodes.",
-    "host": "The server's address.",
-    "port": "The server's port.",
-    "api_key": "A reference to the server's key: '${env.NAME}'.",
-    "allowed_hosts": "Other names that clients may use for this server, with commas between.",
-    "allowed_origins": "Web pages that may call the server, such as https://app.example.",
-    "max_queue": "Most answers that may wait for a place.",
-}
-SWITCHES = ("trust_remote_code",)  # these take no value
+if TYPE_CHECKING:
+    from pydantic.fields import FieldInfo
 
 Command = Callable[..., None]
 Commands = dict[str, Command]
@@ -64,29 +37,139 @@ Download = Annotated[bool, typer.Option("--download/--no-download", help="Downlo
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask for confirmation.")]
 
 
-def _parameter(key: str) -> inspect.Parameter:
-    flag = f"--{key.replace('_', '-')}"
-    option = typer.Option(flag, help=FIELDS[key], metavar="VALUE", autocompletion=completion.for_field(key))
-    annotation: object = Annotated[str | None, option]
-    if key in SWITCHES:
-        annotation = Annotated[bool | None, typer.Option(f"{flag}/--no-{flag[2:]}", help=FIELDS[key])]
-    return inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+# The commands that take field flags, each with the only keys that it takes, or None for all.
+_KEYS_TAKEN: dict[Command, tuple[str, ...] | None] = {}
 
 
-def with_field_flags(command: Command, only: Iterable[str] = FIELDS) -> Command:
-    """Replaces the command's `flags` parameter with an option for each field, and gathers those given."""
-
-    @functools.wraps(command)
-    def run(**arguments: Any) -> None:
-        given = {key: value for key in only if (value := arguments.pop(key)) is not None}
-        command(flags=given, **arguments)
-
-    parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"]
-    parameters += map(_parameter, only)
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run
+def with_field_flags(command: Command) -> Command:
+    """Marks a command whose `flags` parameter gathers the field flags that were given."""
+    _KEYS_TAKEN[command] = None
+    return command
 
 
 def with_some_field_flags(*keys: str) -> Callable[[Command], Command]:
-    return functools.partial(with_field_flags, only=keys)
+    def mark(command: Command) -> Command:
+        _KEYS_TAKEN[command] = keys
+        return command
+
+    return mark
+
+
+@dataclass(frozen=True)
+class FieldFlag:
+    key: str  # as in an answer
+    help: str
+    is_switch: bool = False  # takes no value, and has a --no- form
+    is_list: bool = False  # we split its value at commas
+
+
+def _flag_of(key: str, field: "FieldInfo", provider: str = "") -> FieldFlag:
+    from pydantic import BeforeValidator
+
+    is_optional = type(None) in get_args(field.annotation)
+    kind = get_args(field.annotation)[0] if is_optional else field.annotation
+    parses_text = any(isinstance(each, BeforeValidator) for each in field.metadata)
+    is_list = get_origin(kind) in (list, tuple, set, frozenset) and not parses_text
+    description = field.description or ""
+    unnamed = [word for word in completion.WORDS.get(key, ()) if word not in description]
+    choices = f" One of: {', '.join(completion.WORDS[key])}." if unnamed else ""
+    owner = f"({provider}) " if provider else ""
+    return FieldFlag(key, f"{owner}{description}{choices}", is_switch=kind is bool, is_list=is_list)
+
+
+def field_flags() -> Iterator[FieldFlag]:
+    """The commonest come first, and a provider's config is imported only when its turn comes."""
+    from llama_wizard.distributions.config import Distribution
+    from llama_wizard.distributions.file.answers import provider_key
+    from llama_wizard.providers.registry import DEFAULT_PROVIDER, PROVIDERS, config_types
+    from llama_wizard.server.config import ServerConfig
+
+    seen = {"type"}
+
+    def new_flags_of(provider: str) -> Iterator[FieldFlag]:
+        with suppress(UserError):  # a broken plug-in harms only those who choose it
+            for name, field in config_types()[provider].model_fields.items():
+                if name not in seen:
+                    seen.add(name)
+                    yield _flag_of(provider_key(name), field, "" if provider == DEFAULT_PROVIDER else provider)
+
+    yield from new_flags_of(DEFAULT_PROVIDER)
+    yield _flag_of("environment", Distribution.model_fields["environment"])
+    yield from (_flag_of(name, field) for name, field in ServerConfig.model_fields.items())
+    yield FieldFlag("provider", f"What runs the model: {', '.join(PROVIDERS)}.")
+    for provider in PROVIDERS:
+        yield from new_flags_of(provider)
+
+
+def _spellings(flag: FieldFlag, taken: set[str]) -> list[str]:
+    """A field named like one of the command's own options, such as a plug-in's `seed`, is --provider-seed."""
+    word = flag.key.replace("_", "-")
+    if f"--{word}" in taken | {"--help"}:
+        word = f"provider-{word}"
+    return [f"--{word}", f"--no-{word}"] if flag.is_switch else [f"--{word}"]
+
+
+def _own_options(parameters: Iterable[inspect.Parameter]) -> set[str]:
+    options: set[str] = set()
+    for parameter in parameters:
+        for info in get_args(parameter.annotation)[1:]:
+            if isinstance(info, typer.models.OptionInfo):
+                # Inside Annotated, typer keeps an option's first name as its `default`.
+                names = [name for name in (info.default, *(info.param_decls or ())) if isinstance(name, str)]
+                word = parameter.name.replace("_", "-")
+                options.update("/".join(names).split("/") if names else (f"--{word}", f"--no-{word}"))
+    return options
+
+
+def _flags_needed(keys: tuple[str, ...] | None, taken: set[str], words: Sequence[str] | None) -> list[FieldFlag]:
+    """Only those that were typed, since loading them all would delay every command.
+
+    Any other option, such as --help or a typo, needs them all.
+    """
+    offered = (flag for flag in field_flags() if keys is None or flag.key in keys)
+    if words is None:
+        return list(offered)
+    unknown = {word.partition("=")[0] for word in words if word.startswith("-") and word != "-"} - taken
+    passed, typed = [], []
+    while unknown and (flag := next(offered, None)):
+        passed.append(flag)
+        if found := unknown.intersection(_spellings(flag, taken)):
+            typed.append(flag)
+            unknown -= found
+    return passed if unknown else typed
+
+
+def _parameter(flag: FieldFlag, taken: set[str]) -> inspect.Parameter:
+    names = "/".join(_spellings(flag, taken))
+    annotation: object
+    if flag.is_switch:
+        annotation = Annotated[bool | None, typer.Option(names, help=flag.help)]
+    else:
+        option = typer.Option(names, help=flag.help, metavar="VALUE", autocompletion=completion.for_field(flag.key))
+        annotation = Annotated[str | None, option]
+    return inspect.Parameter(f"field_{flag.key}", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def with_options(command: Command, words: Sequence[str] | None) -> Command:
+    """The command as typer must see it to parse `words`: with an option for each field in place of `flags`.
+
+    With None for `words`, it has every option.
+    """
+    if command not in _KEYS_TAKEN:
+        return command
+    parameters = [each for each in inspect.signature(command).parameters.values() if each.name != "flags"]
+    taken = _own_options(parameters)
+    needed = _flags_needed(_KEYS_TAKEN[command], taken, words)
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        given: Flags = {}
+        for flag in needed:
+            if (value := arguments.pop(f"field_{flag.key}")) is not None:
+                given[flag.key] = [item.strip() for item in value.split(",") if item.strip()] if flag.is_list else value
+        command(flags=given, **arguments)
+
+    parameters += (_parameter(flag, taken) for flag in needed)
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

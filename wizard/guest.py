@@ -40,6 +40,6 @@ def do_job() -> None:
 
 
 if __name__ == "__main__":
-    cli.app.command("job")(do_job)
+    cli.COMMANDS["job"] = do_job
     sys.argv[1:] = ["job"]
     cli.main()

@@ -10,7 +10,7 @@ from llama_wizard.errors import MachineError
 from llama_wizard.providers.built_in import RAY_REQUIREMENT
 from llama_wizard.providers.coercion import OPTIONAL, WHOLE, Text, keyword
 from llama_wizard.providers.protocol import Reporter
-from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.reference.config import EngineConfig, ReferenceConfig
 
 Count = Annotated[int, Field(ge=1, le=1024), WHOLE]
 
@@ -38,10 +38,10 @@ def _gpus(value: object) -> float | None:
     return count
 
 
-class RayConfig(ReferenceConfig):
+class RayConfig(EngineConfig):
     """Replicas of the bundled engine on Ray Serve. The engine's settings are those of each replica."""
 
-    type: Literal["ray"] = "ray"  # type: ignore[assignment]
+    type: Literal["ray"] = "ray"
     replicas: Count = Field(1, description="How many copies of the model share the requests.")
     max_replicas: Annotated[Count | None, OPTIONAL] = Field(
         None, description="How many copies there may be under load, or none for no autoscaling."
@@ -74,10 +74,9 @@ class RayConfig(ReferenceConfig):
 
     def engine(self) -> ReferenceConfig:
         """What one replica runs."""
-        shared = {name: getattr(self, name) for name in ReferenceConfig.model_fields if name != "type"}
         if self.gpus_per_replica is not None and self.device == "auto":
-            shared["device"] = "cuda" if self.gpus_per_replica else "cpu"
-        return ReferenceConfig.model_construct(**shared)
+            return ReferenceConfig.of(self, device="cuda" if self.gpus_per_replica else "cpu")
+        return ReferenceConfig.of(self)
 
     def check_installed(self) -> None:
         if not find_spec("ray"):

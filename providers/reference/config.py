@@ -1,129 +1,43 @@
 """The reference provider's settings. Reading them imports no torch."""
 
-import re
 from contextlib import suppress
-from pathlib import Path
-from typing import Annotated, Literal, Self
-
-from pydantic import BeforeValidator, Field, model_validator
+from typing import Any, Literal
 
 from llama_wizard import hub
-from llama_wizard.architecture import ModelSpec, read_spec, spec_from
-from llama_wizard.architecture.foreign import has_own_code
-from llama_wizard.checkpoint import read_config
+from llama_wizard.architecture import ModelSpec, read_spec
 from llama_wizard.checkpoint.adapter import read_adapter_config
 from llama_wizard.checkpoint.inventory import take_inventory
-from llama_wizard.errors import BadInputError, UserError
 from llama_wizard.model_names import catalogue_entry
-from llama_wizard.providers.coercion import OPTIONAL, WHOLE, ModelName, Text, keyword, one_of
-from llama_wizard.providers.protocol import ProviderConfig, Reporter
-from llama_wizard.providers.quantization import AutoQuantization, Quantization
-from llama_wizard.providers.reference.model.shares import MOST_RANKS, require_divisible
+from llama_wizard.providers.local_model import DEFAULT_CONTEXT, LocalModelConfig
+from llama_wizard.providers.reference.model.shares import require_divisible
 from llama_wizard.schemes import CacheFormat
-from llama_wizard.suggest import advise
 
-DEFAULT_CONTEXT = 4096
-
-
-def _device(value: object) -> str:
-    device = {"gpu": "cuda", "metal": "mps"}.get(keyword(value), keyword(value))
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,3})?", device):
-        raise ValueError(f"{value!r} is not a device. {advise(device, ['auto', 'cpu', 'cuda', 'cuda:N', 'mps'])}")
-    return device
+__all__ = ["DEFAULT_CONTEXT", "EngineConfig", "ReferenceConfig"]
 
 
-class ReferenceConfig(ProviderConfig):
-    """The bundled engine."""
+class EngineConfig(LocalModelConfig):
+    """The bundled engine's settings and rules, whether it runs in this process or in Ray's replicas."""
 
-    type: Literal["reference"] = "reference"
-    quantization: Quantization = Field(
-        default_factory=AutoQuantization,
-        description="How weights are stored. fp8 and int8 halve memory, and int8 is the more exact.",
-    )
-    torch_seed: Annotated[Annotated[int, Field(ge=0, lt=2**64), WHOLE] | None, OPTIONAL] = Field(
-        None, description="A number that makes sampling repeatable, or none."
-    )
-    max_seq_len: Annotated[Annotated[int, Field(ge=2, le=2**24), WHOLE] | None, OPTIONAL] = Field(
-        None, description="The most tokens of prompt and answer together, such as 4096 or 8k."
-    )
-    max_batch_size: Annotated[int, Field(ge=1, le=4096), WHOLE] = Field(
-        1, description="How many requests are answered at once. One is enough to chat."
-    )
-    device: Annotated[str, BeforeValidator(_device)] = Field("auto", description="auto, cpu, cuda, cuda:N or mps.")
-    kv_cache_dtype: Annotated[
-        Literal["auto", "fp16", "bf16", "fp8"],
-        one_of("auto", "fp16", "bf16", "fp8", float16="fp16", bfloat16="bf16", e4m3="fp8", fp8_e4m3="fp8"),
-    ] = Field("auto", description="auto, fp16, bf16 or fp8. fp8 halves the cache and is less exact.")
-    revision: Annotated[Text | None, OPTIONAL] = Field(None, description="A Hub branch, tag or commit.")
-    adapter: Annotated[ModelName | None, OPTIONAL] = Field(
-        None, description="A PEFT LoRA adapter, as a folder or a Hub id, to merge before quantizing."
-    )
-    trust_remote_code: bool = Field(False, description="Run the Python code in the model's repository.")
-    speculation: Annotated[
-        Literal["auto", "none"], one_of("auto", "none", on="auto", true="auto", off="none", false="none")
-    ] = Field("auto", description="auto guesses tokens ahead when that is faster; none never does.")
-    draft_model: Annotated[ModelName | None, OPTIONAL] = Field(
-        None, description="A small model with the same vocabulary, to guess tokens ahead."
-    )
-    threads: Annotated[Annotated[int, Field(ge=1, le=256), WHOLE] | None, OPTIONAL] = Field(
-        None, description="CPU threads, or none for one on each usable core."
-    )
-    tensor_parallel_size: Annotated[int, Field(ge=1, le=MOST_RANKS), WHOLE] = Field(
-        1, description="How many GPUs, or CPU processes, each hold a slice of the model."
-    )
-
-    @model_validator(mode="after")
-    def _draft_needs_speculation(self) -> Self:
-        if self.draft_model and self.speculation == "none":
-            raise ValueError("draft_model does nothing while speculation is none. Remove one of the two.")
-        return self
-
-    @model_validator(mode="after")
-    def _can_be_split(self) -> Self:
-        if self.tensor_parallel_size == 1:
-            return self
-        if self.device == "mps":
+    def _check_parallel_settings(self) -> None:
+        if self.ranks > 1 and self.device == "mps":
             raise ValueError("An Apple GPU is one device. Set tensor_parallel_size to 1, or device to cpu.")
-        if self.trust_remote_code:
+        if self.ranks > 1 and self.trust_remote_code:
             raise ValueError("A model's own code can't be split. Remove trust_remote_code or tensor_parallel_size.")
-        try:
-            if spec := self._spec_at_hand():
-                require_divisible(self.model, spec, self.tensor_parallel_size)
-        except BadInputError as error:
-            raise ValueError(str(error)) from error
-        return self
 
-    def _spec_at_hand(self) -> ModelSpec | None:
-        """Never uses the network. `check` sees to a model that is unknown or damaged."""
-        with suppress(UserError):
-            if folder := hub.find_on_disk(self.model, self.revision):
-                return read_spec(folder, self.model)
-        return spec_from(entry.config, entry.id) if (entry := catalogue_entry(self.model)) else None
+    def check_split(self, spec: ModelSpec) -> None:
+        require_divisible(self.model, spec, self.tensor_parallel_size)
 
     def kv_cache_format(self) -> CacheFormat | None:
         if self.kv_cache_dtype == "auto":
             return None
         return "e4m3" if self.kv_cache_dtype == "fp8" else self.kv_cache_dtype
 
-    def length_within(self, context: int) -> int:
-        if self.max_seq_len and self.max_seq_len > context:
-            raise BadInputError(
-                f"max_seq_len is {self.max_seq_len}, but the context of {self.model} is {context} tokens.",
-                f"Set max_seq_len to {context} or less.",
-            )
-        return self.max_seq_len or min(DEFAULT_CONTEXT, context)
-
-    def context_length(self, folder: Path) -> int:
-        spec = read_spec(folder, self.model)
-        length = self.length_within(spec.context)
-        return length if self.max_seq_len else min(length, spec.short_context)
-
     def check(self) -> None:
         if entry := catalogue_entry(self.model):
             self.length_within(entry.context)
         folder = hub.fetch_config(self.model, self.revision)
         self.context_length(folder)
-        require_divisible(self.model, read_spec(folder, self.model), self.tensor_parallel_size)
+        self.check_split(read_spec(folder, self.model))
         take_inventory(folder, self.model, {})  # refuses a quantization that we don't read
         if self.adapter and (adapter := hub.find_adapter(self.adapter)):
             read_adapter_config(adapter)
@@ -131,12 +45,14 @@ class ReferenceConfig(ProviderConfig):
             with suppress(hub.ModelUnreachableError):
                 read_spec(hub.fetch_config(self.draft_model), self.draft_model)
 
-    def download(self, reporter: Reporter) -> None:
-        self.check()
-        if self.adapter:
-            read_adapter_config(hub.fetch_adapter(self.adapter, reporter.progress))
-        folder = hub.fetch(self.model, self.revision, reporter.progress)
-        if self.trust_remote_code and has_own_code(read_config(folder, self.model)):
-            hub.fetch_code(self.model, folder, reporter.progress)
-        if self.draft_model:
-            hub.fetch(self.draft_model, progress=reporter.progress)
+
+class ReferenceConfig(EngineConfig):
+    """The settings of the reference provider, which runs the bundled engine in this process."""
+
+    type: Literal["reference"] = "reference"
+
+    @classmethod
+    def of(cls, config: LocalModelConfig, **changes: Any) -> "ReferenceConfig":
+        """Takes the settings that another provider's config shares with this one. They are not validated again."""
+        shared = (cls.model_fields.keys() & type(config).model_fields.keys()) - {"type"}
+        return cls.model_construct(**{name: getattr(config, name) for name in shared} | changes)

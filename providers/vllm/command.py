@@ -62,7 +62,7 @@ def _placement(config: VllmConfig) -> Flags:
         "--pipeline-parallel-size": config.pipeline_parallel_size,
     }
     if first := config.device.partition(":")[2]:
-        flags["--device-ids"] = ",".join(str(int(first) + step) for step in range(config.gpus // config.nnodes))
+        flags["--device-ids"] = ",".join(str(int(first) + step) for step in range(config.ranks // config.nnodes))
     if config.nnodes > 1:
         flags |= {
             "--distributed-executor-backend": "mp",

@@ -6,9 +6,9 @@ import shlex
 import shutil
 import sysconfig
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from llama_wizard import hub
 from llama_wizard.architecture import ModelSpec, read_spec
@@ -18,8 +18,8 @@ from llama_wizard.checkpoint.quantization import is_quantized
 from llama_wizard.errors import BadInputError, MachineError
 from llama_wizard.providers.built_in import VLLM_VERSION
 from llama_wizard.providers.coercion import OPTIONAL, WHOLE, Text
+from llama_wizard.providers.local_model import LocalModelConfig
 from llama_wizard.providers.quantization import shortest_name
-from llama_wizard.providers.reference.config import ReferenceConfig
 
 # The flags that we set, and where the user says the same.
 OWN_FLAGS = {
@@ -83,7 +83,9 @@ def _extra_args(text: str) -> str:
         if own := next((own for own in OWN_FLAGS if own.startswith(flag)), None):
             raise ValueError(f"{own} is not for extra_args. Use {OWN_FLAGS[own]}.")
         if any(other.startswith(flag) for other in PROTOCOL_FLAGS):
-            raise ValueError(f"{written} is not for extra_args: only our server reaches vLLM. Put a proxy before ours.")
+            raise ValueError(
+                f"{written} is not for extra_args: only our server reaches vLLM. For TLS, put a proxy in front of ours."
+            )
     return text
 
 
@@ -93,13 +95,13 @@ def _host(text: str) -> str:
     return text
 
 
-class VllmConfig(ReferenceConfig):
-    """A supervised `vllm serve`."""
+class VllmConfig(LocalModelConfig):
+    """The settings of the vllm provider, which starts and supervises `vllm serve`."""
 
-    type: Literal["vllm"] = "vllm"  # type: ignore[assignment]
+    type: Literal["vllm"] = "vllm"
     tensor_parallel_size: Count = Field(1, description="How many GPUs share each layer.")
     pipeline_parallel_size: Count = Field(
-        1, description="How many groups of GPUs the layers are dealt to. Usually one for each machine."
+        1, description="How many groups of GPUs the layers are divided among. Usually one for each machine."
     )
     nnodes: Count = Field(1, description="How many machines share the model. Each runs this distribution.")
     node_rank: Annotated[int, Field(ge=0), WHOLE] = Field(0, description="This machine's number. Node 0 answers.")
@@ -143,27 +145,19 @@ class VllmConfig(ReferenceConfig):
             raise ValueError(f"{seed} is too large for vLLM. Give at most {2**32 - 1}.")
         return seed
 
-    @model_validator(mode="after")
-    def _can_be_split(self) -> Self:
-        """Replaces the bundled engine's rules."""
-        if self.gpus % self.nnodes:
+    def _check_parallel_settings(self) -> None:
+        if self.ranks % self.nnodes:
             raise ValueError(
                 f"nnodes is {self.nnodes}, which does not divide tensor_parallel_size times pipeline_parallel_size "
-                f"({self.gpus}). Set pipeline_parallel_size to {self.nnodes}."
+                f"({self.ranks}). Set pipeline_parallel_size to {self.nnodes}."
             )
         if self.node_rank >= self.nnodes:
             raise ValueError(f"node_rank is {self.node_rank}, but nnodes is {self.nnodes}. Nodes count from 0.")
         if self.nnodes > 1 and not self.master_addr:
             raise ValueError(f"nnodes is {self.nnodes}, so master_addr must give the address of node 0.")
-        try:
-            if self.gpus > 1 and (spec := self._spec_at_hand()):
-                self._require_divisible(spec)
-        except BadInputError as error:
-            raise ValueError(str(error)) from error
-        return self
 
     @property
-    def gpus(self) -> int:
+    def ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
@@ -190,12 +184,9 @@ class VllmConfig(ReferenceConfig):
             raise BadInputError(f"vLLM needs a {CONFIG_FILE}, and {self.model} is in Meta's layout.", fix)
         self.context_length(folder)
         self.loads_as_stored(folder)
-        self.check_split(folder)
+        self.check_split(read_spec(folder, self.model))
 
-    def check_split(self, folder: Path) -> None:
-        self._require_divisible(read_spec(folder, self.model))
-
-    def _require_divisible(self, spec: ModelSpec) -> None:
+    def check_split(self, spec: ModelSpec) -> None:
         if spec.fallback:  # its sizes are guesses
             return
         heads, kv_heads = spec.heads, spec.kv_heads

@@ -48,7 +48,7 @@ def _variables(config: VllmConfig, program: str, key: str) -> dict[str, str]:
 
 def _own_gpus(config: VllmConfig) -> list[hardware.Gpu]:
     """Empty if we see none: vLLM has builds for devices that we don't know."""
-    found, first, needed = hardware.gpus(), int(config.device.partition(":")[2] or 0), config.gpus // config.nnodes
+    found, first, needed = hardware.gpus(), int(config.device.partition(":")[2] or 0), config.ranks // config.nnodes
     if found and len(found) < first + needed:
         raise MachineError(
             f"vLLM needs {counted(first + needed, 'GPU')} here, and this machine has {len(found)}.",

@@ -37,6 +37,22 @@ def test_it_installs_and_answers(install):
     assert "at least 1" in llama("validate", "-", stdin=FILE.replace("2", "0"), code=2).err
 
 
+def test_its_fields_are_flags(install):
+    extra = (
+        "    shouts: bool = True\n    seed: int = 0\n    tags: list[int] | None = None\n    port: int = 1\n    times:"
+    )
+    install(EXAMPLE.replace("    times:", extra))
+    llama("install", "-", stdin=FILE)
+    assert llama("run", "loud", "Hi", "--word=ho", "--times", 3, "--seed", 1, "--provider-seed", 2).out == "hohoho\n"
+    flags = ["--no-shouts", "--seed", 5, "--tags", "1, 2", "--provider-port", 7, "--port", 8]
+    changed = llama("validate", "loud", "--json", *flags).json()
+    assert [changed["provider"][key] for key in ("shouts", "seed", "tags", "port")] == [False, 5, [1, 2], 7]
+    assert changed["server"]["port"] == 8
+    assert "at least 1" in llama("validate", "loud", "--times", 0, code=2).err
+    assert re.search(r"--times VALUE +\(echo\) How often to say it", llama("run", "--help").out)
+    assert "--times" in llama("run", "loud", "--timse", 2, code=2).err
+
+
 def test_its_key_stays_a_reference(install, home, monkeypatch):
     source = EXAMPLE.replace("    times:", "    api_key: KeyReference = None\n    times:")
     source = source.replace("self.config.word *", "read_key(self.config.api_key) *")
@@ -94,6 +110,7 @@ def test_a_broken_one_harms_only_its_users(install, tiny_llama, source, words):
     refusal = llama("validate", "-", stdin=FILE, code=1).err
     assert words in refusal and "uninstall llama-echo" in refusal
     llama("install", "-", "--dry-run", stdin=f"{{name: a, environment: venv, provider: {{model: {tiny_llama}}}}}")
+    assert "--replicas" in llama("run", "--help").out
     schema = llama("schema")
     assert "RayConfig" in schema.json()["$defs"] and words in schema.err
 

@@ -16,7 +16,7 @@ from prompt_toolkit.styles import Style, merge_styles
 from questionary.constants import DEFAULT_STYLE
 
 from llama_wizard.wizard.output import printable
-from llama_wizard.wizard.prompting.prompters import BACK, Option, Suggestions
+from llama_wizard.wizard.prompting.options import BACK, Option, Suggestions
 
 _ROWS = 8
 _WIDEST_LABEL = 28

@@ -2,42 +2,19 @@
 
 import sys
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from llama_wizard.errors import BadInputError
 from llama_wizard.wizard import output
+from llama_wizard.wizard.prompting.options import NO_SUGGESTIONS, Option, Suggestions
 
 if TYPE_CHECKING:
     from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
-BACK = "<"
 _POINTER_WIDTH = 3
 _CONFIRM_WIDTH = 12  # the mark before a question, and (Y/n) with the answer after it
-
-
-@dataclass(frozen=True)
-class Option:
-    value: str
-    note: str = ""
-    unavailable: str | None = None  # the reason
-    label: str = ""  # shown in place of the value
-    detail: str = ""  # shown only while it is pointed at
-
-    @property
-    def shown(self) -> tuple[str, str]:
-        return self.label or self.value, self.unavailable or self.note
-
-
-@dataclass(frozen=True)
-class Suggestions:
-    options: Sequence[Option] = ()
-    is_answer: Callable[[str], bool] = bool  # whether typed text stands as it is, or is only a search
-
-
-NO_SUGGESTIONS = Suggestions()
 
 
 class Prompter(Protocol):
@@ -56,7 +33,7 @@ class Prompter(Protocol):
 
 
 class InputEndedError(BadInputError):
-    pass
+    """Standard input ended while a question was waiting."""
 
 
 @contextmanager
@@ -72,6 +49,8 @@ def _list(options: Sequence[Option]) -> None:
 
 
 class LinePrompter:
+    """Reads one answer a line, for a pipe or a terminal that can't move its cursor."""
+
     interactive = False
 
     def text(self, question: str, default: str, suggestions: Suggestions = NO_SUGGESTIONS) -> str:
@@ -114,6 +93,8 @@ class LinePrompter:
 
 
 class KeyboardPrompter:
+    """Asks with menus and line editing."""
+
     interactive = True
 
     def __init__(self) -> None:

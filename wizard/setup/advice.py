@@ -9,13 +9,14 @@ from llama_wizard.errors import UserError
 from llama_wizard.model_names import is_local
 from llama_wizard.providers.coercion import coerce
 from llama_wizard.providers.engines import engine_here, replicas_of
+from llama_wizard.providers.local_model import LocalModelConfig
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.planner.machines import this_machine
 from llama_wizard.providers.reference.planner.plan import Plan, Planner
 from llama_wizard.providers.registry import PROVIDERS
 from llama_wizard.units import format_bytes, format_parameters, format_speed
 from llama_wizard.wizard import completion
-from llama_wizard.wizard.prompting.prompters import Option
+from llama_wizard.wizard.prompting.options import Option
 from llama_wizard.wizard.setup import shelf
 
 _QUANTIZATIONS = {
@@ -57,7 +58,7 @@ def _provider_option(name: str) -> Option:
 
 
 class Advisor:
-    """The machine is read once, so that the figures of one set-up agree with each other."""
+    """Plans for the wizard. It reads the machine once, so that the figures of one set-up agree with each other."""
 
     def __init__(self) -> None:
         self.machine = this_machine()
@@ -76,7 +77,7 @@ class Advisor:
         return planner.counting(replicas_of(distribution.provider))
 
     def forget(self) -> None:
-        """For when a model that could not be reached now can."""
+        """Drops what is known of models, as after a login that gives access to one."""
         self._here.forget()
         self._built.forget()
 
@@ -95,10 +96,10 @@ class Advisor:
             return [Option(kind, unavailable=unavailable_reason(kind)) for kind in ENVIRONMENT_TYPES]
         if key == "provider":
             return list(map(_provider_option, PROVIDERS))
-        if key == "model" and isinstance(config, ReferenceConfig):
+        if key == "model" and isinstance(config, LocalModelConfig):
             offers = shelf.offers(self._here, (config.model,)) if is_local(config.model) else self._offers
             return [_model_option(offer, self.recommended) for offer in offers]
-        if key == "quantization" and isinstance(config, ReferenceConfig):
+        if key == "quantization" and isinstance(config, LocalModelConfig):
             return [self._quantization_option(name, distribution) for name in _QUANTIZATIONS]
         return list(map(Option, completion.WORDS.get(key, ())))
 

@@ -12,19 +12,24 @@ from llama_wizard.generation import Sampling
 from llama_wizard.providers.reference.planner.machines import Machine
 from llama_wizard.units import counted, format_bytes
 from llama_wizard.wizard import output
-from llama_wizard.wizard.flags import FIELDS, SWITCHES
+from llama_wizard.wizard.flags import field_flags
 from llama_wizard.wizard.plan import fit
-from llama_wizard.wizard.prompting.prompters import BACK, InputEndedError, Prompter
+from llama_wizard.wizard.prompting.options import BACK
+from llama_wizard.wizard.prompting.prompters import InputEndedError, Prompter
 from llama_wizard.wizard.setup import questions
 from llama_wizard.wizard.setup.advice import Advisor
-from llama_wizard.wizard.setup.form import Draft, as_typed
+from llama_wizard.wizard.setup.form import Form, as_typed
 from llama_wizard.wizard.setup.interview import Interview
 from llama_wizard.wizard.setup.unfinished import Unfinished, find_unfinished
+
+_OWN_OPTIONS = {"yes", "resume", "download", "force", "help"}  # of `llama setup`, which no field can take
 
 
 @dataclass(frozen=True, kw_only=True)
 class Switches:
-    accept: bool = False  # the review, unasked
+    """The options of `llama setup` that are no field of the distribution."""
+
+    accept: bool = False  # save without asking at the review
     resume: bool | None = None
     download: bool = True
     force: bool = False
@@ -62,10 +67,13 @@ def repeating_command(distribution: Distribution, switches: Switches) -> list[st
     answers = to_answers(distribution)
     defaults = default_answers(distribution)
     changed = [key for key in answers if key != "name" and answers[key] != defaults[key]]
-    changed += ["provider"] * (answers["provider"] != "reference")
+    if answers["provider"] != "reference":
+        changed.append("provider")
     typed = {key: as_typed(distribution, key) for key in (*questions.main_questions(distribution), *changed)}
-    ending = ["--force"] * switches.force + ["--no-download"] * (not switches.download)
-    has_flags = all(key in FIELDS and key not in SWITCHES for key in typed)
+    ending = ["--force"] if switches.force else []
+    if not switches.download:
+        ending.append("--no-download")
+    has_flags = typed.keys() <= {flag.key for flag in field_flags() if not flag.is_switch} - _OWN_OPTIONS
     if has_flags and from_answers({"name": distribution.name, **typed}) == distribution:
         return ["llama", "setup", distribution.name, *fit.as_flags(typed), "--yes", *ending]
     return ["llama", "install", str(store.path_of(distribution.name)), *ending]
@@ -114,9 +122,9 @@ def run_wizard(prompter: Prompter, name: str | None, flags: Answers, switches: S
         name = from_answers({"model": advisor.recommended, "name": name}).name
     _show_hardware(advisor.machine)
     state = _starting_point(prompter, name or "", switches.resume, advisor.recommended)
-    draft = Draft(state)
-    interview = Interview(prompter, draft, advisor)
-    draft.apply_flags({**flags, **interview.ask_required(flags)})
+    form = Form(state)
+    interview = Interview(prompter, form, advisor)
+    form.apply_flags({**flags, **interview.ask_required(flags)})
     back = "Esc" if prompter.interactive else BACK
     output.say(f"Enter takes the default, and {back} goes back a question.", "dim")
     try:

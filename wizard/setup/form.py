@@ -11,8 +11,8 @@ from llama_wizard.distributions.file.answers import Answers, from_answers, merge
 from llama_wizard.errors import MachineError, UserError
 from llama_wizard.model_names import catalogue_entry
 from llama_wizard.providers.coercion import ConfigError
+from llama_wizard.providers.local_model import DEFAULT_CONTEXT, LocalModelConfig
 from llama_wizard.providers.quantization import shortest_name
-from llama_wizard.providers.reference.config import DEFAULT_CONTEXT, ReferenceConfig
 from llama_wizard.providers.vllm.config import VllmConfig
 from llama_wizard.wizard import output
 from llama_wizard.wizard.setup.unfinished import Unfinished
@@ -22,7 +22,7 @@ _Model = tuple[str, str | None]  # with its revision
 
 def as_typed(distribution: Distribution, key: str) -> str:
     """What to type to get the answer again."""
-    if key == "quantization" and isinstance(distribution.provider, ReferenceConfig):
+    if key == "quantization" and isinstance(distribution.provider, LocalModelConfig):
         return shortest_name(distribution.provider.quantization)
     if key == "environment":
         return distribution.environment.type
@@ -32,13 +32,15 @@ def as_typed(distribution: Distribution, key: str) -> str:
     return "none" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
-class Draft:
+class Form:
+    """The wizard's answers. It accepts a change only if the whole is still a valid distribution."""
+
     def __init__(self, state: Unfinished) -> None:
         self.state = state
         self.flags: set[str] = set()
-        self.gated: set[_Model] = set()  # those that the Hub has refused
+        self.gated: set[_Model] = set()  # the models that the Hub has refused access to
         self._contexts: dict[_Model, int | None] = {}
-        self._doubted: set[_Model] = set()
+        self._refused_once: set[_Model] = set()
 
     def distribution(self, changes: Answers | None = None) -> Distribution:
         answers = merged(self.state.answers, changes or {})
@@ -55,7 +57,7 @@ class Draft:
         return True
 
     def faults_of(self, key: str, changes: Answers) -> list[str]:
-        """Of one answer, while others may still be missing."""
+        """The faults of one answer alone, for use while other required answers are still missing."""
         try:
             from_answers(merged(self.state.answers, changes))
         except ConfigError as error:
@@ -63,16 +65,20 @@ class Draft:
         return []
 
     def _context(self, model: str, revision: str | None, just_named: bool = False) -> int | None:
-        """Looks the model up once. Only the answer that names it is refused for its faults, and any other is warned."""
+        """The model's context length, looked up once.
+
+        A faulty model raises if the user has just named it, and otherwise only warns. So does a model that was
+        not found and is entered a second time, since it may be private.
+        """
         key = (model, revision)
         if key not in self._contexts:
             context = entry.context if (entry := catalogue_entry(model)) else None
             try:
                 context = read_spec(hub.fetch_config(model, revision), model).context
             except UserError as error:
-                insisted = isinstance(error, hub.ModelNotFoundError) and key in self._doubted
+                insisted = isinstance(error, hub.ModelNotFoundError) and key in self._refused_once
                 if just_named and not insisted and not isinstance(error, hub.ModelUnreachableError):
-                    self._doubted.add(key)
+                    self._refused_once.add(key)
                     raise
                 if isinstance(error, hub.ModelGatedError):
                     self.gated.add(key)
@@ -91,10 +97,10 @@ class Draft:
         if is_new_model and "revision" not in {*changes, *self.flags}:  # a revision belongs to its model
             changes["revision"] = None
         config = self.distribution(changes).provider
-        assert isinstance(config, ReferenceConfig)
+        assert isinstance(config, LocalModelConfig)
         if isinstance(config, VllmConfig) and changes.keys() & {"tensor_parallel_size", "pipeline_parallel_size"}:
             with suppress(hub.ModelUnreachableError, hub.ModelNotFoundError):
-                config.check_split(hub.fetch_config(config.model, config.revision))
+                config.check_split(read_spec(hub.fetch_config(config.model, config.revision), config.model))
         if "draft_model" in changes and config.draft_model:
             self._context(config.draft_model, None, just_named=True)
         if look_up and changes.keys() & {"model", "revision", "max_seq_len"}:
@@ -121,21 +127,21 @@ class Draft:
         changes = dict(changes)
         self._give_it_an_environment(changes)
         require_environment(self.distribution(changes))
-        if isinstance(self.distribution(changes).provider, ReferenceConfig):
+        if isinstance(self.distribution(changes).provider, LocalModelConfig):
             self._follow_model(changes, look_up)
         normalised = to_answers(self.distribution(changes))
         self.state.answers = {key: normalised[key] for key in merged(self.state.answers, changes)}
 
     def apply_flags(self, flags: Answers) -> None:
         """A flag answers its question."""
-        # Until its own question is answered, the model is only a default, and no judge of the length.
+        # Until its own question is answered, the model is only a default, so max_seq_len is not checked against it.
         self.apply(flags, look_up="model" in flags or "model" in self.state.asked)
         self.state.asked += [key for key in flags if key not in self.state.asked]
         self.flags = set(flags)
 
     def shown(self, key: str) -> str:
         config = (distribution := self.distribution()).provider
-        if key == "max_seq_len" and isinstance(config, ReferenceConfig) and config.max_seq_len is None:
+        if key == "max_seq_len" and isinstance(config, LocalModelConfig) and config.max_seq_len is None:
             context = self._context(config.model, config.revision)
             return str(min(DEFAULT_CONTEXT, context)) if context else "none"
         return as_typed(distribution, key)

@@ -3,8 +3,9 @@
 import os
 
 from llama_wizard.wizard import output
-from llama_wizard.wizard.prompting.prompters import Option, Prompter
-from llama_wizard.wizard.setup.form import Draft
+from llama_wizard.wizard.prompting.options import Option
+from llama_wizard.wizard.prompting.prompters import Prompter
+from llama_wizard.wizard.setup.form import Form
 
 _STEPS = (
     Option("login", "paste a token"),
@@ -31,9 +32,9 @@ def _log_in(token: str) -> None:
         output.warn("HF_TOKEN is set, and is used in place of this login. Unset it, and run `llama setup` again.")
 
 
-def gain_access(prompter: Prompter, draft: Draft, model: str, revision: str | None) -> bool:
+def gain_access(prompter: Prompter, form: Form, model: str, revision: str | None) -> bool:
     """False if the user would rather choose another model."""
-    while (model, revision) in draft.gated:
+    while (model, revision) in form.gated:
         output.say()
         output.say(f"1. Accept the licence at https://huggingface.co/{model}")
         output.say("2. Make a token that can read at https://huggingface.co/settings/tokens")
@@ -42,7 +43,7 @@ def gain_access(prompter: Prompter, draft: Draft, model: str, revision: str | No
             return step == "later"
         if step == "login":
             _log_in(prompter.secret("token"))
-        draft.look_up_again(model, revision)
-        if (model, revision) not in draft.gated:
+        form.look_up_again(model, revision)
+        if (model, revision) not in form.gated:
             output.say(f"The Hub no longer refuses {model}.", "green")
     return True

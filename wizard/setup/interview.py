@@ -14,38 +14,39 @@ from llama_wizard.distributions.file.answers import (
 )
 from llama_wizard.errors import BadInputError, UserError
 from llama_wizard.providers.coercion import keyword
-from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.local_model import LocalModelConfig
 from llama_wizard.providers.reference.planner.alternatives import find_alternatives
 from llama_wizard.providers.reference.planner.plan import Plan
 from llama_wizard.providers.registry import PROVIDERS, config_types
 from llama_wizard.units import format_bytes
 from llama_wizard.wizard import output
 from llama_wizard.wizard.plan import fit
-from llama_wizard.wizard.prompting.prompters import BACK, Option, Prompter, Suggestions
+from llama_wizard.wizard.prompting.options import BACK, Option, Suggestions
+from llama_wizard.wizard.prompting.prompters import Prompter
 from llama_wizard.wizard.setup import gated, questions
 from llama_wizard.wizard.setup.advice import Advisor
-from llama_wizard.wizard.setup.form import Draft
+from llama_wizard.wizard.setup.form import Form
 
-_SHARING_FIELDS = {"reference", "ray", "vllm"}
+_LOCAL_PROVIDERS = {"reference", "ray", "vllm"}
 
 
 class Interview:
-    def __init__(self, prompter: Prompter, draft: Draft, advisor: Advisor) -> None:
-        self._prompter, self._draft, self._advisor = prompter, draft, advisor
-        self._state = draft.state
+    def __init__(self, prompter: Prompter, form: Form, advisor: Advisor) -> None:
+        self._prompter, self._form, self._advisor = prompter, form, advisor
+        self._state = form.state
         # A script's lines must always meet the same questions, so only a person is asked any others.
         self._has_person = prompter.interactive or sys.stdin.isatty()
 
     def _main(self) -> tuple[str, ...]:
-        return questions.main_questions(self._draft.distribution())
+        return questions.main_questions(self._form.distribution())
 
     def _plan(self) -> Plan | None:
-        return self._advisor.plan(self._draft.distribution())
+        return self._advisor.plan(self._form.distribution())
 
     def _introduce(self, key: str) -> None:
         output.say()
-        output.say(questions.help_line(key, self._draft.distribution()), "dim")
-        if limit := self._advisor.limit(key, self._draft.distribution()):
+        output.say(questions.help_line(key, self._form.distribution()), "dim")
+        if limit := self._advisor.limit(key, self._form.distribution()):
             output.say(limit, "dim")
 
     def ask_required(self, changes: Answers) -> dict[str, object]:
@@ -60,45 +61,45 @@ class Interview:
                 if answer == BACK:
                     raise BadInputError(f"The {provider} provider needs {key}.", "Give it, or choose another provider.")
                 given[key] = answer or None
-                if faults := self._draft.faults_of(key, {**changes, **given}):
+                if faults := self._form.faults_of(key, {**changes, **given}):
                     output.say("\n".join(faults), "red")
                 else:
                     known.add(key)
         return given
 
     def _answer(self, key: str, text: str) -> None:
-        before = self._draft.distribution().provider.type
-        # Beyond the providers that share the engine's fields, a model's name means something else.
-        if key == "provider" and keyword(text) != before and not {keyword(text), before} <= _SHARING_FIELDS:
+        before = self._form.distribution().provider.type
+        # Only the local providers take a checkpoint as `model`, so a change to or from another asks for it again.
+        if key == "provider" and keyword(text) != before and not {keyword(text), before} <= _LOCAL_PROVIDERS:
             required = self.ask_required({key: text})
-            self._draft.apply({key: text, "model": self._advisor.recommended, **required}, look_up=False)
+            self._form.apply({key: text, "model": self._advisor.recommended, **required}, look_up=False)
             self._state.asked = [asked for asked in self._state.asked if asked not in self._main()] + [*required]
-            self._draft.flags -= set(self._main())
+            self._form.flags -= set(self._main())
         else:
-            is_list = isinstance(to_answers(self._draft.distribution())[key], list)
-            self._draft.apply({key: [] if is_list and keyword(text) == "none" else text})
+            is_list = isinstance(to_answers(self._form.distribution())[key], list)
+            self._form.apply({key: [] if is_list and keyword(text) == "none" else text})
 
     def _has_access(self) -> bool:
-        config = self._draft.distribution().provider
-        if not self._has_person or not isinstance(config, ReferenceConfig):
+        config = self._form.distribution().provider
+        if not self._has_person or not isinstance(config, LocalModelConfig):
             return True
-        if (config.model, config.revision) in self._draft.gated:
+        if (config.model, config.revision) in self._form.gated:
             self._state.save()
             self._advisor.forget()
-        return gated.gain_access(self._prompter, self._draft, config.model, config.revision)
+        return gated.gain_access(self._prompter, self._form, config.model, config.revision)
 
     def _keep_stored_quantization(self) -> None:
         """Our default would round a quantized checkpoint a second time."""
         plan, is_default = self._plan(), "quantization" not in self._state.asked and not self._state.replaces
         if plan and plan.facts.inventory.scheme and is_default:
-            self._draft.apply({"quantization": "auto"})
+            self._form.apply({"quantization": "auto"})
 
     def ask(self, key: str) -> bool:
         """False if the user went back."""
         self._introduce(key)
-        default = self._draft.shown(key)
-        options = self._advisor.options(key, self._draft.distribution()) if self._has_person else []
-        suggestions = Suggestions(options, lambda text: self._draft.is_valid({key: text}))
+        default = self._form.shown(key)
+        options = self._advisor.options(key, self._form.distribution()) if self._has_person else []
+        suggestions = Suggestions(options, lambda text: self._form.is_valid({key: text}))
         while (answer := self._prompter.text(key, default, suggestions)) != BACK:
             try:
                 self._answer(key, answer or default)
@@ -112,7 +113,8 @@ class Interview:
             return False
         if key == "model":
             self._keep_stored_quantization()
-        self._state.asked += [key] * (key not in self._state.asked)
+        if key not in self._state.asked:
+            self._state.asked.append(key)
         self._state.save()
         if key in self._main() and key != "torch_seed" and (plan := self._plan()):
             fit.show_memory(plan)
@@ -120,17 +122,17 @@ class Interview:
 
     def settle_flags(self, may_ask: bool) -> None:
         """Does for a model that a flag named what its question would have done."""
-        if "model" in self._draft.flags:
+        if "model" in self._form.flags:
             self._keep_stored_quantization()
             if may_ask and not self._has_access():
                 self._state.asked.remove("model")
-                self._draft.flags.remove("model")
+                self._form.flags.remove("model")
 
     def ask_remaining(self) -> None:
         while remaining := [key for key in self._main() if key not in self._state.asked]:
             if not self.ask(remaining[0]):
                 earlier = [
-                    key for key in self._main()[: self._main().index(remaining[0])] if key not in self._draft.flags
+                    key for key in self._main()[: self._main().index(remaining[0])] if key not in self._form.flags
                 ]
                 if earlier:
                     self._state.asked = [key for key in self._state.asked if key != earlier[-1]]
@@ -138,15 +140,15 @@ class Interview:
                     output.say("This is the first question.", "dim")
 
     def _advanced(self) -> list[str]:
-        return [key for key in to_answers(self._draft.distribution()) if key not in (*self._main(), *questions.GENERAL)]
+        return [key for key in to_answers(self._form.distribution()) if key not in (*self._main(), *questions.GENERAL)]
 
     def _rows(self, keys: list[str]) -> list[Option]:
-        return [Option(key, self._draft.shown(key)) for key in keys]
+        return [Option(key, self._form.shown(key)) for key in keys]
 
     def _listed(self) -> list[Option]:
         """The main answers, and the advanced ones that are not at their defaults."""
-        answers = to_answers(self._draft.distribution())
-        defaults = default_answers(self._draft.distribution())
+        answers = to_answers(self._form.distribution())
+        defaults = default_answers(self._form.distribution())
         changed = [key for key in self._advanced() if answers[key] != defaults[key]]
         return self._rows([*self._main(), *questions.GENERAL, *changed])
 
@@ -169,7 +171,7 @@ class Interview:
                 if not accept and self._prompter.interactive:  # the menu has been wiped away
                     self._show()
                 if self._fits(must_fit, may_ask=self._has_person and not accept) and (accept or self._may_save()):
-                    return self._draft.distribution()
+                    return self._form.distribution()
 
     def _choose_change(self) -> str:
         options = [Option("save", "and set it up"), *self._listed()]
@@ -185,7 +187,7 @@ class Interview:
         """False to show the review again."""
         if (plan := self._plan()) is None or plan.fits:
             return True
-        alternatives = find_alternatives(self._advisor.planner(self._draft.distribution()), plan)
+        alternatives = find_alternatives(self._advisor.planner(self._form.distribution()), plan)
         if must_fit and not may_ask:
             raise fit.refusal(plan, alternatives)
         output.warn(fit.shortfall(plan))
@@ -201,7 +203,7 @@ class Interview:
             output.print_table([(f"  {option.value}", option.note) for option in options], console=output.messages)
         choice = self._prompter.choose("Press a number to make it fit", options)
         if choice.isdigit():
-            self._draft.apply(alternatives[int(choice) - 1].changes)
+            self._form.apply(alternatives[int(choice) - 1].changes)
             self._state.save()
             output.say(f"Now {described[int(choice) - 1]}.")
             fit.show_memory(alternatives[int(choice) - 1].plan)
@@ -209,7 +211,7 @@ class Interview:
         return choice == "force"
 
     def _may_save(self) -> bool:
-        name = self._draft.distribution().name
+        name = self._form.distribution().name
         if name == self._state.replaces or not store.exists(name):
             return True
         return self._prompter.confirm(f"{name} exists. Replace it?", default=False)

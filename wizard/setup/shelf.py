@@ -1,4 +1,4 @@
-"""The models on offer, each set against this machine, and the one to recommend. Nothing here uses the network."""
+"""The models on offer, each planned for this machine, and the one to recommend. Nothing here uses the network."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -54,14 +54,14 @@ def offers(planner: Planner, folders: tuple[str, ...] = ()) -> list[Offer]:
     return sorted(found, key=lambda offer: not offer.is_on_disk)
 
 
-def recommended(shelf: list[Offer]) -> str:
+def recommended(offered: list[Offer]) -> str:
     """The largest chat model that needs no login, leaves memory to spare, and writes as fast as one reads."""
 
-    def is_pleasant(offer: Offer) -> bool:
+    def runs_comfortably(offer: Offer) -> bool:
         speed = offer.plan.tokens_per_second
         is_fast = speed >= _READING_SPEED if speed else offer.parameters <= _LARGEST_OF_UNKNOWN_SPEED
         return is_fast and offer.plan.fits_within(_COMFORTABLE_SHARE)
 
-    open_ones = [offer for offer in shelf if offer.entry and offer.entry.chat and not offer.entry.gated]
+    open_ones = [offer for offer in offered if offer.entry and offer.entry.chat and not offer.entry.gated]
     open_ones.sort(key=lambda offer: offer.parameters)
-    return next(filter(is_pleasant, reversed(open_ones)), open_ones[0]).model
+    return next(filter(runs_comfortably, reversed(open_ones)), open_ones[0]).model
