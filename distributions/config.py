@@ -10,7 +10,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from llama_wizard.distributions.environment_config import ENVIRONMENTS, AnyEnvironment, Environment
 from llama_wizard.errors import UserError
-from llama_wizard.providers.coercion import WHOLE, Config, Text, read_tagged
+from llama_wizard.providers.coercion import WHOLE, Config, Text, coerce, read_tagged
 from llama_wizard.providers.protocol import ProviderConfig
 from llama_wizard.providers.registry import DEFAULT_PROVIDER, config_types
 from llama_wizard.server.config import ServerConfig
@@ -54,7 +54,7 @@ def _read_provider(value: object, info: ValidationInfo) -> ProviderConfig:
 
 
 class Distribution(Config):
-    """A llama-wizard distribution."""
+    """A model, the environment and provider that run it, and the settings of its server."""
 
     version: Annotated[int, WHOLE, AfterValidator(_version)] = VERSION
     name: Annotated[Text, AfterValidator(_name)] = Field(description="What to call it in `llama run NAME`.")
@@ -74,6 +74,17 @@ class Distribution(Config):
             if match := nearest(key, fields, cutoff=0.85):
                 return f"Did you mean {match!r}, indented under `{section}`?"
         return super().advise_key(key)
+
+
+def from_record(fields: object) -> Distribution | None:
+    """A distribution that one of our records holds, or None if it is damaged.
+
+    Compare this and not the raw fields: a record from an older release lacks the newer ones.
+    """
+    try:
+        return coerce(Distribution, fields)
+    except UserError:
+        return None
 
 
 def _working_providers(warn: Callable[[str], None]) -> Iterator[type[ProviderConfig]]:

@@ -8,7 +8,7 @@ import threading
 import time
 
 from llama_wizard.distributions.config import Distribution
-from llama_wizard.distributions.run.launching import JOB_VARIABLE
+from llama_wizard.distributions.run.servers import JOB_VARIABLE
 from llama_wizard.providers.coercion import coerce
 from llama_wizard.wizard import cli
 

@@ -19,7 +19,14 @@ from llama_wizard.distributions.build.prefix import python_in
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.distributions.environment_config import DockerEnvironment
 from llama_wizard.distributions.file.variables import value_of
-from llama_wizard.distributions.run.servers import MADE_KEY_VARIABLE, Server, birth_of, local_url
+from llama_wizard.distributions.run.servers import (
+    GUEST_MODULE,
+    JOB_VARIABLE,
+    MADE_KEY_VARIABLE,
+    Server,
+    birth_of,
+    local_url,
+)
 from llama_wizard.errors import BadInputError, MachineError, UserError
 from llama_wizard.providers.coercion import Config
 from llama_wizard.providers.remote.connection import Endpoint
@@ -27,9 +34,7 @@ from llama_wizard.providers.remote.provider import Client
 from llama_wizard.server import listener
 from llama_wizard.server.config import ServerConfig
 
-# An environment may be older than its caller, so these three never change.
-JOB_VARIABLE = "LLAMA_WIZARD_JOB"
-_GUEST = "llama_wizard.wizard.guest"
+# A built environment may hold an older release than its caller, so this line never changes.
 _READY = re.compile(r"Serving .* at http\S+/v1")
 
 Job = dict[str, Any]  # "tied", and either "serve" or the options of "bench"
@@ -49,6 +54,8 @@ def _changed_fields(config: Config) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Invocation:
+    """The command that starts llama-wizard in an environment."""
+
     command: list[str]
     variables: dict[str, str] = field(repr=False)  # secrets travel here, never in the command
     container: str | None = None
@@ -75,7 +82,7 @@ def _job_variables(distribution: Distribution, job: Job) -> dict[str, str]:
 
 def in_container(distribution: Distribution, build: Build, job: Job, image: containers.Image) -> Invocation:
     environment, server = distribution.environment, distribution.server
-    if not isinstance(environment, DockerEnvironment):  # the build of its new environment has failed
+    if not isinstance(environment, DockerEnvironment):  # its settings changed, but the new build failed
         environment = DockerEnvironment(run_args=tuple(build.run_args))
     containers.check(distribution.model_copy(update={"environment": environment}))
     name = f"{image.volume}-{uuid.uuid4().hex[:8]}"
@@ -90,7 +97,7 @@ def in_container(distribution: Distribution, build: Build, job: Job, image: cont
     options += [word for variable in (*variables, *passed) for word in ("--env", variable)]
     options += [*(["--interactive"] if job["tied"] else []), *environment.run_args, "--entrypoint", "python"]
     engine = image.engine.command
-    return Invocation([*engine, "run", *options, image.tag, "-m", _GUEST], variables, name, engine)
+    return Invocation([*engine, "run", *options, image.tag, "-m", GUEST_MODULE], variables, name, engine)
 
 
 def invocation(distribution: Distribution, build: Build | None, job: Job) -> Invocation:
@@ -99,7 +106,7 @@ def invocation(distribution: Distribution, build: Build | None, job: Job) -> Inv
         return in_container(distribution, build, job, image)
     # Neither the current folder nor, in a built environment, PYTHONPATH may stand in for its packages.
     python = [str(python_in(build.folder)), "-I", "-X", "utf8"] if build else [sys.executable, "-P"]
-    return Invocation([*python, "-m", _GUEST], _job_variables(distribution, job))
+    return Invocation([*python, "-m", GUEST_MODULE], _job_variables(distribution, job))
 
 
 def with_made_key(distribution: Distribution) -> Distribution:
@@ -146,7 +153,7 @@ class Launch:
         self.lines = follow(log, lambda: self.process.poll() is None)
 
     def wait_until_ready(self, echo: Callable[[str], None]) -> Client:
-        """Only its own word counts: another program may have taken the port."""
+        """Waits for the child's ready line, not for the port, which another program may have taken."""
         held: list[str] = []
         for line in self.lines:
             if _READY.fullmatch(line):
@@ -168,7 +175,7 @@ class Launch:
             return kind("\n".join(lines[-_LINES_SHOWN:]).removeprefix("Error: "))
         if code in (-9, 128 + 9):
             return MachineError("The server was killed, as happens when memory runs out.", "See `llama plan`.")
-        return UserError(f"The server ended with status {code}.", "Its last words are above.")
+        return UserError(f"The server ended with status {code}.", "Its last output is above.")
 
     def close(self) -> None:
         """Ends it without waiting for answers."""

@@ -5,15 +5,16 @@ import os
 import re
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import psutil
+from pydantic import TypeAdapter
 
 from llama_wizard import hardware
 from llama_wizard.distributions import store
-from llama_wizard.distributions.config import Distribution
+from llama_wizard.distributions.config import Distribution, from_record
 from llama_wizard.distributions.tools import ask, last_line, perform
 from llama_wizard.errors import UserError
 from llama_wizard.files import read_record, write_record
@@ -21,6 +22,9 @@ from llama_wizard.providers.remote.connection import Call, Endpoint
 from llama_wizard.server.config import ServerConfig
 from llama_wizard.server.listener import DRAIN_SECONDS
 
+# A built environment may hold an older release than its caller, so these two never change.
+JOB_VARIABLE = "LLAMA_WIZARD_JOB"
+GUEST_MODULE = "llama_wizard.wizard.guest"
 # Holds the key that we make for a server which needs one and has none. It is never written down.
 MADE_KEY_VARIABLE = "LLAMA_WIZARD_SERVER_KEY"
 
@@ -70,8 +74,10 @@ def _gpu_bytes(pids: set[int]) -> int | None:
 
 @dataclass(frozen=True)
 class Server:
+    """A server's process or container, as its record describes it."""
+
     pid: int  # for a container, that of the engine's client
-    birth: str
+    birth: str  # from `birth_of`
     host: str
     port: int
     settings: dict[str, Any]  # the distribution, with its flags
@@ -100,7 +106,7 @@ class Server:
 
     def _process(self) -> psutil.Process | None:
         with suppress(psutil.Error, ValueError):
-            process = psutil.Process(self.pid)  # which itself refuses to signal a successor
+            process = psutil.Process(self.pid)  # psutil refuses to signal a later process that reuses the id
             if birth_of(self.pid) == self.birth:
                 return process
         return None
@@ -152,7 +158,7 @@ class Server:
         return self._process() is None
 
     def stop(self) -> None:
-        """Answers in progress may finish first."""
+        """Asks it to end, so that answers in progress can finish, and kills it if it does not."""
         if self.engine and self.container:
             answer = perform(*self.engine, "stop", "-t", str(_STOP_SECONDS), self.container)
             if answer.returncode and self._inspect(".State.Running"):
@@ -171,21 +177,55 @@ class Server:
             perform(*self.engine, "rm", "--force", self.container)
 
 
-def _path(name: str) -> Path:
-    return store.folder_of(name) / store.SERVER_RECORD
+_SERVER = TypeAdapter(Server)
 
 
 def record(name: str, server: Server) -> None:
-    write_record(_path(name), {"folder": str(_path(name).parent.resolve()), "server": asdict(server)})
+    for path in store.server_records(name):
+        write_record(path, {"folder": str(store.folder_of(name).resolve()), "server": asdict(server)})
+
+
+def _read(path: Path) -> tuple[str, Server] | None:
+    """The folder that a record was written for, and its server. None if it is absent or damaged."""
+    fields = read_record(path)
+    with suppress(ValueError, TypeError, KeyError):
+        server = _SERVER.validate_python(fields["server"])
+        settings = server.settings
+        named = (fields["folder"], settings["provider"]["model"], settings["environment"]["type"])
+        if all(isinstance(text, str) for text in named) and "api_key" in settings["server"]:
+            return fields["folder"], server
+    return None
+
+
+def _from_process_list(name: str) -> Server | None:
+    """Finds a background server that has no usable record: it is the process that writes to the log."""
+    log = str((store.folder_of(name) / store.SERVER_LOG).resolve())
+    for process in psutil.process_iter(["cmdline"]):
+        command = process.info["cmdline"] or []
+        with suppress(psutil.Error, KeyError, ValueError):
+            if command[-1:] != [GUEST_MODULE] or all(file.path != log for file in process.open_files()):
+                continue
+            if not (served := from_record(json.loads(process.environ()[JOB_VARIABLE])["distribution"])):
+                continue
+            birth = birth_of(process.pid) or ""
+            server = Server(process.pid, birth, served.server.host, served.server.port, served.model_dump(mode="json"))
+            if "--name" not in command:
+                return server
+            container = command[command.index("--name") + 1]
+            return replace(server, container=container, engine=command[: command.index("run")])
+    return None
 
 
 def recorded(name: str) -> Server | None:
     """It may have ended since. A copy of a distribution's folder has no claim to the original's server."""
-    fields = read_record(_path(name))
-    with suppress(TypeError, KeyError):
-        if fields["folder"] == str(_path(name).parent.resolve()):
-            return Server(**fields["server"])
-    return None
+    if not store.has_server_record(name):
+        return None
+    readable = [found for path in store.server_records(name) if (found := _read(path))]
+    if not readable:
+        return _from_process_list(name)
+    ours = [server for folder, server in readable if folder == str(store.folder_of(name).resolve())]
+    running = (server for server in ours if birth_of(server.pid) == server.birth)
+    return next(running, ours[0] if ours else None)
 
 
 def find(name: str) -> Server | None:
@@ -194,13 +234,16 @@ def find(name: str) -> Server | None:
 
 
 def forget(name: str, server: Server) -> None:
+    """Removes the records, unless another server has been started since."""
     with store.locked(name, purpose="server"):
-        if (known := recorded(name)) and (known.pid, known.birth) == (server.pid, server.birth):
-            _path(name).unlink(missing_ok=True)
+        known = find(name)
+        if not known or (known.pid, known.birth) == (server.pid, server.birth):
+            for path in store.server_records(name):
+                path.unlink(missing_ok=True)
 
 
 def wait_for(name: str) -> Server | None:
-    """Until a server that is starting serves. None if it ends instead."""
+    """Waits until a server that is starting is ready. None if it ends instead."""
     while (server := find(name)) and server.state() == "starting":
         time.sleep(10 * _POLL_SECONDS)
     return server

@@ -53,3 +53,32 @@ def test_a_damaged_model_file_is_named(tmp_path, content, problem):
     (tmp_path / "config.json").write_bytes(content)
     with pytest.raises(BadInputError, match=rf"config\.json .*{problem}"):
         files.read_model_json(tmp_path / "config.json")
+
+
+def test_a_link_stays_a_link_and_its_target_keeps_its_permissions(tmp_path):
+    target, link = tmp_path / ("é" * 127), tmp_path / "link"
+    target.touch(mode=0o600)
+    link.symlink_to(target.name)
+    files.write_text(link, "new")
+    assert link.is_symlink() and target.read_text() == "new" and target.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_fifo_is_never_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(UserError, match="not a regular file"):
+        files.write_text(pipe, "new")
+    assert pipe.is_fifo()
+
+
+def test_what_a_killed_run_left_is_removed_and_work_in_progress_is_not(tmp_path):
+    folder = tmp_path / "[work]"
+    (folder / ".a[1].0123abcd.partial").mkdir(parents=True)
+    (folder / ".a[1].0123abcd.partial" / "wheel").touch()
+    (folder / ".a[1].4567abcd.partial").write_text("half")
+    with files.replacing(folder / "a[1]") as file, files.scratch_folder(folder, "a[1]") as scratch:
+        file.write(b"slow")
+        file.flush()
+        (scratch / "kept").touch()
+        files.write_text(folder / "a[1]", "quick")
+        assert (scratch / "kept").exists()
+    assert {path.name: path.read_text() for path in folder.iterdir()} == {"a[1]": "slow"}

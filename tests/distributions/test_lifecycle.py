@@ -1,3 +1,4 @@
+import json
 import shutil
 import socket
 import subprocess
@@ -12,7 +13,7 @@ from llama_wizard.distributions import store
 from llama_wizard.distributions.run import servers
 from support.cli import PROGRAM, environment, llama
 from support.distributions import chat, remote_file, running
-from support.processes import wait_until
+from support.processes import is_alive, wait_until
 from support.upstream import delta
 
 
@@ -113,3 +114,29 @@ def test_rm_of_a_link_leaves_all_that_it_leads_to(demo):
         servers.record("demo", replace(ours, pid=server.pid, birth=servers.birth_of(server.pid)))
         llama("rm", "alias", "--yes")
         assert server.poll() is None and build.exists() and store.names() == ["demo"]
+
+
+def test_no_damage_to_its_records_hides_a_live_server(demo):
+    llama("start", "demo")
+    pid = running()["pid"]
+    record, spare = store.server_records("demo")
+    good = json.loads(record.read_text())
+    changes = [{"settings": None}, {"settings": {}}, {"pid": "one"}, {"pid": 2**22 + 1}, {"port": []}]
+    for text in [
+        "",
+        "[]",
+        record.read_text()[:50],
+        *(json.dumps(good | {"server": good["server"] | c}) for c in changes),
+    ]:
+        record.write_text(text)
+        assert running()["pid"] == pid
+
+    record.write_text("{")
+    kept = spare.read_text()
+    spare.unlink()  # the first release wrote none
+    assert running()["pid"] == pid and "Using the running server" in llama("run", "demo", "Hi").err
+
+    spare.write_text(kept)
+    shutil.rmtree(store.folder_of("demo"))
+    assert running()["pid"] == pid and "Stopped demo" in llama("stop", "demo").err
+    assert not is_alive(pid) and not store.has_server_record("demo")

@@ -20,7 +20,8 @@ from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.server.config import ServerConfig
 from llama_wizard.units import format_bytes
 from llama_wizard.wizard import output
-from llama_wizard.wizard.actions import building, installing
+from llama_wizard.wizard.actions import building
+from llama_wizard.wizard.actions.running import running
 
 PROMPT_TOKENS = 256
 ANSWER_TOKENS = 32
@@ -115,7 +116,7 @@ def run_benchmark(distribution: Distribution, rounds: int, with_quality: bool, a
     config = distribution.provider
     assert isinstance(config, ReferenceConfig)
     prose = resources.files("llama_wizard.templates").joinpath("prose.txt").read_text("utf-8")
-    with installing.running(distribution, attach=False) as provider:
+    with running(distribution, attach=False) as provider:
         tokens = quality.tokenize(config, prose)
         report = {"model": config.model, "summary": provider.info.summary}
         measured = report | _speeds(provider, tokens, config.max_batch_size, rounds)

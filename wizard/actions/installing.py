@@ -1,25 +1,21 @@
 """The steps after the answers, shared by the wizard and by `llama install`. None depends on where the provider runs."""
 
-import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from weakref import WeakKeyDictionary
+from contextlib import contextmanager, suppress
 
 from llama_wizard import hub
-from llama_wizard.distributions import store
+from llama_wizard.distributions import proofs, store
 from llama_wizard.distributions.build import environments, own_package
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.distributions.run import servers
 from llama_wizard.errors import UserError
-from llama_wizard.files import read_record, replacing, write_record
 from llama_wizard.providers.protocol import Provider
-from llama_wizard.providers.registry import start_provider
-from llama_wizard.providers.remote.connection import Endpoint
-from llama_wizard.providers.remote.provider import Client
 from llama_wizard.wizard import output
 from llama_wizard.wizard.actions import building
+from llama_wizard.wizard.actions.running import pid_of, running
+from llama_wizard.wizard.plan.fit import require_fit
 
-_servers: WeakKeyDictionary[Provider, servers.Server] = WeakKeyDictionary()
+__all__ = ["pid_of", "running"]  # for the doctor
 
 
 def check(distribution: Distribution) -> None:
@@ -32,16 +28,10 @@ def check(distribution: Distribution) -> None:
         distribution.provider.check()
 
 
-def _is_saved(distribution: Distribution) -> bool:
-    with suppress(UserError):
-        return store.load(distribution.name) == distribution
-    return False
-
-
 def save(distribution: Distribution) -> None:
     name = distribution.name
     with building.locked(name):
-        if _is_saved(distribution):
+        if store.holds(distribution):
             output.say(f"Kept {store.path_of(name)}")
             return
         verb = "Updated" if store.exists(name) else "Saved"
@@ -51,67 +41,27 @@ def save(distribution: Distribution) -> None:
 
 
 @contextmanager
-def keeping_what_worked(name: str) -> Iterator[None]:
-    """If an install fails, the saved file comes back, provided that it had generated a token."""
-    path, proven = store.path_of(name), None
-    with suppress(UserError):
-        if read_record(path.with_name(store.PROOF)).get("distribution") == store.load(name).model_dump(mode="json"):
-            proven = path.read_bytes()
-    try:
-        yield
-    except BaseException:
-        if proven and proven != path.read_bytes():
-            with replacing(path) as file:
-                file.write(proven)
-            output.say(f"{name} keeps its previous settings.")
-        raise
+def keeping_what_worked(distribution: Distribution) -> Iterator[None]:
+    """Wraps an install. If it fails or is killed, the saved file comes back, provided that it had worked."""
+    name = distribution.name
+    with building.locked(name):
+        saved = None
+        with suppress(UserError):
+            saved = store.load(name)
+        if saved and saved != distribution and proofs.has_worked(saved):
+            store.prepare_rollback(distribution)
+        try:
+            yield
+        except BaseException:
+            if store.end_rollback(name, restore=True):
+                output.say(f"{name} keeps its previous settings.")
+            raise
+        store.end_rollback(name, restore=False)
 
 
 def build(distribution: Distribution) -> bool:
     """Makes its environment ready to run. True if that took a build, which has then generated a token."""
     return building.build(distribution) is not None
-
-
-def _attached(distribution: Distribution) -> Provider | None:
-    name, wanted = distribution.name, distribution.model_dump(mode="json")
-    if not (server := servers.find(name)):
-        return None
-    if any(server.settings[part] != wanted[part] for part in ("provider", "environment")):
-        output.warn(f"{name} is running with other settings, so the model is loaded again beside it.")
-        return None
-    if server.state() == "starting":
-        output.say(f"Waiting for {name} to finish starting...")
-        if not (server := servers.wait_for(name)):
-            return None
-    client = Client(Endpoint(f"{server.local_url}/v1", server.api_key()))
-    output.say(client.info.summary, "dim")
-    output.say(f"Using the running server at {server.url}.", "dim")
-    _servers[client] = server
-    return client
-
-
-@contextmanager
-def running(distribution: Distribution, attach: bool = True) -> Iterator[Provider]:
-    """The distribution's running server if it has one, or else its model, loaded in its environment."""
-    provider = _attached(distribution) if attach else None
-    if provider is None and (built := building.ready_build(distribution)):
-        with building.tied_server(distribution, built) as (launch, client):
-            _servers[client] = launch.server
-            yield client
-        return
-    if provider is None:
-        with output.TerminalReporter() as reporter:
-            provider = start_provider(distribution.provider, reporter)
-        output.say(provider.info.summary, "dim")
-    with closing(provider):
-        yield provider
-
-
-def pid_of(provider: Provider) -> int | None:
-    """The process on this machine that holds the model."""
-    if provider in _servers:
-        return _servers[provider].model_pid()
-    return None if isinstance(provider, Client) else os.getpid()
 
 
 def announce(name: str) -> None:
@@ -123,6 +73,10 @@ def prove(provider: Provider, name: str) -> None:
     announce(name)
 
 
+def record_proof(distribution: Distribution) -> None:
+    proofs.record(distribution, own_package.digest())
+
+
 def finish_node(distribution: Distribution) -> None:
     """One node of several can't be tried alone."""
     if not build(distribution):
@@ -131,15 +85,12 @@ def finish_node(distribution: Distribution) -> None:
 
 
 def finish(distribution: Distribution, force: bool) -> None:
-    """Plans, builds and tries a saved distribution, unless just this has been done before."""
-    from llama_wizard.wizard.plan.fit import require_fit  # `llama run` has no use for the planner
-
+    """Plans, builds and tries a saved distribution, unless this release has already installed the same settings."""
     if not distribution.provider.starts_alone:
         finish_node(distribution)
         return
-    name, path = distribution.name, store.folder_of(distribution.name) / store.PROOF
-    proof = {"distribution": distribution.model_dump(mode="json"), "product": own_package.digest()}
-    if read_record(path) == proof and environments.is_up_to_date(distribution):
+    name = distribution.name
+    if proofs.has_worked(distribution, own_package.digest()) and environments.is_up_to_date(distribution):
         building.download(distribution)
         output.say(f"{name} is installed already. Nothing to do.", "green")
         return
@@ -149,4 +100,4 @@ def finish(distribution: Distribution, force: bool) -> None:
     else:
         with running(distribution) as provider:
             prove(provider, name)
-    write_record(path, proof)
+    record_proof(distribution)

@@ -1,20 +1,25 @@
-"""Servers as the user starts and stops them, in the foreground or the background."""
+"""Starts and stops servers, in the foreground or the background.
+
+The builders are imported only when needed, so that serving from this Python starts sooner.
+"""
 
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from llama_wizard.distributions import store
-from llama_wizard.distributions.build.environments import Build
-from llama_wizard.distributions.config import Distribution
+from llama_wizard.distributions import proofs, store
+from llama_wizard.distributions.config import Distribution, from_record
 from llama_wizard.distributions.run import servers
-from llama_wizard.distributions.run.launching import Launch
 from llama_wizard.distributions.run.servers import Server
 from llama_wizard.errors import BadInputError, UserError
 from llama_wizard.server import listener
 from llama_wizard.wizard import output
-from llama_wizard.wizard.actions import building, installing
+from llama_wizard.wizard.actions.running import running
+
+if TYPE_CHECKING:
+    from llama_wizard.distributions.build.environments import Build
 
 
 @contextmanager
@@ -33,6 +38,7 @@ def _recorded(name: str, server: Server) -> Iterator[None]:
 
 
 def _announce(distribution: Distribution, server: Server) -> None:
+    proofs.note_that_it_runs(distribution)
     output.say(f"Serving {distribution.provider.model} at {server.url}/v1")
     if server.container and not distribution.server.api_key:
         output.say(f"A container always needs a key. `llama show {distribution.name} --key` prints this one's.")
@@ -43,7 +49,7 @@ def serve_here(distribution: Distribution, is_recorded: bool = True) -> None:
 
     config = distribution.server
     api_key = config.read_api_key()
-    with listener.open_port(config.host, config.port) as port, installing.running(distribution, False) as provider:
+    with listener.open_port(config.host, config.port) as port, running(distribution, attach=False) as provider:
         server = Server.of_this_process(distribution, port.getsockname()[1])
         app = create_app(provider, distribution.name, api_key, config)
 
@@ -51,14 +57,17 @@ def serve_here(distribution: Distribution, is_recorded: bool = True) -> None:
             if is_recorded:
                 loaded = replace(server, device=provider.info.device or "remote")
                 record.enter_context(_recorded(distribution.name, loaded))
+                proofs.note_that_it_runs(distribution)
             output.say(f"Serving {provider.info.model} at {listener.url_of(port)}/v1")
 
         with ExitStack() as record:
             listener.serve(app, port, announce)
 
 
-def _prepare(distribution: Distribution) -> Build | None:
+def _prepare(distribution: Distribution) -> "Build | None":
     """The key and the port are checked before anything slow."""
+    from llama_wizard.wizard.actions import building
+
     distribution.server.read_api_key()
     listener.open_port(distribution.server.host, distribution.server.port).close()
     return building.ready_build(distribution)
@@ -68,6 +77,8 @@ def serve(distribution: Distribution) -> None:
     if distribution.environment.type == "current":
         serve_here(distribution)
         return
+    from llama_wizard.wizard.actions import building
+
     build = _prepare(distribution)
     assert build
     with (
@@ -93,7 +104,7 @@ def _started_already(distribution: Distribution) -> bool:
     if not (server := servers.wait_for(name)):
         return False
     restart = f"Run `llama stop {name}` first."
-    if server.settings != distribution.model_dump(mode="json"):
+    if from_record(server.settings) != distribution:
         raise BadInputError(f"{name} is running at {server.url} with other settings.", restart)
     if server.state() != "ready":
         raise UserError(f"{name} is running, but can't generate.", f"See `llama logs {name}`. {restart}")
@@ -102,6 +113,9 @@ def _started_already(distribution: Distribution) -> bool:
 
 
 def start(distribution: Distribution) -> None:
+    from llama_wizard.distributions.run.launching import Launch
+    from llama_wizard.wizard.actions import building
+
     name = distribution.name
     with store.locked(name, lambda: output.say(f"Waiting for another start of {name}..."), "start"):
         if _started_already(distribution):

@@ -33,7 +33,7 @@ class _Lines:
         return nullcontext()
 
 
-def converse(provider: Provider, sampling: Sampling, system: str | None) -> None:
+def read_and_answer(provider: Provider, sampling: Sampling, system: str | None) -> None:
     from llama_wizard.wizard.chat.keyboard import Keyboard
 
     opening(provider, system)

@@ -1,4 +1,4 @@
-"""The set-up with no questions, and its way to another machine."""
+"""Commands that install a distribution without questions, and export it for another machine."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -56,13 +56,13 @@ def install(
     distribution = bundle.distribution(flags) if bundle else read_source(file, template, flags)
     if bundle and distribution.environment.type not in ("venv", "current"):
         raise BadInputError("A bundle holds only wheels.", "Use `--environment venv` or `--environment current`.")
-    if not bundle:  # whose model is not on disk yet
+    if not bundle:  # a bundle's model can be checked only once it is unpacked
         installing.check(distribution)
     if dry_run:
         is_offline = bundle and distribution.environment.type == "venv"
         building.print_plan(distribution, environments.wheelhouse_for(distribution) if is_offline else None)
         return
-    with building.locked(distribution.name), installing.keeping_what_worked(distribution.name):
+    with installing.keeping_what_worked(distribution):
         if bundle:
             with output.TerminalReporter() as reporter:
                 bundle.unpack(distribution, reporter.progress)
@@ -70,7 +70,7 @@ def install(
         installing.save(distribution)
         if download:
             installing.finish(distribution, force)
-        else:  # it may be meant for another day, so this only warns
+        else:  # it may be run later with more memory free, so a shortfall only warns
             fit.require_fit(distribution, force=True)
 
 

@@ -27,7 +27,8 @@ def stop(name: Name) -> None:
     from llama_wizard.wizard import output
     from llama_wizard.wizard.actions import serving
 
-    store.require(name)
+    if not store.has_server_record(name):  # a server may outlive its distribution file
+        store.require(name)
     output.say(f"Stopped {name}." if serving.stop(name) else f"{name} is not running.")
 
 
@@ -39,7 +40,9 @@ def logs(
     from llama_wizard.distributions.run import launching, servers
     from llama_wizard.wizard import output
 
-    log = store.require(name).with_name(store.SERVER_LOG)
+    if not store.has_server_record(name):
+        store.require(name)
+    log = store.folder_of(name) / store.SERVER_LOG
     if not log.exists():
         raise UserError(f"{name} has never run in the background.", f"`llama start {name}` starts it.")
     server = servers.find(name) if follow else None
@@ -79,7 +82,7 @@ def ps(as_json: AsJson = False) -> None:
     from llama_wizard.wizard import output
 
     reports = []
-    for name in store.names():
+    for name in store.names_with_server_records():
         if server := servers.find(name):
             reports.append(_describe(name, server))
         elif servers.recorded(name):

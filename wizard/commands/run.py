@@ -41,10 +41,11 @@ def run(
     seed: Annotated[int | None, typer.Option(help="Makes each answer repeatable.")] = None,
 ) -> None:
     """Chat, or answer one prompt."""
+    from llama_wizard.distributions import proofs
     from llama_wizard.distributions.targets import resolve_target
     from llama_wizard.generation import Message, Sampling
-    from llama_wizard.wizard import chat
-    from llama_wizard.wizard.actions import installing
+    from llama_wizard.wizard.actions.running import running
+    from llama_wizard.wizard.chat.answers import opening, stream_answer
 
     sampling = Sampling(temperature=temperature, max_tokens=max_tokens, seed=seed)
     distribution = resolve_target(target, flags)
@@ -52,11 +53,14 @@ def run(
     text = "\n\n".join(filter(None, (prompt, _piped_text())))
     if not is_chat and not text.strip():
         raise BadInputError("The prompt is empty.", "Give one as an argument or on standard input.")
-    with installing.running(distribution) as provider:
+    with running(distribution) as provider:
+        proofs.note_that_it_runs(distribution)
         if is_chat:
-            chat.converse(provider, sampling, system)
+            from llama_wizard.wizard.chat import converse
+
+            converse(provider, sampling, system)
         else:
-            chat.stream_answer(provider, [*chat.opening(provider, system), Message("user", text)], sampling, [])
+            stream_answer(provider, [*opening(provider, system), Message("user", text)], sampling, [])
 
 
 @with_field_flags

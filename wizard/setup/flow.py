@@ -97,23 +97,28 @@ def _wants_chat(prompter: Prompter) -> bool:
 def _install(prompter: Prompter, distribution: Distribution, state: Unfinished, switches: Switches) -> None:
     from llama_wizard.wizard import chat
     from llama_wizard.wizard.actions import installing
+    from llama_wizard.wizard.actions.running import running
 
-    installing.save(distribution)
-    state.answers["name"] = state.replaces = distribution.name
-    state.save()
+    provider = None
+    starts = switches.download and distribution.provider.starts_alone
     with ExitStack() as stack:
-        provider, starts = None, switches.download and distribution.provider.starts_alone
-        if switches.download and not starts:
-            installing.finish_node(distribution)
-        elif starts and installing.build(distribution):  # which has tried the model
-            installing.announce(distribution.name)
-        elif starts:
-            provider = stack.enter_context(installing.running(distribution))
-            installing.prove(provider, distribution.name)
+        with installing.keeping_what_worked(distribution):
+            installing.save(distribution)
+            state.answers["name"] = state.replaces = distribution.name
+            state.save()
+            if switches.download and not starts:
+                installing.finish_node(distribution)
+            elif starts and installing.build(distribution):  # which has tried the model
+                installing.announce(distribution.name)
+            elif starts:
+                provider = stack.enter_context(running(distribution))
+                installing.prove(provider, distribution.name)
+            if starts:
+                installing.record_proof(distribution)
         state.discard()
         _conclude(distribution, switches)
         if starts and prompter.interactive and not switches.accept and _wants_chat(prompter):
-            chat.converse(provider or stack.enter_context(installing.running(distribution)), Sampling(), None)
+            chat.converse(provider or stack.enter_context(running(distribution)), Sampling(), None)
 
 
 def run_wizard(prompter: Prompter, name: str | None, flags: Answers, switches: Switches) -> None:
