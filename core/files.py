@@ -27,8 +27,8 @@ def home() -> Path:
 
 
 def expand(path: str) -> Path:
-    # Path.expanduser raises for an unknown user; this leaves the text alone.
-    return Path(os.path.expanduser(path))  # noqa: PTH111
+    """Expands ~ and ~user. As in a shell, an unknown user leaves the text as it is."""
+    return Path(path if "\0" in path else os.path.expanduser(path))  # noqa: PTH111
 
 
 def is_folder(path: str) -> bool:

@@ -1,7 +1,9 @@
 """The catalogue, and the one reading of a model's name: folder, alias or Hub id."""
 
 import functools
+import os
 import re
+import unicodedata
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -20,6 +22,8 @@ _PATH_START = re.compile(r"[/\\~.]|[A-Za-z]:[/\\]")
 
 @dataclass(frozen=True)
 class CatalogueEntry:
+    """A well-known model, with enough of its config to plan it offline."""
+
     id: str
     config: dict[str, Any]  # the sizes from its config.json
     stored: FloatFormat = "bf16"
@@ -67,13 +71,31 @@ def did_you_mean(name: str) -> str:
     return f"Did you mean {_short_names()[match]}? " if match else ""
 
 
+def is_one_line(text: str) -> bool:
+    """Unlike `str.isprintable`, allows the spaces and joiners that Japanese, French or Persian text has."""
+    return all(unicodedata.category(character) not in ("Cc", "Cs", "Zl", "Zp") for character in text)
+
+
+def _real_folder(path: str) -> str:
+    real = os.path.realpath(path)
+    if any(unicodedata.category(character) == "Cs" for character in real):
+        raise BadInputError(
+            f"The path {real!r} is not valid UTF-8, which the libraries that read models require.",
+            "Rename that folder.",
+        )
+    return real
+
+
 def resolve_model(name: str, relative_to: Path | None = None) -> str:
     """A Hub id or an absolute folder. Whether the model is really there is checked on use."""
-    name = name.strip()
     advice = "Give a Hub id such as owner/model, a model's folder, or a name from `llama models`."
-    if not name or not name.isprintable():
-        raise BadInputError(f"{name!r} is not a model's name.", advice)
-    path = str((relative_to or Path.cwd()) / expand(name))
+    start = relative_to or Path.cwd()
+    # A folder's name may have any character, even a space at its end. Elsewhere those are slips of the keyboard.
+    if not name or not is_folder(str(start / expand(name))):
+        name = name.strip()
+        if not name or not is_one_line(name):
+            raise BadInputError(f"{name!r} is not a model's name.", advice)
+    path = str(start / expand(name))
     if is_file(path) and name.lower().endswith(".gguf"):
         raise checkpoint.gguf_error(name)
     if is_file(path):
@@ -83,7 +105,7 @@ def resolve_model(name: str, relative_to: Path | None = None) -> str:
         )
     # A folder that only shares a model's name, such as an output folder, must not hide that model.
     if _PATH_START.match(name) or checkpoint.is_model_folder(Path(path)):
-        return str(Path(path).resolve())
+        return _real_folder(path)
     for short_name, hub_id in _short_names().items():
         if _spelling(short_name) == _spelling(name):
             return hub_id
@@ -91,5 +113,5 @@ def resolve_model(name: str, relative_to: Path | None = None) -> str:
         entry = catalogue_entry(match[1])
         return entry.id if entry else match[1]
     if is_folder(path):
-        return str(Path(path).resolve())
+        return _real_folder(path)
     raise BadInputError(f"No model is called {name!r}.", did_you_mean(name) + advice)

@@ -17,7 +17,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
 from llama_wizard.errors import BadInputError
-from llama_wizard.model_names import resolve_model
+from llama_wizard.model_names import is_one_line, resolve_model
 from llama_wizard.suggest import advise
 from llama_wizard.units import parse_integer
 
@@ -47,14 +47,15 @@ def _none_if_blank(value: object) -> object:
 def _text(value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise ValueError(f"{value!r} is not text. Put it in quotes.")
-    if not (text := str(value).strip()) or not text.isprintable():
+    if not (text := str(value).strip()) or not is_one_line(text):
         raise ValueError(f"{value!r} is not valid. Give one line of text.")
     return text
 
 
 def _model_name(value: object, info: ValidationInfo) -> str:
+    name = value if isinstance(value, str) and value.strip() else _text(value)  # a path may have any character
     try:
-        return resolve_model(_text(value), (info.context or {}).get("folder"))
+        return resolve_model(name, (info.context or {}).get("folder"))
     except BadInputError as error:
         raise ValueError(str(error)) from error
 
@@ -86,7 +87,7 @@ def _explain(error: ErrorDetails) -> str:
 
 
 class Config(BaseModel):
-    """Normalises keys, and reports an unknown one with its nearest match beside any other faults."""
+    """The base of every typed config. It normalises keys, and reports an unknown one with its nearest match."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, hide_input_in_errors=True)
 
@@ -148,6 +149,8 @@ def read_tagged(
 
 @dataclass(frozen=True)
 class Fault:
+    """One thing that is wrong with a config, and the keys that lead to it."""
+
     location: tuple[str, ...]
     message: str
 
@@ -156,6 +159,8 @@ class Fault:
 
 
 class ConfigError(BadInputError):
+    """A config is invalid. It lists every fault, so that all can be mended at once."""
+
     def __init__(self, faults: list[Fault]) -> None:
         super().__init__("\n".join(map(str, faults)))
         self.faults = faults

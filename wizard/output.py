@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_WORD = re.compile(r" *(?:`[^`]*`|\S)+")  # a command in backticks is never broken
+_WORD = re.compile(r" *(?:`[^`]*`|[^ ])+")  # a command in backticks is never broken
 
 
 def _console(stderr: bool) -> Console:

@@ -2,6 +2,7 @@ import pytest
 
 from llama_wizard.errors import BadInputError
 from llama_wizard.model_names import catalogue, resolve_model
+from llama_wizard.providers.reference.config import ReferenceConfig
 
 
 @pytest.mark.parametrize("model", ["3.1-8B", "3.1-70B", "3.1-405B", "3.2-1B", "3.2-3B", "3.3-70B"])
@@ -51,3 +52,9 @@ def test_a_weights_file_is_not_a_model(tmp_path, name, advice):
 def test_what_names_nothing_is_refused(name):
     with pytest.raises(BadInputError, match="Give a Hub id"):
         resolve_model(name)
+
+
+@pytest.mark.parametrize("name", ["私の\u3000モデル", "My\u00a0Models", "a\u200cb", "a\tb\nc", "end ", "it's [x] $y"])
+def test_a_folder_may_have_any_name(tmp_path, name):
+    (tmp_path / name).mkdir()
+    assert ReferenceConfig(model=str(tmp_path / name)).model == str(tmp_path / name)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import random
 import sys
 
@@ -20,10 +21,12 @@ class Parrot:
 
     def __init__(self):
         self.prompts, self.samplings = [], []
+        self.words_read = 0
 
     def submit(self, request, sink):
         words = [message.content for message in request.prompt]
         length = len(" ".join(words).split())
+        self.words_read += length
         if length >= self.info.max_seq_len:
             raise ContextLengthError(f"The prompt has {length} tokens.")
         self.prompts.append(words)
@@ -133,6 +136,9 @@ def test_settings_are_typed_and_reset(chat):
         ("/save", "needs a name"),
         ("/save two words", "can't name a chat"),
         ("/save /dev/null/chat.json", "Can't write"),
+        ("/save ~nosuchuser/chat.json", "no user called 'nosuchuser'"),
+        ("/save 'open.json", "don't enclose one path"),
+        ("/save new/", "can't be the name of a file"),
         ("/load absent", "There is no chat 'absent'"),
     ],
 )
@@ -155,6 +161,49 @@ def test_a_file_is_replaced_only_when_asked_twice(chat, tmp_path):
     assert "Repeat the command" in chat("a", f"/save {file}").err and file.read_text() == "mine"
     chat("a", f"/save {file}", f"/save {file}")
     assert json.loads(file.read_text())["turns"][0]["answer"] == "A"
+
+
+@pytest.mark.parametrize("between", ["b", "/save other", "/stats"])
+def test_only_the_very_next_line_confirms_replacing(chat, tmp_path, between):
+    (file := tmp_path / "notes.json").write_text("mine")
+    assert chat("a", f"/save {file}", between, f"/save {file}").err.count("Repeat the command") == 2
+    assert file.read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ('"{}/my chat.json"', "my chat.json"),
+        ("'{}/my chat '", "my chat "),
+        ("\u201c{}/my chat.json\u201d", "my chat.json"),
+        ("'{}/it'\\''s.json'", "it's.json"),
+        ("{}/my\\ chats/a\\(1\\).json", "my chats/a(1).json"),
+        *(("{}/" + name, name) for name in ("it's 'x'.json", "a\\b.json", "私\u3000の\u200c\t[b]$x.json", "n" * 255)),
+    ],
+)
+def test_a_path_means_what_was_typed(chat, tmp_path, monkeypatch, typed, name):
+    (folder := tmp_path / "work").mkdir()
+    monkeypatch.chdir(folder)
+    chat("a", f"/save {typed.format(folder)}")
+    assert [path for path in folder.rglob("*") if path.is_file()] == [folder / name]
+    assert chat(f"/load {typed.format(folder)}", "b").prompts == [["a", "A", "b"]]
+
+
+def test_saving_follows_a_link_and_spares_a_fifo(chat, tmp_path):
+    real, link, pipe = tmp_path / "real.json", tmp_path / "link.json", tmp_path / "pipe"
+    link.symlink_to(real)
+    os.mkfifo(pipe)
+    seen = chat("a", f"/save {real}", f"/load {link}", "b", f"/save {link}", *[f"/save {pipe}"] * 2, f"/load {pipe}")
+    assert link.is_symlink() and len(json.loads(real.read_text())["turns"]) == 2
+    assert pipe.is_fifo() and "not a regular file" in seen.err and "Repeat" not in seen.err
+
+
+def test_a_long_chat_without_counts_is_read_a_few_times_and_keeps_its_latest_turns(chat, tmp_path):
+    turns = [{"question": f"q{number}", "answer": "r"} for number in range(2000)]
+    (file := tmp_path / "long.json").write_text(json.dumps({**VERSION_1, "turns": turns}))
+    seen = chat(f"/load {file}", "a", "b")
+    assert seen.words_read < 5 * 2 * len(turns)
+    assert all(len(prompt) >= 13 and "q1999" in prompt for prompt in seen.prompts)
 
 
 VERSION_1 = {

@@ -2,6 +2,7 @@
 
 import io
 import random
+import re
 
 import pyte
 import pytest
@@ -42,7 +43,7 @@ def shown(pieces, rows=60, **settings):
     for piece in pieces:
         stream.write(piece)
     stream.close()
-    screen = pyte.HistoryScreen(60, rows, history=1000)
+    screen = pyte.HistoryScreen(60, rows, history=5000)
     pyte.Stream(screen).feed(file.getvalue().replace("\n", "\r\n"))
     scrolled = ["".join(row[column].data for column in range(60)) for row in screen.history.top]
     return "\n".join(line.rstrip() for line in (*scrolled, *screen.display)).rstrip(), screen
@@ -95,7 +96,13 @@ def test_escape_codes_and_markup_are_shown_as_text(written, seen):
         ("2*3*4, x**2 + y**2, (a+b)*(c+d)*2 and __init__", "2*3*4, x**2 + y**2, (a+b)*(c+d)*2 and __init__"),
         ("*a* **f(x)** _b_ 这是**重要**的", "a f(x) b 这是重要的"),
         ("| a |\n|---|\n| `x | y` |", "| a |\n|---|\n| x | y |"),
-        ("```plaintext\nx\n```", "```plaintext\nx\n```"),
+        ("```plaintext title=a.txt\nx\n```", "```plaintext title=a.txt\nx\n```"),
+        (r"C:\Users\me\.cache, \\server\*.txt, \(x\_1\) \*a\*", r"C:\Users\me\.cache, \\server\*.txt, \(x\_1\) \*a\*"),
+        ("src/*/tests/*/*.py and **/*.c or **/*.h", "src/*/tests/*/*.py and **/*.c or **/*.h"),
+        ('[a](http://b/é "The title")', 'a (http://b/é "The title")'),
+        ("3. c\n2. b\n1984. a", " 3 c\n 2 b\n 1984 a"),
+        ("1. 2. 3. 4. 5. 6. 7. 8. 9. 10. end\n\nmore", "1. 2. 3. 4. 5. 6. 7. 8. 9. 10. end\n\nmore"),
+        ("#", "#"),
     ],
 )
 def test_markdown_changes_no_meaning(written, seen):
@@ -104,3 +111,25 @@ def test_markdown_changes_no_meaning(written, seen):
 
 def test_a_table_whose_rows_fit_is_drawn_as_one():
     assert "|" not in shown(["| a | b |\n|---|---|\n| 1 | 2 |\n3 | 4\n| 5 |"])[0]
+
+
+FRAGMENTS = [
+    *("@", "@ @ @ @ @ @ @ @ @", "\n", "\n", "\n\n", " ", "\t", "    ", "\n- ", "\n7. ", "\n> ", "\n## ", "\n===\n"),
+    *("**", "*", "_", "~~", "`", "\n```@ @\n", "\n```\n", "\n---\n", "\\", "\\\\", "\\\n", "\\|", "&amp;", "漢"),
+    *('[@](@ "@")', "[@](<@\\_@>)", "![@](@)", "\n[@]: @ '@'\n", "[^@]", "[", "](", ")", "<@ @='@'>", "<!-- @ -->"),
+    *("\n" + "- " * 11 + "@", "\n" + "> " * 21 + "@", "\n" + "1000. " * 9 + "@"),
+    *("\n\n| @ | @ |\n|--|--:|\n", "| @ | @@@@@@@@@@@@@@ |\n", "| @ | `@|@` | @ |\n", "| | @ @ @ @ @ @ @ @ @ @ |\n"),
+]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_no_text_is_lost_whatever_is_written(seed):
+    rng = random.Random(seed)
+    template = "".join(rng.choices(FRAGMENTS, k=30))
+    words = [chr(0x5000 + number) for number in range(template.count("@"))]  # one character, so none can be wrapped
+    unused = iter(words)
+    written = re.sub("@", lambda _: next(unused), template)
+    cuts = sorted(rng.sample(range(len(written)), 8))
+    text, _ = shown([written[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)], rows=4)
+    assert [word for word in words if word not in text] == []
+    assert text.count("\\") >= written.count("\\")

@@ -58,7 +58,8 @@ def serve_here(distribution: Distribution, is_recorded: bool = True) -> None:
                 loaded = replace(server, device=provider.info.device or "remote")
                 record.enter_context(_recorded(distribution.name, loaded))
                 proofs.note_that_it_runs(distribution)
-            output.say(f"Serving {provider.info.model} at {listener.url_of(port)}/v1")
+            model = provider.info.model.replace("\n", "\\n")  # our parent waits for this as one line
+            output.say(f"Serving {model} at {listener.url_of(port)}/v1")
 
         with ExitStack() as record:
             listener.serve(app, port, announce)

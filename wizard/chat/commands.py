@@ -1,7 +1,6 @@
 """The slash commands."""
 
 import json
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -52,9 +51,15 @@ class Session:
         self.chat = chat
         self.keeps_history = True
         self.is_over = False
-        self._may_replace: set[Path] = set()
+        # The files that hold an earlier state of this chat, which /save may replace without asking.
+        self._own_files: set[object] = set()
+        # The file that the latest line warned about. Only the very next line can confirm replacing it.
+        self._warned_about: Path | None = None
+        self._may_confirm: Path | None = None
 
     def handle(self, typed: str) -> None:
+        self._may_confirm = self._warned_about
+        self._warned_about = None
         match = _COMMAND.fullmatch(typed.strip())
         word, argument = (match[1].lower(), match[2] or "") if match else ("", "")
         name = _ALIASES.get(word, word)
@@ -109,7 +114,7 @@ class Session:
 
     def clear(self, _: str) -> None:
         self.chat.start_from([])
-        self._may_replace.clear()  # those files hold another chat now
+        self._own_files.clear()  # those files hold another chat now
         _note("Cleared.")
 
     def _require_turn(self, verb: str) -> None:
@@ -129,13 +134,14 @@ class Session:
         if not name:
             raise BadInputError("/save needs a name or a path.", "Try `/save ideas`.")
         path, chat = saved.path_of(name), self.chat
-        is_taken = os.path.lexists(path) and path not in self._may_replace
-        self._may_replace.add(path)
-        if is_taken:
+        existing = saved.identity(path)
+        if existing and existing not in self._own_files and path != self._may_confirm:
+            self._warned_about = path
             output.warn(f"{path} exists. Repeat the command to replace it.")
             return
         settings = changed_settings(chat.sampling)
         saved.save(saved.SavedChat(saved.VERSION, chat.provider.info.model, chat.system, settings, chat.turns), path)
+        self._own_files.add(saved.identity(path))
         _note(f"Saved {counted(len(chat.turns), 'turn')} to {path}")
 
     def load(self, name: str) -> None:
@@ -143,9 +149,10 @@ class Session:
             _note(f"Saved chats: {', '.join(saved.names()) or 'none'}.")
             return
         found, chat = saved.load(name), self.chat
-        chat.sampling, chat.system = with_settings(Sampling(), found.settings), found.system
+        chat.sampling = with_settings(Sampling(), found.settings)
+        chat.system = found.system
         chat.start_from(found.turns)
-        self._may_replace = {saved.path_of(name)}
+        self._own_files = {saved.identity(saved.path_of(name))}
         for turn in found.turns[-_TURNS_SHOWN_ON_LOADING:]:
             self._replay(turn)
         other = f" {found.model} wrote the answers." if found.model != chat.provider.info.model else ""

@@ -1,10 +1,11 @@
 """A chat's turns, and which of them still fit in the model's context."""
 
+import bisect
 import time
 from collections.abc import Generator
 from contextlib import closing
-from dataclasses import dataclass, field
-from itertools import chain
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain
 
 from llama_wizard.errors import ContextLengthError
 from llama_wizard.generation import Chunk, Message, Request, Sampling, Usage
@@ -15,13 +16,18 @@ from llama_wizard.wizard.chat.answers import show_answer
 
 # The rest of max_seq_len is kept for the next question and its answer.
 _HISTORY_SHARE = 0.75
+_TEMPLATE_CHARACTERS = 40  # roughly what a chat template adds to a turn
 
 
 @dataclass(frozen=True)
 class Turn:
     question: str
     answer: str
-    tokens: int = 0  # 0 if it was interrupted: the next turn then counts them
+    tokens: int = 0  # 0 if unknown, as after an interrupted answer. The next answer's usage fills it in.
+
+    @property
+    def characters(self) -> int:
+        return len(self.question) + len(self.answer) + _TEMPLATE_CHARACTERS
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,8 @@ class Timing:
 
 @dataclass
 class Conversation:
+    """The turns so far, and the settings for the next answer."""
+
     provider: Provider
     sampling: Sampling
     system: str | None
@@ -65,9 +73,13 @@ class Conversation:
         """The old answer stays unless a new one begins."""
         self._take_turn(self.turns[:-1], self.turns[-1].question)
 
-    def _first_with_room(self, turns: list[Turn], first: int) -> int:
-        while _tokens(turns[first:]) > _HISTORY_SHARE * self.provider.info.max_seq_len:
-            first += 1
+    def _first_with_room(self, turns: list[Turn], earliest: int) -> int:
+        """The first of the latest turns that fit in the history's share of the context, and at least `earliest`."""
+        room = _HISTORY_SHARE * self.provider.info.max_seq_len
+        first = len(turns)
+        while first > earliest and turns[first - 1].tokens <= room:
+            first -= 1
+            room -= turns[first].tokens
         return first
 
     def _begin(self, turns: list[Turn], question: str) -> tuple[int, Chunk, Generator[Chunk, None, None]]:
@@ -83,11 +95,13 @@ class Conversation:
             except ContextLengthError:
                 if first == len(turns):
                     raise
-                first += 1
+                first += _turns_to_drop(turns[first:])
 
     def _take_turn(self, earlier: list[Turn], question: str) -> None:
         pieces: list[str] = []
-        started, first, tokens = time.monotonic(), self.dropped, 0
+        started = time.monotonic()
+        first = self.dropped
+        usage = None
         try:
             first, chunk, rest = self._begin(earlier, question)
             waited = time.monotonic() - started
@@ -99,11 +113,14 @@ class Conversation:
                     )
                 usage = show_answer(chain([chunk], rest), self.provider.info, pieces, self.markdown).usage
             if usage:
-                tokens = max(usage.prompt_tokens + usage.completion_tokens - _tokens(earlier[first:]), 0)
                 self.timings.append(Timing(usage, waited, time.monotonic() - started))
         finally:
             if any(pieces):
-                self.turns, self.dropped = [*earlier, Turn(question, "".join(pieces), tokens)], first
+                seen = [*earlier[first:], Turn(question, "".join(pieces))]
+                if usage:
+                    seen = _with_counts(seen, usage.prompt_tokens + usage.completion_tokens)
+                self.turns = earlier[:first] + seen
+                self.dropped = first
         if usage:
             self._report(self.timings[-1])
 
@@ -116,3 +133,24 @@ class Conversation:
 
 def _tokens(turns: list[Turn]) -> int:
     return sum(turn.tokens for turn in turns)
+
+
+def _turns_to_drop(turns: list[Turn]) -> int:
+    """After a refusal, drops a share of the text. One turn at a time would tokenize a long chat once for each turn."""
+    ends = list(accumulate(turn.characters for turn in turns))
+    return max(1, bisect.bisect_right(ends, (1 - _HISTORY_SHARE) * ends[-1]))
+
+
+def _with_counts(turns: list[Turn], total: int) -> list[Turn]:
+    """Divides the tokens that no turn accounts for among the turns without a count, by their length."""
+    tokens = max(total - _tokens(turns), 0)
+    characters = sum(turn.characters for turn in turns if not turn.tokens)
+    filled = []
+    for turn in turns:
+        share = 0
+        if not turn.tokens:
+            share = tokens * turn.characters // characters
+            tokens -= share
+            characters -= turn.characters
+        filled.append(replace(turn, tokens=turn.tokens + share))
+    return filled
