@@ -51,11 +51,15 @@ class StateSpec:
     def can_rewind(self) -> bool:
         return all(kind.can_rewind for kind in self.kinds)
 
+    @property
+    def blocks_per_window(self) -> int:
+        """The most that a decoding sequence holds. Its window straddles blocks, and draft tokens can reach one more."""
+        return ceil_div(self.window, BLOCK_TOKENS) + 2
+
     def capacity(self, blocks: int, max_batch_size: int, prefill_tokens: int) -> Capacity:
         """Enough windows and slots for a full batch, and for the snapshots from which later prompts resume."""
         holders = max_batch_size + snapshot_count(max_batch_size)
-        # A window starts and ends inside a block, and a step's new tokens can reach into one more.
-        window_blocks = holders * (ceil_div(self.window, BLOCK_TOKENS) + 2) + ceil_div(prefill_tokens, BLOCK_TOKENS)
+        window_blocks = holders * self.blocks_per_window + ceil_div(prefill_tokens, BLOCK_TOKENS)
         return Capacity(
             blocks=blocks,
             window_blocks=min(window_blocks, blocks) if self.window else 0,

@@ -10,14 +10,18 @@ from llama_wizard.generation import Chunk
 from llama_wizard.providers.protocol import Occupancy, Sink
 from llama_wizard.providers.reference.engine.continuation import Output
 from llama_wizard.providers.reference.engine.loop import Engine
-from llama_wizard.providers.reference.engine.scheduler import Sequence
+from llama_wizard.providers.reference.engine.sequence import Sequence
 from llama_wizard.providers.reference.text.answer import Answer
 
 logger = logging.getLogger(__name__)
 
+_JOBS_BETWEEN_STEPS = 128  # so that a flood of new requests does not pause the running streams
+
 
 @dataclass(eq=False)
 class Job:
+    """A request on its way through the engine, and where its chunks go."""
+
     answer: Answer
     sink: Sink
     cancelled: bool = False
@@ -27,6 +31,8 @@ class Job:
 
 
 class Worker:
+    """Steps the engine on a thread of its own while there are jobs, and sends each its chunks."""
+
     def __init__(self, engine: Engine) -> None:
         self.fault: str | None = None
         self._engine = engine
@@ -65,7 +71,7 @@ class Worker:
         except UserError as error:
             logger.error("%s", error)
             fault = error.problem
-        except BaseException as error:  # a panic in a Rust library is no Exception
+        except BaseException as error:  # a panic in a Rust library does not derive from Exception
             logger.exception("The engine stopped.")
             fault = f"The engine stopped: {type(error).__name__}: {error}"
         with self._closing:
@@ -78,7 +84,9 @@ class Worker:
 
     def _take_jobs(self) -> bool:
         """Waits if there is nothing to do. False when it is time to stop."""
-        while not (self._engine.has_work and self._inbox.empty()):
+        for _ in range(_JOBS_BETWEEN_STEPS):
+            if self._engine.has_work and self._inbox.empty():
+                break
             job = self._inbox.get()
             if job is None:
                 return False
@@ -92,11 +100,12 @@ class Worker:
     def _decode(self, output: Output) -> Chunk | Exception | None:
         try:
             return output.error or self._jobs[output.sequence].answer.advance(output)
-        except Exception as error:  # one request's failure is its own
+        except Exception as error:  # fails this request, and no other
             return error
 
     def _deliver(self, sequence: Sequence, event: Chunk | Exception) -> None:
-        job = self._jobs[sequence]
+        if not (job := self._jobs.get(sequence)):  # an earlier event of this step ended it
+            return
         if isinstance(event, Exception) or event.finish_reason:
             self._drop(sequence)
         try:

@@ -156,13 +156,13 @@ class SamplingDevice:
         return [pick(row, draw) for row, draw in zip(self.forward(batch), draws, strict=True)]
 
 
-class Guesser:
-    """Guesses two tokens right and the next one wrong."""
+class Drafter:
+    """Drafts two tokens right and the next one wrong."""
 
     def __init__(self, texts):
         self.texts = texts
 
-    def propose(self, sequences):
+    def propose(self, sequences, most):
         for sequence in sequences:
             [text] = [text for text in self.texts if text[: len(sequence.tokens)] == sequence.tokens]
             ahead = text[len(sequence.tokens) : -1][:4]
@@ -175,8 +175,8 @@ class Guesser:
         pass
 
 
-@pytest.mark.parametrize("guessing", [False, True])
-def test_a_device_that_samples_gives_the_hosts_tokens(loaded, guessing):
+@pytest.mark.parametrize("drafting", [False, True])
+def test_a_device_that_samples_gives_the_hosts_tokens(loaded, drafting):
     decaying = {"top_p": 0.9, "top_p_decay": 0.7, "top_p_reset_ids": range(0, 263, 4)}
     settings = [{"temperature": 0}, {}, {"top_k": 5}, {"top_k": 10**30, "min_p": 0.1}, decaying, {"max_tokens": 0}]
     requests = [
@@ -188,10 +188,10 @@ def test_a_device_that_samples_gives_the_hosts_tokens(loaded, guessing):
     engine = Engine(
         dataclasses.replace(loaded, forward=device, sample=lambda *arguments: device.sample(*arguments)),
         limits,
-        speculator=Guesser(texts) if guessing else None,
+        speculator=Drafter(texts) if drafting else None,
     )
     sequences = [engine.add(*request) for request in requests]
-    assert (len(run_to_end(engine)) < 20) == guessing
+    assert (len(run_to_end(engine)) < 20) == drafting
     assert [sequence.tokens for sequence in sequences] == texts
     assert set(device.calls) == {"sample"}
 

@@ -6,9 +6,9 @@ from llama_wizard.generation import Sampling
 from llama_wizard.providers.reference.engine import loop as engine_module
 from llama_wizard.providers.reference.engine.drafts import DraftModel, PromptLookup
 from llama_wizard.providers.reference.engine.loop import Engine
-from llama_wizard.providers.reference.engine.scheduler import Sequence
+from llama_wizard.providers.reference.engine.sequence import Sequence
 from llama_wizard.providers.reference.engine.speculation import Speculator
-from llama_wizard.providers.reference.model.limits import Limits
+from llama_wizard.providers.reference.model.limits import MAX_DRAFT_TOKENS, Limits
 from llama_wizard.schemes import DEFAULT_INT4
 from support.engine import FP8, FP32, LIMITS, complete, generated, greedy, load, random_tokens, run_to_end
 
@@ -20,8 +20,8 @@ class CheapDraftModel(DraftModel):
         super().__init__(*arguments)
         self.relative_size = 1e-9
 
-    def guess(self, sequences, count):
-        return super().guess(sequences, count)[0], 1e-9
+    def draft(self, sequences, count):
+        return super().draft(sequences, count)[0], 1e-9
 
 
 @pytest.fixture
@@ -38,9 +38,9 @@ def steady_clock(monkeypatch):
 
 def test_look_up_continues_the_longest_match():
     tokens = [1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 1, 2, 3, 4]
-    assert PromptLookup().guess(tokens, 3) == (4, [5, 6, 9])
-    assert PromptLookup().guess([1, 2, 1, 2], 5) == (2, [1, 2, 1, 2, 1])
-    assert PromptLookup().guess([1, 2, 3], 5) == (0, [])
+    assert PromptLookup().draft(tokens, 3) == (4, [5, 6, 9])
+    assert PromptLookup().draft([1, 2, 1, 2], 5) == (2, [1, 2, 1, 2, 1])
+    assert PromptLookup().draft([1, 2, 3], 5) == (0, [])
 
 
 @pytest.mark.parametrize("scheme", [FP8, FP32], ids=str)
@@ -65,20 +65,21 @@ def test_drafts_save_steps_and_change_no_token(steady_clock, tiny_llama, scheme,
     assert steps < 0.85 * plain_steps
 
 
-def test_the_draft_model_guesses_as_if_it_had_never_guessed_wrong(tiny_llama):
+def test_the_draft_model_drafts_as_if_it_had_never_been_wrong(tiny_llama):
     loaded, chance = load(tiny_llama), random.Random(0)
     draft, sequence = DraftModel(load(tiny_llama), LIMITS, loaded), Sequence(random_tokens(25), 256)
     for _ in range(15):
-        assert draft.catch_up([sequence])
-        (guess,), _ = draft.guess([sequence], 4)
-        assert guess == complete(Engine(loaded, LIMITS), sequence.tokens, greedy(4))
-        sequence.tokens += guess[: chance.randint(0, 4)] + random_tokens(chance.choice([1, 1, 5]), chance.random())
+        assert draft.follow(sequence) and draft.catch_up([sequence])
+        (drafted,), _ = draft.draft([sequence], 4)
+        assert drafted == complete(Engine(loaded, LIMITS), sequence.tokens, greedy(4))
+        sequence.tokens += drafted[: chance.randint(0, 4)] + random_tokens(chance.choice([1, 1, 5]), chance.random())
 
 
 def test_the_draft_model_reads_a_long_prompt_a_chunk_at_a_time(tiny_llama):
     loaded = load(tiny_llama)
     draft = DraftModel(loaded, Limits(256, 4, prefill_tokens=40), loaded)
     sequences = [Sequence(random_tokens(50, seed), 256) for seed in range(2)]
+    assert all(map(draft.follow, sequences))
     progress = [(draft.catch_up(sequences), sum(map(draft.backlog, sequences))) for _ in range(3)]
     assert progress == [(False, 60), (False, 20), (True, 2)]
 
@@ -100,13 +101,16 @@ class ScriptedDraftModel:
     def catch_up(self, sequences):
         return True
 
-    def can_follow(self, sequence):
+    def follow(self, sequence):
         return True
+
+    def deepest(self, sequences):
+        return MAX_DRAFT_TOKENS
 
     def backlog(self, sequence):
         return 1
 
-    def guess(self, sequences, count):
+    def draft(self, sequences, count):
         self.spent += count * self.seconds
         truth = self.text[len(sequences[0].tokens) :][:count]
         return [[token if self.random.random() < self.hit_rate else -1 for token in truth]], self.seconds
@@ -116,11 +120,11 @@ def simulated_speed_up(text, row_cost, draft_model=None):
     """Against plain decoding, on a machine where a step takes 1, and `row_cost` for each further row."""
     speculator, sequence, spent = Speculator(draft_model), Sequence(text[:200], len(text)), 0
     while len(sequence.tokens) < len(text):
-        speculator.propose([sequence])
+        speculator.propose([sequence], MAX_DRAFT_TOKENS)
         rows = 1 + len(sequence.draft)
-        for guess in [*sequence.draft, None]:
+        for token in [*sequence.draft, None]:
             sequence.tokens.append(text[len(sequence.tokens)])
-            if guess != sequence.tokens[-1]:
+            if token != sequence.tokens[-1]:
                 break
         sequence.draft = []
         spent += (seconds := 1 + row_cost * (rows - 1))

@@ -1,4 +1,4 @@
-"""Hands out KV cache blocks, and remembers what they hold so that prefixes can be reused.
+"""Hands out the blocks of full-attention layers, and remembers what they hold so that prefixes can be reused.
 
 Blocks form a tree: each names the block before it and the tokens computed into it. A block that
 no sequence uses keeps its contents until its space is needed.
@@ -10,7 +10,8 @@ from llama_wizard.memory import BLOCK_TOKENS, ceil_div
 from llama_wizard.providers.reference.model.batch import shared_length
 
 _ROOT = -1
-_MOST_PARTIAL_MATCHES = 64  # a busy server's root has thousands of children, and part of a block saves little
+# Only the newest blocks are searched for a partial match: a busy server has thousands, and one saves little.
+_MOST_PARTIAL_MATCHES = 64
 
 
 @dataclass
@@ -21,7 +22,7 @@ class _Block:
 
 
 @dataclass
-class Lease:
+class BlockTable:
     """One sequence's blocks, and how many of its tokens they hold."""
 
     blocks: list[int] = field(default_factory=list)
@@ -29,6 +30,8 @@ class Lease:
 
 
 class BlockPool:
+    """Evicts the least recently used block first, and a block only after all that continue it."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._blocks: dict[int, _Block] = {}
@@ -47,8 +50,8 @@ class BlockPool:
         copies, self._copies = self._copies, []
         return copies
 
-    def lease(self, tokens: list[int]) -> Lease:
-        """Starts a sequence with the longest prefix of `tokens` that is in the cache."""
+    def match(self, tokens: list[int]) -> BlockTable:
+        """The blocks that hold the longest cached prefix of `tokens`. `share` makes a sequence's table of them."""
         # Sequences that ran side by side leave equal blocks, so several paths can match.
         parents, best, length = [_ROOT], _ROOT, 0
         while parents:
@@ -62,60 +65,55 @@ class BlockPool:
             best = max(matches, key=matches.__getitem__)
             length += most
             parents = [child for child, count in matches.items() if count == BLOCK_TOKENS]
+        blocks = []
+        while best != _ROOT:
+            blocks.append(best)
+            best = self._blocks[best].parent
+        return BlockTable(blocks[::-1], length)
 
-        partial = length % BLOCK_TOKENS
-        lease = Lease(computed=length - partial)
-        block = self._blocks[best].parent if partial else best
-        while block != _ROOT:
-            self._use(block)
-            lease.blocks.append(block)
-            block = self._blocks[block].parent
-        lease.blocks.reverse()
-        if partial:
-            self._extend_from(lease, best, partial)
-            self.commit(lease, tokens, length)
-        return lease
+    def count_in_use(self, blocks: list[int]) -> int:
+        return sum(self._blocks[block].users > 0 for block in blocks)
 
-    def fork(self, lease: Lease, tokens: list[int]) -> Lease:
-        """Shares the lease's full blocks, and copies the one that it is still filling."""
-        full, partial = divmod(lease.computed, BLOCK_TOKENS)
-        twin = Lease(lease.blocks[:full], full * BLOCK_TOKENS)
-        for block in twin.blocks:
+    def share(self, blocks: list[int], tokens: list[int]) -> BlockTable:
+        """A table for `tokens`, which `blocks` hold. Full blocks are shared, and a partly filled one is copied."""
+        full, partial = divmod(len(tokens), BLOCK_TOKENS)
+        table = BlockTable(blocks[:full], full * BLOCK_TOKENS)
+        for block in table.blocks:
             self._use(block)
         if partial:
-            self._extend_from(twin, lease.blocks[full], partial)
-            self.commit(twin, tokens, lease.computed)
-        return twin
+            self._extend_from(table, blocks[full], partial)
+            self.commit(table, tokens, len(tokens))
+        return table
 
-    def _extend_from(self, lease: Lease, source: int, count: int) -> None:
+    def _extend_from(self, table: BlockTable, source: int, count: int) -> None:
         block = self._blocks[source]
-        if not block.users and len(block.tokens) == count:  # we continue exactly where it ends
+        if not block.users and len(block.tokens) == count:  # nobody would lose anything, so it needs no copy
             self._use(source)
-            lease.blocks.append(source)
+            table.blocks.append(source)
             return
         # The source needs no protection from eviction: copies run in order, before any write.
-        self.reserve(lease, lease.computed + count)
-        self._copies.append((source, lease.blocks[-1]))
+        self.reserve(table, table.computed + count)
+        self._copies.append((source, table.blocks[-1]))
 
-    def reserve(self, lease: Lease, length: int) -> None:
+    def reserve(self, table: BlockTable, length: int) -> None:
         """Makes room for `length` tokens."""
-        while len(lease.blocks) < ceil_div(length, BLOCK_TOKENS):
-            number, parent = self._allocate(), lease.blocks[-1] if lease.blocks else _ROOT
+        while len(table.blocks) < ceil_div(length, BLOCK_TOKENS):
+            number, parent = self._allocate(), table.blocks[-1] if table.blocks else _ROOT
             self._blocks[number] = _Block(parent)
             self._children[number] = {}
             self._children[parent][number] = None
-            lease.blocks.append(number)
+            table.blocks.append(number)
 
-    def commit(self, lease: Lease, tokens: list[int], length: int) -> None:
-        """Records that the lease's blocks now hold `tokens[:length]`."""
-        for index in range(lease.computed // BLOCK_TOKENS, ceil_div(length, BLOCK_TOKENS)):
+    def commit(self, table: BlockTable, tokens: list[int], length: int) -> None:
+        """Records that the table's blocks now hold `tokens[:length]`."""
+        for index in range(table.computed // BLOCK_TOKENS, ceil_div(length, BLOCK_TOKENS)):
             start = index * BLOCK_TOKENS
-            self._blocks[lease.blocks[index]].tokens = tokens[start : min(start + BLOCK_TOKENS, length)]
-        lease.computed = length
+            self._blocks[table.blocks[index]].tokens = tokens[start : min(start + BLOCK_TOKENS, length)]
+        table.computed = length
 
-    def release(self, lease: Lease) -> None:
-        while lease.blocks:
-            number = lease.blocks.pop()
+    def release(self, table: BlockTable) -> None:
+        while table.blocks:
+            number = table.blocks.pop()
             block = self._blocks[number]
             block.users -= 1
             if block.users:
@@ -125,7 +123,7 @@ class BlockPool:
             else:
                 self._forget(number)
                 self._empty.append(number)
-        lease.computed = 0
+        table.computed = 0
 
     def _use(self, number: int) -> None:
         self._blocks[number].users += 1

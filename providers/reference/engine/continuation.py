@@ -1,12 +1,13 @@
-"""One request in the engine: turns each step's rows into its next tokens."""
+"""What the engine asks of a request, and the usual kind: one that continues its prompt token by token."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from llama_wizard.generation import FinishReason, Sampling
 from llama_wizard.providers.reference.engine.logit_rules import Grammar, Rules, nothing_allowed
 from llama_wizard.providers.reference.engine.sampler import Sampler, Score, not_finite, pick, score
-from llama_wizard.providers.reference.engine.scheduler import Scheduler, Sequence
-from llama_wizard.providers.reference.model.batch import Span
+from llama_wizard.providers.reference.engine.sequence import Sequence
+from llama_wizard.providers.reference.model.batch import Draw
 from llama_wizard.providers.reference.model.forward import Logits
 
 
@@ -23,41 +24,79 @@ class Output:
     runners_up: list["Output"] = field(default_factory=list)  # of a beam search
 
 
-def score_prompt(sequence: Sequence, span: Span, logits: Logits, alternatives: int | None) -> list[Score]:
-    """Of the span's leading rows, those that predict a token of the prompt."""
-    if not sequence.scores_prompt:
-        return []
-    following = sequence.tokens[span.start + 1 : min(span.start + 1 + len(logits), sequence.prompt_length)]
-    return [score(row, token, alternatives or 0) for row, token in zip(logits, following, strict=False)]
+@dataclass
+class Rows:
+    """What a step computed for one sequence: rows of logits, or else the tokens that the device drew from them."""
+
+    sequence: Sequence
+    logits: Logits
+    drawn: list[int] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.logits) + len(self.drawn)
+
+
+@dataclass
+class Decision:
+    """What a request made of a step's rows, for the engine to carry out."""
+
+    output: Output
+    accepted: int = 0  # draft tokens that turned out right
+    branches: list[tuple[Sequence, int]] = field(default_factory=list)  # the next beams: a parent and a token each
+
+
+class Strategy(Protocol):
+    """How a request chooses its tokens."""
+
+    def draws(self) -> list[Draw] | None:
+        """How the device can draw the next step's tokens, or None if the request must see the logits."""
+
+    def decide(self, rows: list[Rows]) -> Decision:
+        """Takes the rows that predict new tokens, for each of the request's sequences in order."""
 
 
 class Continuation:
-    """Greedy or sampled."""
+    """Chooses each token greedily or by sampling, and appends it to the sequence."""
 
     def __init__(
-        self,
-        sequence: Sequence,
-        scheduler: Scheduler,
-        sampling: Sampling,
-        rules: Rules,
-        grammar: Grammar | None,
-        sampler: Sampler,
+        self, sequence: Sequence, sampling: Sampling, rules: Rules, grammar: Grammar | None, sampler: Sampler
     ) -> None:
-        self.sequences = [sequence]
-        self.sampler = sampler
-        self._sequence, self._scheduler = sequence, scheduler
-        self._rules, self._grammar, self._logprobs = rules, grammar, sampling.logprobs
+        self._sequence = sequence
+        self._logprobs = sampling.logprobs
+        self._rules = rules
+        self._grammar = grammar
+        self._sampler = sampler
 
     @property
-    def needs_logits(self) -> bool:
-        sequence = self._sequence
-        is_scored = self._logprobs is not None or sequence.scores_prompt
-        return is_scored or self._grammar is not None or self._rules.bind(len(sequence.tokens))
+    def _is_constrained(self) -> bool:
+        return self._grammar is not None or self._rules.apply_from(len(self._sequence.tokens))
+
+    def draws(self) -> list[Draw] | None:
+        if self._logprobs is not None or self._is_constrained:
+            return None
+        return self._sampler.draws(len(self._sequence.tokens), self._sequence.draft)
+
+    def decide(self, rows: list[Rows]) -> Decision:
+        [own] = rows
+        sequence, output = self._sequence, Output(self._sequence)
+        if len(sequence.tokens) == sequence.max_length:  # only the prompt was asked for
+            output.finish_reason = "length"
+            return Decision(output)
+        accepted = 0
+        while True:
+            token = own.drawn[accepted] if own.drawn else self._choose(own.logits[accepted])
+            self._append(token, output)
+            if self._logprobs is not None:
+                output.scores.append(score(own.logits[accepted], token, self._logprobs))
+            # The next row counts only if it was computed from the token that was really chosen.
+            if output.finish_reason or sequence.draft[accepted : accepted + 1] != [token]:
+                return Decision(output, accepted)
+            accepted += 1
 
     def _choose(self, logits: Logits) -> int:
         tokens = self._sequence.tokens
-        [draw] = self.sampler.draws(len(tokens), [])
-        if not (self._grammar or self._rules.bind(len(tokens))):
+        [draw] = self._sampler.draws(len(tokens), [])
+        if not self._is_constrained:
             return pick(logits, draw)
         if (token := pick(self._rules.apply(logits, tokens, self._grammar), draw)) < 0:
             raise nothing_allowed()
@@ -68,28 +107,11 @@ class Continuation:
             raise not_finite()
         self._sequence.tokens.append(token)
         output.tokens.append(token)
-        self.sampler.accept(token)
+        self._sampler.accept(token)
         if token in self._rules.endings:
             output.finish_reason = "stop"
-        elif self._grammar:
+            return
+        if self._grammar:
             self._grammar.accept(token)
-
-    def advance(self, span: Span, rows: Logits | list[int]) -> Output:
-        """`rows` are logits, or the tokens that the device drew from them."""
-        sequence, output = self._sequence, Output(self._sequence)
-        if not isinstance(rows, list):
-            output.prompt_scores = score_prompt(sequence, span, rows, self._logprobs)
-        computed = span.start + len(span.tokens) - len(sequence.draft)
-        for index, row in enumerate(rows[len(output.prompt_scores) :]):
-            if len(sequence.tokens) < sequence.max_length:
-                self._append(token := row if isinstance(row, int) else self._choose(row), output)
-                if self._logprobs is not None and not isinstance(row, int):
-                    output.scores.append(score(row, token, self._logprobs))
-            if len(sequence.tokens) == sequence.max_length:
-                output.finish_reason = output.finish_reason or "length"
-            # The next row counts only if it was computed from the token that we really chose.
-            if output.finish_reason or sequence.draft[index : index + 1] != [token]:
-                break
-            computed += 1
-        self._scheduler.advance(sequence, computed)
-        return output
+        if len(self._sequence.tokens) == self._sequence.max_length:
+            output.finish_reason = "length"

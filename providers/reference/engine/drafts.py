@@ -1,26 +1,26 @@
-"""Two ways to guess a sequence's next tokens: from its own text, and with a smaller model."""
+"""Two sources of draft tokens: a sequence's own text, and a smaller model."""
 
 import time
 
-from llama_wizard.providers.reference.engine.blocks import BlockPool, Lease
-from llama_wizard.providers.reference.engine.scheduler import Sequence
-from llama_wizard.providers.reference.model.batch import Batch, Span
-from llama_wizard.providers.reference.model.forward import Runnable
-from llama_wizard.providers.reference.model.limits import Limits
+from llama_wizard.providers.reference.engine.prefix_cache import Lease, PrefixCache
+from llama_wizard.providers.reference.engine.sequence import Sequence
+from llama_wizard.providers.reference.model.batch import Batch, Span, shared_length
+from llama_wizard.providers.reference.model.forward import Logits, Runnable
+from llama_wizard.providers.reference.model.limits import MAX_DRAFT_TOKENS, Limits
 
 MATCH_LENGTHS = (8, 4, 3, 2)
-_READ_WHILE_GUESSING = 2  # the last guess, and the token chosen after it
+_READ_WHILE_DRAFTING = 2  # the last draft token, and the token chosen after it
 
 
 class PromptLookup:
-    """Finds where a sequence's last few tokens stood before, and guesses that it goes on as there."""
+    """Finds where a sequence's last few tokens stood before, and drafts what followed them there."""
 
     def __init__(self) -> None:
         self._following: dict[tuple[int, ...], int] = {}  # the position after an n-gram's latest use
         self._indexed = 0
 
-    def guess(self, tokens: list[int], count: int) -> tuple[int, list[int]]:
-        """The length of the match, or 0, and `count` guesses."""
+    def draft(self, tokens: list[int], count: int) -> tuple[int, list[int]]:
+        """The length of the match, or 0, and `count` draft tokens."""
         for position in range(self._indexed, len(tokens)):
             for length in MATCH_LENGTHS:
                 if length <= position:
@@ -34,70 +34,92 @@ class PromptLookup:
 
 
 class DraftModel:
-    """A small model with its own KV cache, which catches up with a sequence only when asked."""
+    """A small model with a cache of its own, which catches up with a sequence only when asked."""
 
     def __init__(self, loaded: Runnable, limits: Limits, target: Runnable) -> None:
         self.relative_size = loaded.weights_bytes / target.weights_bytes
-        self._loaded, self._limits, self._vocab_size = loaded, limits, target.spec.vocab_size
-        self._pool = BlockPool(limits.blocks)
+        self._loaded = loaded
+        self._limits = limits
+        self._vocab_size = target.spec.vocab_size
+        self._cache = PrefixCache(limits, loaded.state)
         self._leases: dict[Sequence, Lease] = {}
-        self._guessed: dict[Sequence, list[int]] = {}  # guesses whose keys and values are in the cache
+        self._unsettled: dict[Sequence, list[int]] = {}  # draft tokens that are in the cache, and may be wrong
 
-    def can_follow(self, sequence: Sequence) -> bool:
-        start = self._leases[sequence].computed if sequence in self._leases else 0
-        return max(sequence.tokens[start:]) < self._loaded.spec.vocab_size
-
-    def backlog(self, sequence: Sequence) -> int:
-        return len(sequence.tokens) - self._lease(sequence).computed
+    def follow(self, sequence: Sequence) -> bool:
+        """Starts or goes on following a sequence. False if it has a token that this model lacks, or can't fit."""
+        self._settle()
+        lease = self._leases.get(sequence)
+        if max(sequence.tokens[lease.computed if lease else 0 :]) >= self._loaded.spec.vocab_size:
+            return False
+        if not lease:
+            if not self._has_room({**self._leases, sequence: Lease()}):
+                return False
+            self._leases[sequence] = self._cache.lease(sequence.tokens[:-1], sequence.history_length)
+        return True
 
     def forget(self, sequence: Sequence) -> None:
-        self._guessed.pop(sequence, None)
+        self._unsettled.pop(sequence, None)
         if lease := self._leases.pop(sequence, None):
-            self._pool.release(lease)
+            self._cache.release(lease)
 
-    def _lease(self, sequence: Sequence) -> Lease:
-        if sequence not in self._leases:
-            self._leases[sequence] = self._pool.lease(sequence.tokens[:-1])
-            for source, target in self._pool.take_copies():
-                self._loaded.cache.copy_block(source, target)
-        lease = self._leases[sequence]
-        computed = lease.computed
-        for guess in self._guessed.pop(sequence, []):
-            if computed == len(sequence.tokens) - 1 or sequence.tokens[computed] != guess:
-                break
-            computed += 1
-        self._pool.commit(lease, sequence.tokens, computed)
-        return lease
+    def backlog(self, sequence: Sequence) -> int:
+        """How many tokens of a followed sequence it has not read."""
+        return len(sequence.tokens) - self._leases[sequence].computed
 
-    def _span(self, lease: Lease, tokens: list[int], start: int, outputs: int) -> Span:
-        self._pool.reserve(lease, start + len(tokens))
-        return Span(tokens, start, lease.blocks, outputs)
+    def deepest(self, sequences: int) -> int:
+        """The longest draft that it can make for each of so many sequences. The last token needs no slot."""
+        return 1 + self._cache.draft_room // sequences
+
+    def _has_room(self, leases: dict[Sequence, Lease]) -> bool:
+        return self._cache.has_room(
+            (lease, min(len(sequence.tokens) + MAX_DRAFT_TOKENS, sequence.max_length))
+            for sequence, lease in leases.items()
+        )
+
+    def _settle(self) -> None:
+        """Keeps the state of the draft tokens that were accepted, and drops the rest."""
+        for sequence, draft in self._unsettled.items():
+            lease = self._leases[sequence]
+            accepted = shared_length(draft, sequence.tokens[lease.computed : -1])
+            self._cache.commit(lease, sequence.tokens, lease.computed + accepted)
+        self._unsettled = {}
+
+    def _forward(self, spans: list[Span]) -> Logits:
+        self._cache.run_copies(self._loaded.cache)
+        return self._loaded.forward(Batch(spans))
 
     def catch_up(self, sequences: list[Sequence]) -> bool:
-        """Reads at most one chunk of prompt, so that no stream pauses for long. True once it can guess."""
+        """Reads at most one chunk of followed sequences, so that no stream pauses for long. True once it can draft."""
+        if not self._has_room(self._leases):
+            self.forget(next(reversed(self._leases)))
+            return False
         budget = self._limits.prefill_tokens
         for sequence in sequences:
-            lease = self._lease(sequence)
-            if budget and (backlog := self.backlog(sequence)) > _READ_WHILE_GUESSING:
-                tokens = sequence.tokens[lease.computed :][: min(backlog - 1, budget)]
-                self._loaded.forward(Batch([self._span(lease, tokens, lease.computed, 0)]))
-                self._pool.commit(lease, sequence.tokens, lease.computed + len(tokens))
-                budget -= len(tokens)
-        return all(self.backlog(sequence) <= _READ_WHILE_GUESSING for sequence in sequences)
+            lease = self._leases[sequence]
+            if budget and (backlog := self.backlog(sequence)) > _READ_WHILE_DRAFTING:
+                start, count = lease.computed, min(backlog - 1, budget)
+                self._forward([self._cache.span(lease, sequence.tokens[start : start + count], start, 0)])
+                self._cache.commit(lease, sequence.tokens, start + count)
+                budget -= count
+        return all(self.backlog(sequence) <= _READ_WHILE_DRAFTING for sequence in sequences)
 
-    def guess(self, sequences: list[Sequence], count: int) -> tuple[list[list[int]], float]:
+    def draft(self, sequences: list[Sequence], count: int) -> tuple[list[list[int]], float]:
         """After `catch_up`: each sequence's greedy continuation, and the seconds that a drafting step took."""
-        leases = [self._lease(sequence) for sequence in sequences]
         started = time.perf_counter()
-        guesses: list[list[int]] = [[] for _ in sequences]
-        for depth in range(count):
-            spans = []
-            for sequence, lease, guessed in zip(sequences, leases, guesses, strict=True):
-                tokens = guessed[-1:] or sequence.tokens[lease.computed :]
-                spans.append(self._span(lease, tokens, len(sequence.tokens) + depth - len(tokens), 1))
-            for guessed, row in zip(guesses, self._loaded.forward(Batch(spans)), strict=True):
-                guessed.append(int(row[: self._vocab_size].argmax()))
-        for sequence, lease, guessed in zip(sequences, leases, guesses, strict=True):
-            self._pool.commit(lease, sequence.tokens, len(sequence.tokens))
-            self._guessed[sequence] = guessed[:-1]
-        return guesses, (time.perf_counter() - started) / count
+        leases = {sequence: self._leases[sequence] for sequence in sequences}
+        spans = [self._cache.span(own, each.tokens[own.computed :], own.computed, 1) for each, own in leases.items()]
+        drafts = [[token] for token in self._greedy(spans)]
+        for sequence, lease in leases.items():
+            self._cache.commit(lease, sequence.tokens, len(sequence.tokens))
+        for depth in range(min(count, self.deepest(len(sequences))) - 1):
+            spans = [
+                self._cache.span(lease, draft[-1:], lease.computed + depth, 1, drafts=1)
+                for lease, draft in zip(leases.values(), drafts, strict=True)
+            ]
+            for draft, token in zip(drafts, self._greedy(spans), strict=True):
+                draft.append(token)
+        self._unsettled = {sequence: draft[:-1] for sequence, draft in zip(sequences, drafts, strict=True)}
+        return drafts, (time.perf_counter() - started) / len(drafts[0])
+
+    def _greedy(self, spans: list[Span]) -> list[int]:
+        return [int(row[: self._vocab_size].argmax()) for row in self._forward(spans)]

@@ -1,24 +1,29 @@
-"""Steps a batch of sequences: schedule, run, sample. Token ids in, token ids out."""
+"""Steps a batch of requests: schedule, run, postprocess. Token ids in, token ids out."""
 
 import random
 import time
-from typing import cast
+
+import numpy as np
 
 from llama_wizard.errors import MachineError
 from llama_wizard.generation import Sampling
 from llama_wizard.providers.reference.engine.beams import BeamSearch
-from llama_wizard.providers.reference.engine.continuation import Continuation, Output
+from llama_wizard.providers.reference.engine.continuation import Continuation, Decision, Output, Rows, Strategy
 from llama_wizard.providers.reference.engine.logit_rules import Rules, TextRules
-from llama_wizard.providers.reference.engine.sampler import Sampler
-from llama_wizard.providers.reference.engine.scheduler import Scheduler, Sequence
+from llama_wizard.providers.reference.engine.prompt_scores import PromptScores
+from llama_wizard.providers.reference.engine.sampler import GREEDY, Sampler
+from llama_wizard.providers.reference.engine.scheduler import Scheduler
+from llama_wizard.providers.reference.engine.sequence import Sequence, history_length
 from llama_wizard.providers.reference.engine.speculation import Speculator
-from llama_wizard.providers.reference.model.batch import Batch, Span
+from llama_wizard.providers.reference.model.batch import Batch, Draw, Span
 from llama_wizard.providers.reference.model.forward import Logits, Runnable
 from llama_wizard.providers.reference.model.limits import Limits
 
+_NO_LOGITS: Logits = np.empty((0, 0), dtype=np.float32)
+
 
 class Engine:
-    """Not thread-safe: one thread adds, removes and steps."""
+    """Generates for many requests at once on one model. Not thread-safe: one thread adds, removes and steps."""
 
     def __init__(
         self,
@@ -28,114 +33,159 @@ class Engine:
         speculator: Speculator | None = None,
         seed: int | None = None,
     ) -> None:
-        self.scheduler = Scheduler(limits)
+        self.scheduler = Scheduler(limits, loaded.state)
         self._loaded = loaded
         self._end_tokens = end_tokens
         self._speculator = speculator
         self._seeds = random.Random(seed)
-        self._requests: dict[Sequence, Continuation | BeamSearch] = {}
+        self._strategies: dict[Sequence, Strategy] = {}
+        self._prompt_scores = PromptScores()
 
     @property
     def has_work(self) -> bool:
-        return bool(self._requests)
+        return bool(self._strategies)
 
     def add(
         self, prompt: list[int], sampling: Sampling, scores_prompt: bool = False, text_rules: TextRules | None = None
     ) -> Sequence:
-        """The sequence stands for the request, in outputs and in `remove`."""
-        scheduler, vocabulary, text_rules = (
-            self.scheduler,
-            self._loaded.spec.vocab_size,
-            text_rules or TextRules(),
-        )
-        if not all(0 <= token < vocabulary for token in prompt):
+        """Queues a request. The sequence stands for it, in outputs and in `remove`."""
+        if prompt and not 0 <= min(prompt) <= max(prompt) < self._loaded.spec.vocab_size:
             raise ValueError("A token id is outside the vocabulary.")
-        longest = scheduler.limits.max_seq_len
+        longest = self.scheduler.limits.max_seq_len
         if sampling.max_tokens is not None:
             longest = min(longest, len(prompt) + sampling.max_tokens)
-        slots = (sampling.beam_width or 1) if longest > len(prompt) else 1
-        sequence = Sequence(list(prompt), longest, scores_prompt, slots)
-        rules = Rules(sampling, len(prompt), self._end_tokens, text_rules.banned)
-        request: Continuation | BeamSearch
-        if slots > 1:
-            request = BeamSearch(sequence, scheduler, sampling, rules, text_rules)
-        else:
-            seed = self._seeds.getrandbits(64) if sampling.seed is None else sampling.seed
-            sampler = Sampler(sampling, seed, vocabulary)
-            request = Continuation(sequence, scheduler, sampling, rules, text_rules.grammar, sampler)
-        scheduler.add(sequence)
-        self._requests[sequence] = request
-        return sequence
+        width = (sampling.beam_width or 1) if longest > len(prompt) else 1
+        request = Sequence(list(prompt), longest, scores_prompt, width, history_length(prompt, self._end_tokens))
+        strategy = self._strategy(request, sampling, text_rules or TextRules())
+        self.scheduler.add(request)
+        self._strategies[request] = strategy
+        self._prompt_scores.add(request, sampling.logprobs or 0)
+        return request
+
+    def _strategy(self, request: Sequence, sampling: Sampling, text_rules: TextRules) -> Strategy:
+        rules = Rules(sampling, request.prompt_length, self._end_tokens, text_rules.banned)
+        if request.beam_width > 1:
+            return BeamSearch(request, sampling, rules, text_rules)
+        seed = self._seeds.getrandbits(64) if sampling.seed is None else sampling.seed
+        sampler = Sampler(sampling, seed, self._loaded.spec.vocab_size)
+        return Continuation(request, sampling, rules, text_rules.grammar, sampler)
 
     def remove(self, sequence: Sequence) -> None:
-        if request := self._requests.pop(sequence, None):
-            for member in request.sequences:
-                self.scheduler.remove(member)
+        """Cancels a request. One that has already ended is ignored."""
+        if self._strategies.pop(sequence, None):
+            self.scheduler.remove(sequence)
+            self._prompt_scores.forget(sequence)
             if self._speculator:
                 self._speculator.forget(sequence)
 
     def step(self) -> list[Output]:
+        """Runs one forward pass, and gives an output for each request that made progress."""
+        outputs = self._replay_prompt_scores()
         try:
-            outputs = self._compute()
+            spans, speculator = self._schedule()
+            if not spans:
+                return outputs
+            started = time.perf_counter()
+            rows = self._run(spans)
+            seconds = time.perf_counter() - started
         except MemoryError:
-            error = MachineError("The device ran out of memory.", "Lower max_batch_size, or free some memory.")
-            outputs = [Output(leader, error=error) for leader in self._running()]
-        for output in outputs:
-            if output.finish_reason or output.error:
-                self.remove(output.sequence)
+            return outputs + self._fail_running()
+        outputs += self._postprocess(spans, rows)
+        if speculator:
+            speculator.observe(sum(len(span.tokens) for span in spans.values()), seconds)
         return outputs
 
-    def _running(self) -> dict[Sequence, Continuation | BeamSearch]:
-        leaders = (sequence.leader or sequence for sequence in self.scheduler.running)
-        return {leader: self._requests[leader] for leader in leaders}
+    def _replay_prompt_scores(self) -> list[Output]:
+        """Gives the next request in line the scores that are already known for its prompt."""
+        if not self.scheduler.waiting:
+            return []
+        request = self.scheduler.waiting[0]
+        scores = self._prompt_scores.replay(request, self.scheduler.admitted)
+        return [Output(request, scores)] if scores else []
 
-    def _compute(self) -> list[Output]:
+    def _schedule(self) -> tuple[dict[Sequence, Span], Speculator | None]:
+        """The step's spans, and the speculator if it had a say in them."""
         scheduler = self.scheduler
         scheduler.admit()
-        for source, target in scheduler.pool.take_copies():
-            self._loaded.cache.copy_block(source, target)
-        if not (requests := self._running()):
-            return []
-        # Beside a prompt or beams, a step is bound by arithmetic, so checking guesses is no longer cheap.
-        speculator = self._speculator
-        if speculator and all(s.is_decoding and isinstance(r, Continuation) for s, r in requests.items()):
-            speculator.propose(scheduler.running)
-        else:
-            speculator = None
-
-        spans = scheduler.schedule()
-        batch = Batch(list(spans.values()))
-        started = time.perf_counter()
-        rows = self._run(batch, spans)
-        seconds = time.perf_counter() - started
-
-        results, row = {}, 0
-        for sequence, span in spans.items():
-            results[sequence] = span, rows[row : row + span.outputs]
-            row += span.outputs
-        outputs = []
-        for leader, request in requests.items():
-            try:
-                if isinstance(request, Continuation):
-                    outputs.append(request.advance(*results[leader]))
-                else:
-                    outputs.append(request.advance([cast(tuple[Span, Logits], results[s]) for s in request.sequences]))
-            except Exception as error:  # one request's failure is its own
-                outputs.append(Output(leader, error=error))
+        speculator = self._speculator if scheduler.can_speculate else None
         if speculator:
-            speculator.observe(len(batch.tokens), seconds)
-        return outputs
+            speculator.propose(scheduler.running, scheduler.cache.draft_room)
+        return scheduler.schedule(), speculator
 
-    def _run(self, batch: Batch, spans: dict[Sequence, Span]) -> Logits | list[int]:
-        """Leaves the logits on the device if it can sample, and no request needs to see them."""
-        forward, sample = self._loaded.forward, self._loaded.sample
-        if sample is None:
-            return forward(batch)
-        draws = []
+    def _run(self, spans: dict[Sequence, Span]) -> dict[Sequence, Rows]:
+        """Where the device can sample, only the rows of requests that need logits leave it."""
+        loaded = self._loaded
+        self.scheduler.cache.run_copies(loaded.cache)
+        batch = Batch(list(spans.values()))
+        places, row = {}, 0
         for sequence, span in spans.items():
-            if span.outputs:
-                request = self._requests[sequence.leader or sequence]
-                if isinstance(request, BeamSearch) or request.needs_logits:
-                    return forward(batch)
-                draws += request.sampler.draws(len(sequence.tokens), sequence.draft)
-        return sample(batch, draws)
+            places[sequence] = slice(row, row + span.outputs)
+            row += span.outputs
+
+        draws = self._device_draws(spans) if loaded.sample else {}
+        on_host = [sequence for sequence, span in spans.items() if span.outputs and sequence not in draws]
+        if loaded.sample is None or (on_host and not (draws and loaded.fetch_logits)):
+            logits = loaded.forward(batch)
+            return {sequence: Rows(sequence, logits[place]) for sequence, place in places.items()}
+
+        every_draw = [draw for each, span in spans.items() for draw in draws.get(each, [GREEDY] * span.outputs)]
+        drawn = loaded.sample(batch, every_draw)
+        rows = {sequence: Rows(sequence, _NO_LOGITS, drawn[place]) for sequence, place in places.items()}
+        if on_host and loaded.fetch_logits:
+            logits = loaded.fetch_logits([at for sequence in on_host for at in range(row)[places[sequence]]])
+            for sequence in on_host:
+                count = spans[sequence].outputs
+                rows[sequence], logits = Rows(sequence, logits[:count]), logits[count:]
+        return rows
+
+    def _device_draws(self, spans: dict[Sequence, Span]) -> dict[Sequence, list[Draw]]:
+        """The draws of each sequence whose tokens the device can choose."""
+        found = {}
+        for request in self.scheduler.admitted:
+            wants_token = request in spans and spans[request].outputs and not request.unscored
+            if wants_token and (draws := self._strategies[request].draws()):
+                found[request] = draws
+        return found
+
+    def _postprocess(self, spans: dict[Sequence, Span], rows: dict[Sequence, Rows]) -> list[Output]:
+        decisions = []
+        for request, sequences in self.scheduler.admitted.items():
+            if sequences[0] not in spans:  # its prompt waits for older ones
+                continue
+            try:
+                decision = self._decide(request, [rows[sequence] for sequence in sequences])
+            except Exception as error:  # fails this request, and no other
+                decision = Decision(Output(request, error=error))
+            else:
+                for sequence in sequences:
+                    self.scheduler.advance(sequence, spans[sequence], decision.accepted)
+            decisions.append(decision)
+        for output in (decision.output for decision in decisions):
+            if output.finish_reason or output.error:
+                self._finish(output)
+        for decision in decisions:  # last, since new beams may need the blocks of other requests
+            if decision.branches:
+                self.scheduler.branch(decision.output.sequence, decision.branches)
+        return [decision.output for decision in decisions]
+
+    def _decide(self, request: Sequence, rows: list[Rows]) -> Decision:
+        prompt_scores = []
+        if request.unscored:
+            prompt_scores = self._prompt_scores.compute(request, rows[0].logits)
+            rows = [Rows(request, rows[0].logits[len(prompt_scores) :])]
+        decision = self._strategies[request].decide(rows) if len(rows[0]) else Decision(Output(request))
+        decision.output.prompt_scores = prompt_scores
+        return decision
+
+    def _finish(self, output: Output) -> None:
+        request = output.sequence
+        self.remove(request)
+        if request.beam_width > 1:  # the search's first sequence need not be the beam that won
+            request.tokens[request.prompt_length :] = output.tokens
+
+    def _fail_running(self) -> list[Output]:
+        error = MachineError("The device ran out of memory.", "Lower max_batch_size, or free some memory.")
+        outputs = [Output(request, error=error) for request in self.scheduler.admitted]
+        for output in outputs:
+            self._finish(output)
+        return outputs

@@ -4,14 +4,16 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import numpy.typing as npt
 
 from llama_wizard.errors import UserError
 from llama_wizard.generation import Sampling
 from llama_wizard.providers.reference.model.batch import Draw
 from llama_wizard.providers.reference.model.forward import Logits
 
-_GREEDY = Draw(0.0, 0, 1.0, 0.0, 0.0)
-_COLDEST, _HOTTEST = 1e-5, 1e6
+GREEDY = Draw(0.0, 0, 1.0, 0.0, 0.0)
+_COLDEST = 1e-5  # a lower temperature is greedy
+_HOTTEST = 1e6
 _RUN = 256  # tokens whose weights are summed together, since a running total over all of them is slow
 _64_BITS = 2**64 - 1
 
@@ -36,11 +38,16 @@ def log_softmax(logits: Logits) -> Logits:
     return shifted
 
 
-def best_tokens(values: Logits, count: int) -> list[tuple[int, float]]:
-    """The highest values with their tokens, best first. Of equals, the lower token comes first."""
+def ranked_tokens(values: Logits, count: int) -> npt.NDArray[np.intp]:
+    """The tokens with the highest values, best first. Of equals, the lower token comes first."""
     count = min(count, len(values))
-    best = np.argpartition(values, -count)[-count:].tolist() if count else []
-    return sorted(((token, float(values[token])) for token in best), key=lambda pair: (-pair[1], pair[0]))
+    best = np.argpartition(values, -count)[-count:]
+    return best[np.lexsort((best, -values[best]))]
+
+
+def best_tokens(values: Logits, count: int) -> list[tuple[int, float]]:
+    """`ranked_tokens`, each with its value."""
+    return [(token, float(values[token])) for token in ranked_tokens(values, count).tolist()] if count else []
 
 
 def score(logits: Logits, token: int, alternatives: int) -> Score:
@@ -67,7 +74,7 @@ def _kept_weights(logits: Logits, highest: float, draw: Draw) -> Logits:
 
 
 def _locate(weights: Logits, uniform: float) -> tuple[int, float]:
-    """The entry in which `uniform` falls, and how far into that entry, from 0 to 1. Its weight is never 0."""
+    """The entry in which `uniform` falls, and how far into that entry, from 0 to 1. It skips weights of 0."""
     bounds = weights.cumsum(dtype=np.float64)
     point = min(uniform * bounds[-1], math.nextafter(bounds[-1], 0))
     index = int(bounds.searchsorted(point, "right"))
@@ -113,16 +120,16 @@ class Sampler:
 
     def _draw(self, position: int, top_p: float) -> Draw:
         if not self._temperature:
-            return _GREEDY
+            return GREEDY
         uniform = (_scramble(self._stream + position) >> 11) / 2**53
         return Draw(self._temperature, self._top_k, top_p, self._sampling.min_p or 0.0, uniform)
 
-    def draws(self, position: int, guesses: list[int]) -> list[Draw]:
-        """For the token at `position`, and for the one after each guess, should the guesses prove right."""
+    def draws(self, position: int, draft: list[int]) -> list[Draw]:
+        """For the token at `position`, and for the one after each draft token, should the draft prove right."""
         top_p = self._top_p
         draws = [self._draw(position, top_p)]
-        for guess in guesses:
-            top_p = self._top_p_after(top_p, guess)
+        for token in draft:
+            top_p = self._top_p_after(top_p, token)
             draws.append(self._draw(position + len(draws), top_p))
         return draws
 

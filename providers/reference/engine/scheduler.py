@@ -1,103 +1,186 @@
 """Decides which tokens each step computes. It holds no tensors."""
 
 from collections import deque
-from dataclasses import dataclass, field
 
-from llama_wizard.memory import BLOCK_TOKENS
-from llama_wizard.providers.reference.engine.blocks import BlockPool, Lease
+from llama_wizard.errors import BadInputError
+from llama_wizard.memory import BLOCK_TOKENS, ceil_div
+from llama_wizard.providers.reference.engine.prefix_cache import Lease, PrefixCache
+from llama_wizard.providers.reference.engine.sequence import Sequence
 from llama_wizard.providers.reference.model.batch import Span
-from llama_wizard.providers.reference.model.limits import Limits
+from llama_wizard.providers.reference.model.limits import MAX_SCORED_TOKENS, Limits
+from llama_wizard.state import StateSpec
+
+_LONG_PROMPT_STEPS = 4  # a prompt with more whole steps than this still to go lets short prompts be read beside it
 
 
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int]  # the prompt, then what was generated
-    max_length: int
-    scores_prompt: bool = False  # needs logits at every position, so it can reuse nothing
-    slots: int = 1  # its places in the batch: a beam search holds one for each beam from the start
-    leader: "Sequence | None" = None  # for a beam, the sequence that its search began with
-    prompt_length: int = field(init=False)
-    reused: int = 0
-    lease: Lease = field(default_factory=Lease)
-    draft: list[int] = field(default_factory=list)  # guesses to check in the next step
-
-    def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
-
-    @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.lease.computed
-
-    @property
-    def is_decoding(self) -> bool:
-        return self.lease.computed >= self.prompt_length
+def _beam_blocks(request: Sequence) -> int:
+    """The most blocks that a beam search can hold, or 0 for any other request."""
+    if request.beam_width == 1:
+        return 0
+    shared = request.prompt_length // BLOCK_TOKENS
+    return shared + request.beam_width * (ceil_div(request.max_length, BLOCK_TOKENS) - shared)
 
 
 class Scheduler:
-    """First come, first served. Every running sequence advances in every step."""
+    """Serves requests in the order that they came. Every sequence that is decoding advances in every step.
 
-    def __init__(self, limits: Limits) -> None:
+    When blocks run out, the youngest request is preempted: it returns to the head of the queue, and later
+    recomputes whatever the cache has lost. Beam searches never are, so those that run must fit in the pool together.
+    """
+
+    def __init__(self, limits: Limits, state: StateSpec) -> None:
         self.limits = limits
-        self.pool = BlockPool(limits.blocks)
+        self.cache = PrefixCache(limits, state)
+        self.pool = self.cache.pages
         self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
+        self.admitted: dict[Sequence, list[Sequence]] = {}  # each request's sequences, the oldest request first
+        self.preemptions = 0
 
-    def add(self, sequence: Sequence) -> None:
-        if not 0 < len(sequence.tokens) <= sequence.max_length <= self.limits.max_seq_len:
+    @property
+    def running(self) -> list[Sequence]:
+        # The copy lets other threads count them for metrics.
+        return [sequence for sequences in list(self.admitted.values()) for sequence in sequences]
+
+    @property
+    def can_speculate(self) -> bool:
+        """Draft tokens are cheap to check only while a step is bound by memory: not beside a prompt or beams."""
+        return bool(self.admitted) and all(each.beam_width == 1 and each.is_decoding for each in self.admitted)
+
+    def add(self, request: Sequence) -> None:
+        if not 0 < len(request.tokens) <= request.max_length <= self.limits.max_seq_len:
             raise ValueError("A sequence must have a prompt, and fit in max_seq_len.")
-        if sequence.slots > self.limits.max_batch_size:
+        if request.beam_width > self.limits.max_batch_size:
             raise ValueError("A beam search must fit in max_batch_size.")
-        self.waiting.append(sequence)
+        if (blocks := _beam_blocks(request)) > self.pool.capacity:
+            raise BadInputError(
+                f"These beams may need {blocks * BLOCK_TOKENS} tokens of KV cache, "
+                f"and it holds {self.pool.capacity * BLOCK_TOKENS} (kv_cache_tokens).",
+                "Lower max_tokens or beam_width.",
+            )
+        self.waiting.append(request)
 
-    def fork(self, sequence: Sequence) -> Sequence:
-        """A running twin, in one of the slots that the sequence's search holds."""
-        twin = Sequence(list(sequence.tokens), sequence.max_length, leader=sequence.leader or sequence)
-        twin.prompt_length, twin.lease = sequence.prompt_length, self.pool.fork(sequence.lease, sequence.tokens)
-        self.running.append(twin)
-        return twin
+    def remove(self, request: Sequence) -> None:
+        if request in self.admitted:
+            for sequence in self.admitted.pop(request):
+                self._release(sequence, take_snapshot=request.beam_width == 1)
+        elif request in self.waiting:
+            self.waiting.remove(request)
 
-    def remove(self, sequence: Sequence) -> None:
-        if sequence in self.running:
-            self.running.remove(sequence)
-            self.pool.release(sequence.lease)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+    def _release(self, sequence: Sequence, take_snapshot: bool) -> None:
+        self.cache.release(sequence.lease, take_snapshot)
+        sequence.lease = Lease()
 
     def admit(self) -> None:
+        """Settles which requests run in the next step: preempts until their tokens fit, or starts waiting ones."""
+        while not self.cache.has_room((sequence.lease, len(sequence.tokens)) for sequence in self.running):
+            self._preempt()
         while self.waiting and self._can_start(self.waiting[0]):
-            sequence = self.waiting.popleft()
-            # The last token is always computed, for its logits.
-            sequence.lease = self.pool.lease([] if sequence.scores_prompt else sequence.tokens[:-1])
-            sequence.reused = sequence.lease.computed
-            self.running.append(sequence)
+            request = self.waiting.popleft()
+            request.lease = self.cache.lease(request.tokens[: request.first_output], request.history_length)
+            if not request.has_started:
+                request.has_started = True
+                request.reused = request.lease.computed
+            self.admitted[request] = [request]
 
-    def _can_start(self, sequence: Sequence) -> bool:
-        if sequence.slots + sum(other.slots for other in self.running) > self.limits.max_batch_size:
+    def _preempt(self) -> None:
+        youngest = next(request for request in reversed(self.admitted) if request.beam_width == 1)
+        self.remove(youngest)
+        self.waiting.appendleft(youngest)
+        self.preemptions += 1
+
+    def _can_start(self, request: Sequence) -> bool:
+        requests = [*self.admitted, request]
+        if request.is_held or sum(each.beam_width for each in requests) > self.limits.max_batch_size:
             return False
-        # Several answers to one prompt wait for the first to read it, and then share its blocks.
-        can_share = len(sequence.tokens) > BLOCK_TOKENS and not sequence.scores_prompt
-        return not (can_share and any(s.tokens == sequence.tokens and not s.is_decoding for s in self.running))
+        if sum(map(_beam_blocks, requests)) > self.pool.capacity:
+            return False
+        running = self.running
+        if any(self._is_reading_for(sequence, request) for sequence in running):
+            return False
+        # Each gets a block to grow into, so that a request is not preempted just after its prompt was read.
+        lengths = [(each.lease, min(len(each.tokens) + BLOCK_TOKENS, each.max_length)) for each in [*running, request]]
+        if self.cache.has_room(lengths):
+            return True
+        return self.cache.has_room(lengths, self.cache.shared_blocks(request.tokens[: request.first_output]))
+
+    @staticmethod
+    def _is_reading_for(reader: Sequence, request: Sequence) -> bool:
+        """Whether `reader` is about to compute tokens that the request can reuse if it waits."""
+        if reader.is_decoding or len(request.tokens) <= BLOCK_TOKENS:
+            return False
+        ahead = reader.lease.computed + BLOCK_TOKENS
+        return reader.tokens[:ahead] == request.tokens[:ahead]
 
     def schedule(self) -> dict[Sequence, Span]:
-        spans = {sequence: self._span(sequence, 1) for sequence in self.running if sequence.is_decoding}
-        budget = self.limits.prefill_tokens_beside_decoding if spans else self.limits.prefill_tokens
-        # Prompts share the budget evenly, and what a short one leaves goes to the longer ones.
-        prompts = sorted((s for s in self.running if not s.is_decoding), key=lambda s: s.pending)
-        for index, sequence in enumerate(prompts):
-            count = min(sequence.pending, max(1, budget // (len(prompts) - index)))
+        """After `admit`: the next step's spans. Drafts are cut to what the cache has room for."""
+        running = self.running
+        decoding = [sequence for sequence in running if sequence.is_decoding]
+        for sequence in decoding:  # before any draft token can take a block that another sequence needs
+            self.cache.reserve(sequence.lease, len(sequence.tokens))
+        spans = {}
+        for sequence in decoding:
+            if sequence.draft:
+                self._trim_draft(sequence)
+            spans[sequence] = self._span(sequence, 1)
+        budget = self.limits.prefill_tokens
+        if decoding:
+            budget = min(budget, self.limits.prefill_tokens_beside_decoding)
+        for sequence, count in self._share_prefill([each for each in running if each not in spans], budget).items():
             spans[sequence] = self._span(sequence, count)
-            budget -= count
         return spans
+
+    def _trim_draft(self, sequence: Sequence) -> None:
+        draft = sequence.draft
+        del draft[self.cache.draft_room :]
+        while draft and not self.cache.has_room([(sequence.lease, len(sequence.tokens) + len(draft))]):
+            draft.pop()
+
+    def _share_prefill(self, prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
+        """How many tokens each prompt reads. The oldest goes first, but a long one shares with short ones."""
+        turns = [(sequence, budget) for sequence in prompts]
+        if prompts and prompts[0].pending > _LONG_PROMPT_STEPS * self.limits.prefill_tokens:
+            short = [sequence for sequence in prompts if sequence.pending <= self.limits.prefill_tokens // 2]
+            if short:
+                turns = [(short[0], budget // 2), *(turn for turn in turns if turn[0] is not short[0])]
+        counts, scores_left = {}, MAX_SCORED_TOKENS
+        for sequence, most in turns:
+            count = min(sequence.pending, most, budget)
+            if sequence.unscored:
+                count = min(count, scores_left)
+                scores_left -= count
+            if count:
+                counts[sequence] = count
+                budget -= count
+        return counts
 
     def _span(self, sequence: Sequence, count: int) -> Span:
         start = sequence.lease.computed
         tokens = sequence.tokens[start : start + count] + sequence.draft
-        self.pool.reserve(sequence.lease, start + len(tokens))
-        wants_every_row = sequence.is_decoding or sequence.scores_prompt
-        outputs = len(tokens) if wants_every_row else int(count == sequence.pending)
-        return Span(tokens, start, sequence.lease.blocks, outputs)
+        outputs = max(start + len(tokens) - max(sequence.first_output, start), 0)
+        return self.cache.span(sequence.lease, tokens, start, outputs, len(sequence.draft))
 
-    def advance(self, sequence: Sequence, computed: int) -> None:
-        """After a step: the cache is right for the first `computed` tokens."""
-        self.pool.commit(sequence.lease, sequence.tokens, computed)
+    def advance(self, sequence: Sequence, span: Span, accepted: int) -> None:
+        """After a step: keeps the span's state, up to the last of the `accepted` draft tokens."""
+        self.cache.commit(sequence.lease, sequence.tokens, span.end - len(sequence.draft) + accepted)
         sequence.draft = []
+
+    def branch(self, request: Sequence, branches: list[tuple[Sequence, int]]) -> None:
+        """Replaces a search's beams: each new one is a parent and a token. Call it after the step's last `advance`."""
+        parents = {parent for parent, _ in branches}
+        for sequence in self.admitted[request]:
+            if sequence not in parents:
+                self._release(sequence, take_snapshot=False)
+        beams: list[Sequence] = []
+        for parent, _ in branches:
+            # A parent's first child takes over its sequence.
+            beams.append(self._fork(parent) if parent in beams else parent)
+        for beam, (_, token) in zip(beams, branches, strict=True):
+            beam.tokens.append(token)
+        self.admitted[request] = beams
+
+    def _fork(self, sequence: Sequence) -> Sequence:
+        while not self.cache.can_fork(sequence.lease):
+            self._preempt()
+        twin = Sequence(list(sequence.tokens), sequence.max_length, lease=self.cache.fork(sequence.lease))
+        twin.prompt_length = sequence.prompt_length
+        return twin

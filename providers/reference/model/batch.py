@@ -19,6 +19,7 @@ class Span:
     """Consecutive tokens of one sequence, and where each kind of layer keeps its state for them.
 
     Recurrent layers read `state_slot` before they write any slot, so it may be one of `state_writes`.
+    The engine names it only as the first write, and its last write is always at the span's end.
     No other span of the batch uses a slot that this one writes.
     """
 
@@ -89,5 +90,9 @@ def _slots(table: list[int], positions: range) -> list[int]:
 
 def shared_length(first: list[int], second: list[int]) -> int:
     """How many tokens both lists start with."""
-    pairs = zip(first, second, strict=False)
-    return next((index for index, (a, b) in enumerate(pairs) if a != b), min(len(first), len(second)))
+    # Whole runs are compared first, which is far quicker than one token at a time.
+    run, shortest = 256, min(len(first), len(second))
+    start = 0
+    while start + run <= shortest and first[start : start + run] == second[start : start + run]:
+        start += run
+    return next((index for index in range(start, shortest) if first[index] != second[index]), shortest)

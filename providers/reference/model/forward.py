@@ -1,7 +1,7 @@
 """All that the engine knows of a loaded model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -22,12 +22,21 @@ FetchLogits = Callable[[list[int]], Logits]
 
 
 class Cache(Protocol):
-    """The storage behind the block numbers that the scheduler hands out."""
+    """The storage behind the block and slot numbers that the scheduler hands out."""
 
     @property
     def format(self) -> CacheFormat: ...
 
-    def copy_block(self, source: int, target: int) -> None: ...
+    # Each of these is called only if the model has that kind of state.
+
+    def copy_block(self, source: int, target: int) -> None:
+        """Copies a block of every full-attention layer."""
+
+    def copy_window_block(self, source: int, target: int) -> None:
+        """Copies a block of every sliding-window layer."""
+
+    def copy_slot(self, source: int, target: int) -> None:
+        """Copies a slot of every recurrent layer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,4 +49,4 @@ class Runnable:
     sample: Sample | None = None  # only where the logits would otherwise be copied from a card
     fetch_logits: FetchLogits | None = None  # without it, one request that needs logits takes all rows off the card
     weights_bytes: int
-    state: StateSpec = StateSpec()
+    state: StateSpec = field(default_factory=StateSpec)
