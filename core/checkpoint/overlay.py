@@ -104,6 +104,7 @@ class Overlay:
         self.changes: dict[str, Change] = {}  # by the model's name for the parameter
         self.origins: dict[str, StoredTensor] = {}  # what each resized or untied table starts from
         self.new_biases: set[str] = set()  # these start from zero
+        self.unties_head = False
         self.left_out: list[str] = []  # changes to parts that text never passes through, and that we can't merge
         if not saved:
             raise BadInputError(f"{self.files[1]} holds no tensors.", _SAVE_AGAIN)
@@ -163,6 +164,7 @@ class Overlay:
     def _untie(self) -> None:
         """In PEFT, a tied embedding and head share their base weight and trained tokens, but no other change."""
         embedding, head = f"{self._embedding}.weight", f"{self._head}.weight"
+        self.unties_head = True
         if head not in self.tensors:
             self.origins[head] = self.tensors[embedding]
             self.tensors[head] = replace(self.tensors[embedding], name=head)

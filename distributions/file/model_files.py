@@ -3,19 +3,21 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from llama_wizard import hub
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.model_names import is_local
+from llama_wizard.providers.protocol import Reporter
 from llama_wizard.providers.registry import PROVIDERS
 
 
 def hub_cache() -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE)
+    return hub.cache_folder()
 
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """A model, draft model or adapter, with the provider's field that names it."""
+
     field: str
     name: str
     revision: str | None
@@ -43,7 +45,13 @@ def named_by(distribution: Distribution) -> list[ModelFiles]:
     ]
 
 
+def repair(distribution: Distribution, reporter: Reporter) -> None:
+    """Mends what is already downloaded. It comes before any check, which a damaged config or header would fail."""
+    for files in named_by(distribution):
+        hub.repair(files.name, files.revision, reporter.progress, reporter.warn)
+
+
 def files_in(folder: Path) -> list[Path]:
-    """Without hidden ones, such as a clone's second copy of the weights."""
+    """Every file but the hidden ones, such as a clone's second copy of the weights."""
     paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
     return [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]

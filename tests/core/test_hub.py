@@ -27,7 +27,7 @@ def test_a_sharded_download_goes_on_from_the_shard_that_failed(fake_hub, tmp_pat
     shards = sorted(name for name in files if name.endswith(".safetensors"))
     assert len(shards) > 2
     fake_hub.failing = {shards[1]}
-    assert "Finished files are kept" in spawn("pull", "acme/shards", env=fake_hub.env, code=1).err
+    assert "What has arrived is kept" in spawn("pull", "acme/shards", env=fake_hub.env, code=1).err
 
     fake_hub.failing, fake_hub.downloads = set(), []
     spawn("pull", "acme/shards", env=fake_hub.env)

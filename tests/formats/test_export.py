@@ -14,10 +14,11 @@ from llama_wizard.generation import Message
 from llama_wizard.providers.reference.quantizer import tensor_files, writer
 from llama_wizard.providers.reference.text.model_text import ModelText
 from llama_wizard.providers.reference.text.tokenizer import load_tokenizer
+from llama_wizard.text_files import TextFiles
 from support.cli import llama
 from support.engine import load, logits_of, mean_kl, random_tokens, transformers_logits, transformers_model
 from support.exports import save_meta_layout
-from support.models import FAMILIES, PYTHIA, save_adapter, save_tiny_model
+from support.models import FAMILIES, PYTHIA, edit_tensors, save_adapter, save_tiny_model
 
 PROSE = resources.files("llama_wizard.templates").joinpath("prose.txt").read_text()
 TOKENS = random_tokens(48)
@@ -164,6 +165,28 @@ def test_an_adapter_is_merged_and_unties_the_head_that_it_changes(tiny, tmp_path
     assert mean_kl(model(torch.tensor([TOKENS])).logits[0].detach(), assert_transformers_agrees(output)) < 0.01
 
 
+def test_an_adapters_tokens_and_templates_are_written_with_its_weights(tiny, tmp_path, output):
+    base, adapter = tiny("gemma3_text"), tmp_path / "adapter"
+    save_adapter(base, adapter, target_modules=["up_proj"])
+    table = torch.randn(264, 144).bfloat16()
+    edit_tensors(adapter, {"base_model.model.model.embed_tokens.weight": table}, "adapter_model.safetensors")
+    tokenizer = load_tokenizer(base)
+    tokenizer.add_tokens([f"<spare{number}>" for number in range(263 - tokenizer.get_vocab_size())] + ["<end>"])
+    tokenizer.save(str(adapter / "tokenizer.json"))
+    (adapter / "generation_config.json").write_text('{"eos_token_id": 263}')
+    (adapter / "chat_template.jinja").write_text("{{ messages[0].content }}<end>")
+    (adapter / "additional_chat_templates").mkdir()
+    (adapter / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
+    quantize(base, output, "--adapter", adapter)
+    quantize(base, output, "--adapter", adapter, "--force")
+
+    assert load_tokenizer(output).token_to_id("<end>") == 263
+    assert json.loads((output / "generation_config.json").read_text())["eos_token_id"] == [263, 1]
+    assert TextFiles(output).templates() == {"default": "{{ messages[0].content }}<end>", "tool_use": "tools"}
+    model = transformers_model(output)
+    assert torch.equal(model.lm_head.weight.bfloat16(), table) and model.config.tie_word_embeddings
+
+
 def test_a_large_model_is_sharded_and_force_replaces_only_the_model(tiny, output, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(tensor_files, "SHARD_BYTES", 200_000)
@@ -177,7 +200,8 @@ def test_a_large_model_is_sharded_and_force_replaces_only_the_model(tiny, output
     assert settings_of(output)["format"] == "float-quantized"
     quantize(tiny("llama"), output, "--quantization", "int8", "--force")
     assert settings_of(output)["format"] == "pack-quantized"
-    assert {file.name for file in output.iterdir()} == {*mine, *(file.name for file in tiny("llama").iterdir())}
+    written = {"chat_template.jinja", *(file.name for file in tiny("llama").iterdir())}
+    assert {file.name for file in output.iterdir()} == mine | written
 
 
 @pytest.mark.parametrize(("failure", "code"), [(OSError(errno.ENOSPC, "No space left"), 1), (KeyboardInterrupt(), 130)])

@@ -26,6 +26,21 @@ def unreachable_hub(folder):
         yield hub_environment(f"http://127.0.0.1:{held.getsockname()[1]}", folder)
 
 
+def hash_of(name, data):
+    """As on the Hub, weights are kept in LFS and the rest in Git."""
+    if name.endswith((".safetensors", ".bin", ".pth")):
+        return hashlib.sha256(data).hexdigest()
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
+def _entry(name, data, claimed_size):
+    size, digest = claimed_size or len(data), hash_of(name, data)
+    if len(digest) == 40:
+        return {"rfilename": name, "size": size, "blobId": digest}
+    lfs = {"size": size, "sha256": digest, "pointerSize": 132}
+    return {"rfilename": name, "size": size, "blobId": "1" * 40, "lfs": lfs}
+
+
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
@@ -43,14 +58,16 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests.append(f"{self.command} {path}")
         parts = path.removeprefix("/api/models").strip("/").split("/")
         model, revision = "/".join(parts[:2]), parts[3] if len(parts) > 3 else "main"
-        if model not in hub.models:
+        if statuses := hub.busy.get(f"{self.command} {parts[-1]}"):
+            self._reply(statuses.pop(0), Retry_After=0)
+        elif path == "/xet-token":
+            self._reply(200, json.dumps({"accessToken": "none", "exp": 2**40, "casUrl": hub.xet_store}).encode())
+        elif model not in hub.models:
             self._reply(404, X_Error_Code="RepoNotFound")
         elif revision not in ("main", COMMIT):
             self._reply(404, X_Error_Code="RevisionNotFound")
         elif path.startswith("/api/"):
-            files = [
-                {"rfilename": name, "size": hub.claimed_size or len(data)} for name, data in hub.models[model].items()
-            ]
+            files = [_entry(name, data, hub.claimed_size) for name, data in hub.models[model].items()]
             self._reply(200, json.dumps({"id": model, "sha": COMMIT, "siblings": files}).encode())
         elif model in hub.gated:
             self._reply(401, X_Error_Code="GatedRepo")
@@ -66,9 +83,20 @@ class _Handler(BaseHTTPRequestHandler):
         elif self.command == "GET" and name in hub.failing:
             self._reply(400)  # a 5xx would be retried for many seconds
         else:
-            if self.command == "GET":
-                hub.downloads.append(name)
-            self._reply(200, files[name], X_Repo_Commit=COMMIT, ETag=f'"{hashlib.sha256(files[name]).hexdigest()}"')
+            data, headers = files[name], {"X_Repo_Commit": COMMIT, "ETag": f'"{hash_of(name, files[name])}"'}
+            if name in hub.xet_hashes:
+                headers |= {"X_Xet_Hash": hub.xet_hashes[name], "X_Xet_Refresh_Route": f"{hub.url}/xet-token"}
+            if self.command == "HEAD":
+                return self._reply(200, data, **headers)
+            hub.downloads.append(name)
+            if hub.garbled.get(name):
+                hub.garbled[name] -= 1
+                data = data[::-1]
+            start = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0]) if hub.takes_ranges else 0
+            if start:
+                headers["Content_Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
+            hub.sent_bytes += len(data) - start
+            self._reply(206 if start else 200, data[start:], **headers)
 
 
 class FakeHub(ThreadingHTTPServer):
@@ -78,7 +106,13 @@ class FakeHub(ThreadingHTTPServer):
         self.requests, self.downloads = [], []
         self.claimed_size = None
         self.cache = folder / "hub"
-        self.env = hub_environment(f"http://127.0.0.1:{self.server_port}", folder)
+        self.busy = {}  # statuses to answer with first, by a request's method and the last part of its path
+        self.garbled = {}  # how many transfers of a file are to arrive wrong
+        self.takes_ranges = True
+        self.sent_bytes = 0
+        self.xet_store, self.xet_hashes = None, {}
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.env = hub_environment(self.url, folder)
 
     def publish(self, model, folder):
         files = [file for file in folder.rglob("*") if file.is_file()]

@@ -108,14 +108,17 @@ def remove_model(
 
 @with_field_flags
 def pull(flags: Flags, target: Target) -> None:
-    """Download a model without loading it."""
+    """Download a model without loading it, or repair its download."""
+    from llama_wizard.distributions.file import model_files
     from llama_wizard.distributions.targets import resolve_target
     from llama_wizard.wizard import output
 
-    config = resolve_target(target, flags).provider
+    distribution = resolve_target(target, flags)
+    config = distribution.provider
     if config.type == "remote":
         raise BadInputError(f"{config.model} runs on another server, so there is nothing to download here.")
     with output.TerminalReporter() as reporter:
+        model_files.repair(distribution, reporter)
         config.download(reporter)
     output.say(f"{config.model} is on disk.")
 

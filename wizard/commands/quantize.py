@@ -1,6 +1,5 @@
 """The command that writes a quantized checkpoint."""
 
-import signal
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -74,13 +73,15 @@ def quantize(
     """Write a quantized checkpoint, in the compressed-tensors format."""
     from llama_wizard.distributions.targets import resolve_target
     from llama_wizard.files import expand
+    from llama_wizard.providers.local_model import LocalModelConfig
     from llama_wizard.providers.reference.config import ReferenceConfig
     from llama_wizard.providers.reference.quantizer.recipe import Recipe, exportable
     from llama_wizard.wizard import output
 
-    config = resolve_target(target, flags).provider
-    if not isinstance(config, ReferenceConfig):
-        raise BadInputError(f"{target} uses the {config.type} provider.", "Give a model's Hub id or folder.")
+    provider = resolve_target(target, flags).provider
+    if not isinstance(provider, LocalModelConfig):
+        raise BadInputError(f"{target} uses the {provider.type} provider.", "Give a model's Hub id or folder.")
+    config = ReferenceConfig.of(provider)
     if not folder.strip():
         raise BadInputError("--output is empty.", "Give the folder to write.")
     recipe = Recipe(
@@ -94,12 +95,8 @@ def quantize(
     from llama_wizard.providers.reference.quantizer.run import measure_output, write_quantized
 
     path = expand(folder).resolve()
-    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` too removes what is half written
-    try:
-        with output.TerminalReporter() as reporter:
-            written = write_quantized(config, recipe, path, force, reporter)
-    finally:
-        signal.signal(signal.SIGTERM, usual)
+    with output.TerminalReporter() as reporter:
+        written = write_quantized(config, recipe, path, force, reporter)
     report = {"output": str(path), "quantization": str(recipe.scheme), **asdict(written), "quality": None}
     if quality:
         output.say(f"Wrote {path}. Measuring its accuracy...")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from llama_wizard import hub
+from llama_wizard import text_files
 from llama_wizard.checkpoint.containers import CONFIG_FILE, INDEX_FILE, WHOLE_FILE
 from llama_wizard.checkpoint.quantization import SIDE_FILES
 from llama_wizard.errors import BadInputError, MachineError, UserError, describe_os_error
@@ -20,7 +20,7 @@ from llama_wizard.units import format_bytes
 _MODEL_FILES = (
     *(WHOLE_FILE, "model-*-of-*.safetensors", INDEX_FILE, CONFIG_FILE),
     *("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
-    *(*SIDE_FILES, *hub.TEXT_FILES, *hub.OLDER_TOKENIZER_FILES, *hub.PROCESSOR_FILES),
+    *(*SIDE_FILES, *text_files.PATTERNS),
 )
 
 
@@ -63,16 +63,22 @@ def _remove_abandoned(place: Path, prefix: str) -> None:
 
 
 def _replace_model(output: Path, partial: Path) -> None:
-    """Its other files stay. config.json goes first and comes last, so that a mixture never looks like a model."""
-    new, old = sorted(partial.iterdir(), key=lambda file: file.name == "config.json"), partial / "old"
+    """Files that are no part of a model stay.
+
+    The old config.json is removed first and the new one added last, so that a mixture never looks like a model.
+    """
+    new = [file.relative_to(partial) for file in partial.rglob("*") if file.is_file()]
+    new.sort(key=lambda name: name == Path(CONFIG_FILE))
+    old = partial / "old"
     stale = {file for pattern in _MODEL_FILES for file in output.glob(pattern)}
-    stale |= {output / file.name for file in new if os.path.lexists(output / file.name)}
-    moves = [(file, old / file.name) for file in sorted(stale, key=lambda file: file.name != "config.json")]
-    moves += [(file, output / file.name) for file in new]
-    old.mkdir()
+    stale |= {output / name for name in new if os.path.lexists(output / name)}
+    leaving = sorted(stale, key=lambda file: file != output / CONFIG_FILE)
+    moves = [(file, old / file.relative_to(output)) for file in leaving]
+    moves += [(partial / name, output / name) for name in new]
     done = []
     try:
         for source, target in moves:
+            target.parent.mkdir(parents=True, exist_ok=True)
             source.rename(target)
             done.append((source, target))
     except BaseException:
@@ -83,7 +89,7 @@ def _replace_model(output: Path, partial: Path) -> None:
 
 @contextmanager
 def building(output: Path, force: bool, needed_bytes: int) -> Iterator[Path]:
-    # Within a folder that exists, since that may be a mount of its own.
+    # An output folder that exists may be a mount of its own, and a rename can't cross mounts. So we build inside it.
     place, prefix = (output, ".") if output.is_dir() else (output.parent, f".{output.name}.")
     partial = place / f"{prefix}{os.getpid()}.partial"
     try:

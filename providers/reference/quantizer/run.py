@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
 from llama_wizard import hardware, hub
 from llama_wizard.errors import BadInputError, MachineError
 from llama_wizard.providers.protocol import Reporter
@@ -17,11 +19,14 @@ from llama_wizard.providers.reference.quantizer.output_folder import building, c
 from llama_wizard.providers.reference.quantizer.recipe import Recipe
 from llama_wizard.providers.reference.quantizer.selection import select_layers
 from llama_wizard.providers.reference.quantizer.writer import Writer
-from llama_wizard.providers.reference.text.tokenizer import find_model_file, load_tokenizer
+from llama_wizard.providers.reference.text.tokenizer import load_tokenizer
+from llama_wizard.text_files import TextFiles
 
 
 @dataclass(frozen=True, kw_only=True)
 class Written:
+    """The figures that `llama quantize` reports."""
+
     source_bytes: int
     output_bytes: int
     quantized_layers: int
@@ -29,16 +34,15 @@ class Written:
     calibration_tokens: int
 
 
-def _tokens(folder: Path, text: str, vocab_size: int) -> tuple[list[int], list[int]]:
+def _tokens(tokenizer: Tokenizer, text: str, vocab_size: int) -> tuple[list[int], list[int]]:
     """What the tokenizer starts every text with, and the text's own tokens."""
-    tokenizer = load_tokenizer(folder)
     parts = tokenizer.encode("").ids[:1], tokenizer.encode(text, add_special_tokens=False).ids
     opening, tokens = ([token for token in part if token < vocab_size] for part in parts)
     return opening, tokens
 
 
-def _samples(checkpoint: Checkpoint, text: str, reporter: Reporter) -> list[list[int]]:
-    opening, tokens = _tokens(checkpoint.folder, text, checkpoint.spec.vocab_size)
+def _samples(checkpoint: Checkpoint, tokenizer: Tokenizer, text: str, reporter: Reporter) -> list[list[int]]:
+    opening, tokens = _tokens(tokenizer, text, checkpoint.spec.vocab_size)
     if not tokens:
         raise BadInputError("The calibration file has no text.", "Give text like that which the model will see.")
     if len(tokens) < calibration.FEWEST_TOKENS:
@@ -48,21 +52,35 @@ def _samples(checkpoint: Checkpoint, text: str, reporter: Reporter) -> list[list
 
 def _source_folders(checkpoint: Checkpoint) -> list[Path]:
     """Meta's files may lie in original/ or beside the folder, and any file may be a link to elsewhere."""
-    files = [*checkpoint.files, *checkpoint.folder.iterdir(), *filter(None, [find_model_file(checkpoint.folder)])]
+    files = [*checkpoint.files, *checkpoint.folder.iterdir(), *TextFiles(checkpoint.folder).vocabulary.values()]
     return [place.parent for file in files if file.exists() for place in (file, file.resolve())]
+
+
+def _warn_of_other_programs(checkpoint: Checkpoint, reporter: Reporter) -> None:
+    """Of what our engine does not miss in the output, but others would."""
+    folder = checkpoint.folder
+    if "vision_config" in checkpoint.config and not any(folder.glob("*processor_config.json")):
+        reporter.warn(f"{folder} has no preprocessor_config.json. Copy the model's into the output for other programs.")
+    if not checkpoint.adapter:
+        return
+    if biases := sorted(checkpoint.adapter.overlay.new_biases):
+        reporter.warn(
+            f"The adapter adds biases that this architecture lacks, such as {biases[0]}. Other programs drop them."
+        )
+    if left_out := checkpoint.adapter.overlay.left_out:
+        reporter.warn(f"The adapter's change to {left_out[0]}, which text never passes through, is not merged.")
 
 
 def write_quantized(config: ReferenceConfig, recipe: Recipe, output: Path, force: bool, reporter: Reporter) -> Written:
     check_output(output, force, [Path(name) for name in (config.model, config.adapter) if name])
     folder = fetch_checked(config, reporter)
     settings = engine_settings(config, folder)
-    load_tokenizer(folder)  # a bad one fails before the long work
+    tokenizer = load_tokenizer(folder, settings.adapter)  # a bad one fails before the long work
     checkpoint = Checkpoint(config.model, folder, settings.adapter, settings.trust_remote_code)
     check_output(output, force, _source_folders(checkpoint))
-    if "vision_config" in checkpoint.config and not any((folder / name).exists() for name in hub.PROCESSOR_FILES):
-        reporter.warn(f"{folder} has no {hub.PROCESSOR_FILES[0]}. Copy the model's into the output for other programs.")
+    _warn_of_other_programs(checkpoint, reporter)
     selection = select_layers(checkpoint, recipe, settings, reporter.warn)
-    samples = [] if recipe.calibration is None else _samples(checkpoint, recipe.calibration, reporter)
+    samples = [] if recipe.calibration is None else _samples(checkpoint, tokenizer, recipe.calibration, reporter)
     writer, peaks = Writer(checkpoint, recipe, selection), calibration.Peaks()
     with building(output, force, writer.size()) as partial:
         if samples:
@@ -81,11 +99,11 @@ def write_quantized(config: ReferenceConfig, recipe: Recipe, output: Path, force
 
 
 def measure_output(config: ReferenceConfig, output: Path, reporter: Reporter) -> quality.Quality | None:
-    """Against the source. None if that is too large for this machine."""
+    """Compares the output with its source. None if the source is too large for this machine."""
     folder = hub.fetch(config.model, config.revision)
     settings = replace(engine_settings(config, folder), scheme=None, kv_cache_format=None, caches_weights=False)
     prose = resources.files("llama_wizard.templates").joinpath("prose.txt").read_text("utf-8")
-    opening, tokens = _tokens(output, prose, Checkpoint(str(output), output).spec.vocab_size)
+    opening, tokens = _tokens(load_tokenizer(output), prose, Checkpoint(str(output), output).spec.vocab_size)
     ours = (str(output), output, replace(settings, adapter=None))
     try:
         return quality.compare((config.model, folder, settings), ours, opening + tokens, reporter)

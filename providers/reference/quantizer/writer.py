@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from llama_wizard import hub, memory
+from llama_wizard import memory
 from llama_wizard.checkpoint.claims import is_harmless
 from llama_wizard.checkpoint.containers import CONFIG_FILE
 from llama_wizard.checkpoint.matrices import StoredMatrix
@@ -23,19 +23,21 @@ from llama_wizard.providers.reference.quantizer.description import describe
 from llama_wizard.providers.reference.quantizer.recipe import Recipe
 from llama_wizard.providers.reference.quantizer.selection import Selection
 from llama_wizard.providers.reference.quantizer.tensor_files import Named, write_tensors
-from llama_wizard.providers.reference.text.tokenizer import load_tokenizer, read_text_config
+from llama_wizard.providers.reference.text.files import write_text_files
 from llama_wizard.schemes import BITS, BLOCK_SIZE, Scheme
 
 _EXTRAS_PER_MATRIX = 2  # its scales, and its shape or its input's scale
 
 
 def _words(codes: Tensor, bits: int) -> Tensor:
-    """Offset to be unsigned, and packed low bits first."""
+    """The codes, offset to be unsigned and packed into 32-bit words, low bits first."""
     unsigned = pad(codes.view(torch.uint8) + 2 ** (bits - 1), (0, -codes.shape[1] % (32 // bits)))
     return (unsigned if bits == 8 else unsigned[:, 0::2] | unsigned[:, 1::2] << 4).contiguous().view(torch.int32)
 
 
 class Writer:
+    """Writes one checkpoint, with its adapter merged and the selected matrices quantized."""
+
     def __init__(self, checkpoint: Checkpoint, recipe: Recipe, selection: Selection) -> None:
         self._checkpoint, self._recipe, self._selection = checkpoint, recipe, selection
         self._dtype = DTYPES[checkpoint.inventory.stored]
@@ -48,7 +50,15 @@ class Writer:
             if model.head.weight is not model.embedding or checkpoint.adapter:
                 head, embedding = checkpoint.weight(model.head), checkpoint.values(model.embedding)
                 if not torch.equal(head, embedding):
-                    self._own_head, self._config["tie_word_embeddings"] = model.head, False
+                    self._own_head = model.head
+                    self._untie()
+        elif checkpoint.adapter and checkpoint.adapter.overlay.unties_head:
+            self._untie()
+
+    def _untie(self) -> None:
+        self._config["tie_word_embeddings"] = False
+        if isinstance(text := self._config.get("text_config"), dict):
+            self._config["text_config"] = text | {"tie_word_embeddings": False}
 
     def size(self) -> int:
         quantized = sum(memory.matrix_bytes(each.rows, each.columns, scheme) for each, scheme in self._chosen.values())
@@ -90,22 +100,16 @@ class Writer:
         progress("Quantizing", total, total)
 
     def _write_small_files(self, folder: Path) -> None:
-        def write_json(filename: str, content: object) -> None:
-            (folder / filename).write_text(json.dumps(content, indent=2) + "\n", "utf-8")
-
-        source = self._checkpoint.folder
-        code = [file.name for file in source.glob("*.py")] if "auto_map" in self._config else []
-        for filename in (*hub.TEXT_FILES, *hub.OLDER_TOKENIZER_FILES, *hub.PROCESSOR_FILES, *code):
-            if (source / filename).exists():
-                shutil.copyfile(source / filename, folder / filename)
-            elif filename == hub.TOKENIZER_FILE:
-                (folder / filename).write_text(load_tokenizer(source).to_str(), "utf-8")
-            elif implied := read_text_config(source, filename):
-                write_json(filename, implied)
+        source, adapter = self._checkpoint.folder, self._checkpoint.adapter
+        write_text_files(source, adapter.overlay.folder if adapter else None, folder)
+        if "auto_map" in self._config:
+            for file in source.glob("*.py"):
+                shutil.copyfile(file, folder / file.name)
         dtype = str(self._dtype).removeprefix("torch.")
         dtypes = {key: dtype for key in ("dtype", "torch_dtype") if key in self._config} or {"dtype": dtype}
         description = describe(self._recipe, self._selection, self._checkpoint.spec.family)
-        write_json(CONFIG_FILE, self._config | dtypes | {"quantization_config": description})
+        config = self._config | dtypes | {"quantization_config": description}
+        (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
 
     def write(self, folder: Path, peaks: Peaks, threads: Executor, progress: Progress) -> None:
         like = [*self._tensors, "lm_head.weight", *list(self._chosen) * _EXTRAS_PER_MATRIX, *list(peaks.attention) * 3]
