@@ -5,13 +5,11 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-import yaml
-
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.distributions.file import llama_stack
 from llama_wizard.distributions.file.answers import Answers, location_of, with_answers
-from llama_wizard.distributions.file.variables import substitute_all
-from llama_wizard.distributions.file.yaml_text import LARGEST_FILE, Document, read_document
+from llama_wizard.distributions.file.variables import escape_paths, substitute_all
+from llama_wizard.distributions.file.yaml_text import LARGEST_FILE, Document, read_document, write_document
 from llama_wizard.errors import BadInputError, describe_os_error
 from llama_wizard.providers.coercion import ConfigError, Fault, coerce, keyword
 
@@ -101,4 +99,4 @@ def read_distribution(path: Path | str, flags: Answers | None = None, notify: No
 
 
 def to_yaml(distribution: Distribution) -> str:
-    return yaml.safe_dump(distribution.model_dump(mode="json"), sort_keys=False, allow_unicode=True, width=1000)
+    return write_document(escape_paths(distribution.model_dump(mode="json")))

@@ -21,7 +21,15 @@ _LOCAL_SERVERS = {
     "llama_cpp_server": "http://localhost:8080/v1",
 }
 # These speak OpenAI's API too. Starter files list them all, so each counts only once its key is set.
-_HOSTED = ("cerebras", "fireworks", "groq", "nvidia", "openai", "sambanova", "together")
+_HOSTED = {
+    "cerebras": "https://api.cerebras.ai/v1",
+    "fireworks": "https://api.fireworks.ai/inference/v1",
+    "groq": "https://api.groq.com/openai/v1",
+    "nvidia": "https://integrate.api.nvidia.com/v1",
+    "openai": "https://api.openai.com/v1",
+    "sambanova": "https://api.sambanova.ai/v1",
+    "together": "https://api.together.xyz/v1",
+}
 _PLACEHOLDER_KEYS = ("", "fake")
 _RENAMED = {
     "model_parallel_size": "tensor_parallel_size",
@@ -89,12 +97,16 @@ class _Entry:
     def url(self) -> _Value:
         return self.config["base_url"] | self.config["url"]
 
+    @property
+    def is_hosted(self) -> bool:
+        return self.is_remote and self.kind in _HOSTED
+
     def is_usable(self) -> bool:
         if not self.is_remote:
             return self.kind in _BUNDLED
         reference = REFERENCE.fullmatch(str(self.key.data))
         has_key = bool(value_of(reference["name"]) if reference else self.key)
-        return self.kind in _LOCAL_SERVERS or (self.kind in _HOSTED and has_key and bool(self.url.text()))
+        return self.kind in _LOCAL_SERVERS or (self.is_hosted and has_key)
 
 
 @dataclass
@@ -128,7 +140,7 @@ def _providers(root: _Value) -> _Value:
 
 
 def _entries(inference: _Value) -> Iterator[_Entry]:
-    """The enabled ones."""
+    """The inference providers that are enabled."""
     for item in inference.items():
         kind = (item["provider_type"] | item["provider_id"] | item).text()
         name = item["provider_id"].text() if "provider_id" in item.fields() else kind
@@ -139,7 +151,9 @@ def _entries(inference: _Value) -> Iterator[_Entry]:
 
 def _choose(inference: _Value, imported: Imported) -> _Entry:
     entries = list(_entries(inference))
-    chosen = next((entry for entry in entries if entry.is_usable()), None)
+    usable = [entry for entry in entries if entry.is_usable()]
+    # A hosted service whose address the file leaves out is the last resort.
+    chosen = min(usable, key=lambda entry: entry.is_hosted and not entry.url.text(), default=None)
     others = [entry.type for entry in entries if entry is not chosen]
     if chosen:
         imported.notes.append(f"This is a Llama Stack file. Its provider {chosen.type} is used.")
@@ -151,6 +165,9 @@ def _choose(inference: _Value, imported: Imported) -> _Entry:
         if keyword(item["provider_type"].text()).removeprefix("remote::") in _LOCAL_SERVERS
         and (match := REFERENCE.fullmatch(str(item["provider_id"].data)))
     ]
+    if not switches:
+        keys = (REFERENCE.fullmatch(str(entry.key.data)) for entry in entries if entry.is_hosted)
+        switches = [key["name"] if key else "its api_key" for key in keys]
     found = f" It has {', '.join(others)}." if others else ""
     fix = f"Set {' or '.join(switches)}." if switches else "Add meta-reference, remote::ollama, vllm or tgi."
     raise ConfigError([Fault(inference.location, f"No text provider that we can run is enabled.{found} {fix}")])
@@ -193,11 +210,13 @@ def _put_remote(entry: _Entry, imported: Imported) -> set[str]:
     reference = REFERENCE.fullmatch(str(entry.url.data))
     host, port = entry.config["host"].text(), entry.config["port"].text()
     if url := entry.url.text().rstrip("/") or (f"http://{host}:{port}" if host and port else ""):
+        if entry.is_hosted and _HOSTED[entry.kind].startswith(f"{url}/"):  # older files give only the host
+            url = _HOSTED[entry.kind]
         imported.put(("provider", "base_url"), entry.url, url if url.endswith("/v1") else f"{url}/v1")
     elif entry.url and not (reference and reference["form"]):  # its variable has to be set
         imported.put(("provider", "base_url"), entry.url)
     else:
-        imported.put(("provider", "base_url"), entry.config, _LOCAL_SERVERS[entry.kind])
+        imported.put(("provider", "base_url"), entry.config, (_LOCAL_SERVERS | _HOSTED)[entry.kind])
     key = REFERENCE.fullmatch(str(entry.key.data))
     if key and key["form"] in (":", ":=") and key["text"] in _PLACEHOLDER_KEYS:
         imported.put(("provider", "api_key"), entry.key, f"${{env.{key['name']}:=}}")

@@ -2,11 +2,14 @@
 
 import os
 import re
+from pathlib import PurePath
 
 from llama_wizard.files import expand
 from llama_wizard.providers.coercion import Fault, keyword
 
 REFERENCE = re.compile(r"\$\{env\.(?P<name>[A-Za-z_][A-Za-z0-9_]*)(?:(?P<form>:=|:\+|:|\+)(?P<text>[^{}]*))?\}")
+_OPENING = "${env."
+_ESCAPED_OPENING = "$${env."  # stands for the text itself
 _SECRET_NAME = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
 _SECRET_KEY = "api_key"
 _LOGIN = re.compile(r"://[^/\s]+@")
@@ -31,9 +34,10 @@ def _fill(match: re.Match[str]) -> str:
 
 def substitute(text: str) -> str | None:
     """None if the variables leave nothing."""
-    if "${env." in REFERENCE.sub("", text):
+    pieces = text.split(_ESCAPED_OPENING)
+    if any(_OPENING in REFERENCE.sub("", piece) for piece in pieces):
         raise ValueError("This is not a whole reference. Write ${env.NAME} or ${env.NAME:=DEFAULT}.")
-    filled = REFERENCE.sub(_fill, text)
+    filled = _OPENING.join(REFERENCE.sub(_fill, piece) for piece in pieces)
     if filled != text and filled in ("", "null"):
         return None
     return str(expand(filled)) if filled.startswith("~/") else filled
@@ -41,9 +45,17 @@ def substitute(text: str) -> str | None:
 
 def _refuse_logins(text: str) -> None:
     """A proxy's or an index's address often holds a password."""
-    for match in REFERENCE.finditer(text):
+    for match in REFERENCE.finditer(text.replace(_ESCAPED_OPENING, "")):
         if match["form"] not in ("+", ":+") and _LOGIN.search(value_of(match["name"])):
             raise ValueError(f"{match['name']} holds a login, which would be saved as text. Give an address with none.")
+
+
+def escape_paths(data: object) -> object:
+    """For saving: a folder whose name looks like a reference must be read back as that folder."""
+    if isinstance(data, dict):
+        return {key: escape_paths(value) for key, value in data.items()}
+    is_path = isinstance(data, str) and PurePath(data).is_absolute()
+    return str(data).replace(_OPENING, _ESCAPED_OPENING) if is_path else data
 
 
 def substitute_all(data: object, faults: list[Fault], location: tuple[str, ...] = ()) -> object:

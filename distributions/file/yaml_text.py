@@ -1,4 +1,4 @@
-"""From a YAML file's bytes to plain data, with the line of each part."""
+"""From a YAML file's bytes to plain data, with the line of each part, and back."""
 
 import codecs
 import re
@@ -12,6 +12,8 @@ from llama_wizard.providers.coercion import keyword
 LARGEST_FILE = 1_000_000
 _MOST_NODES = 10_000
 _DEEPEST = 20
+# Text in quotes, or a run of spaces of either kind.
+_QUOTED_OR_SPACES = re.compile(r"""(?<![^\s\[{,:])("(?:[^"\\]|\\.)*+"|'[^']*+')|[ \xa0]+""")
 
 
 def _decode(raw: bytes, source: str) -> str:
@@ -27,10 +29,23 @@ def _decode(raw: bytes, source: str) -> str:
         raise BadInputError(f"{source}:{line}: This is not UTF-8 text.", "Save the file as UTF-8.") from error
 
 
+def _with_plain_spaces(line: str) -> str:
+    """Web pages turn YAML's spaces into no-break ones. Those inside a value stay, since a file's name may have them."""
+    punctuation = ":,[]{}" if "{" in line or "[" in line else ":"
+    start = len(line) - len(line.lstrip(" -\xa0"))
+
+    def plain(match: re.Match[str]) -> str:
+        before, after = line[match.start() - 1], line[match.end() : match.end() + 1]
+        is_syntax = match.start() < start or before in punctuation or after in ("", "#", *punctuation)
+        return " " * len(match[0]) if is_syntax and not match[1] else match[0]
+
+    return _QUOTED_OR_SPACES.sub(plain, line) if "\xa0" in line else line
+
+
 def _tidy(text: str) -> str:
     """Undoes what editors, web pages and chats add, and keeps the lines' numbers."""
-    text = re.sub(r"(?m)^```\w*[ \r]*$", "", text.replace("\N{NO-BREAK SPACE}", " "))
-    return "\n".join(line.rstrip(" \t\r") for line in text.split("\n"))
+    lines = (_with_plain_spaces(line.rstrip(" \t\r\xa0")) for line in text.split("\n"))
+    return "\n".join("" if re.fullmatch(r"```\w*", line) else line for line in lines)
 
 
 def _compose(text: str, source: str) -> yaml.Node:
@@ -103,6 +118,26 @@ class Document:
     def line_of(self, location: tuple[str, ...]) -> int:
         path = tuple(map(keyword, location))
         return next((self._lines[path[:end]] for end in range(len(path), 0, -1) if path[:end] in self._lines), 1)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes invisible characters as escapes, so that no editor, and no tidying of ours, changes them."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if text.isprintable() else '"')
+
+    def write_double_quoted(self, text: str, split: bool = True) -> None:
+        self.allow_unicode = text.isprintable()
+        super().write_double_quoted(text, split=False)
+        self.allow_unicode = True
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def write_document(data: object) -> str:
+    """Each value stays on one line."""
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=LARGEST_FILE)
 
 
 def read_document(raw: bytes, source: str) -> Document:

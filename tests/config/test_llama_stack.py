@@ -174,3 +174,20 @@ def test_llama_stacks_own_files_validate(monkeypatch):
             LLAMA if provider["type"] == "reference" else "Llama3.1-8B-Instruct" if names_model else "m"
         )
         assert "APIs left out" in result.err
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "url"),
+    [
+        ("openai", {}, "https://api.openai.com/v1"),
+        ("together", {"url": None}, "https://api.together.xyz/v1"),
+        ("groq", {"url": "https://api.groq.com"}, "https://api.groq.com/openai/v1"),
+    ],
+)
+def test_a_hosted_service_needs_its_key_but_no_address(monkeypatch, kind, settings, url):
+    providers = [{"provider_type": f"remote::{kind}", "config": {"api_key": "${env.HOSTED_KEY}", **settings}}]
+    content = yaml.safe_dump({"providers": {"inference": providers}, "models": [{"model_id": "some"}]}).encode()
+    with pytest.raises(BadInputError, match="Set HOSTED_KEY"):
+        parse(content, "run.yaml", Path.cwd())
+    monkeypatch.setenv("HOSTED_KEY", "made-up")
+    assert parse(content, "run.yaml", Path.cwd()).provider.base_url == url

@@ -87,7 +87,8 @@ class _Handler(BaseHTTPRequestHandler):
             if name in hub.xet_hashes:
                 headers |= {"X_Xet_Hash": hub.xet_hashes[name], "X_Xet_Refresh_Route": f"{hub.url}/xet-token"}
             if self.command == "HEAD":
-                return self._reply(200, data, **headers)
+                self._reply(200, data, **headers)
+                return
             hub.downloads.append(name)
             if hub.garbled.get(name):
                 hub.garbled[name] -= 1
