@@ -1,13 +1,16 @@
 """The reference provider's settings. Reading them imports no torch."""
 
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
 
 from llama_wizard import hub
 from llama_wizard.architecture import ModelSpec, read_spec
 from llama_wizard.checkpoint.adapter import read_adapter_config
 from llama_wizard.checkpoint.inventory import take_inventory
 from llama_wizard.model_names import catalogue_entry
+from llama_wizard.providers.coercion import OPTIONAL, WHOLE
 from llama_wizard.providers.local_model import DEFAULT_CONTEXT, LocalModelConfig
 from llama_wizard.providers.reference.model.shares import require_divisible
 from llama_wizard.schemes import CacheFormat
@@ -17,6 +20,23 @@ __all__ = ["DEFAULT_CONTEXT", "EngineConfig", "ReferenceConfig"]
 
 class EngineConfig(LocalModelConfig):
     """The bundled engine's settings and rules, whether it runs in this process or in Ray's replicas."""
+
+    kv_cache_tokens: Annotated[Annotated[int, Field(ge=2, le=2**30), WHOLE] | None, OPTIONAL] = Field(
+        None, description="The size of the KV cache that all requests share, such as 64k. With none, each has its own."
+    )
+
+    @model_validator(mode="after")
+    def _cache_holds_one_context(self) -> Self:
+        if self.kv_cache_tokens and self.max_seq_len and self.max_seq_len > self.kv_cache_tokens:
+            raise ValueError(
+                f"kv_cache_tokens is {self.kv_cache_tokens}, too few for one request of max_seq_len "
+                f"({self.max_seq_len}). Raise it, or lower max_seq_len."
+            )
+        return self
+
+    def length_within(self, context: int) -> int:
+        length = super().length_within(context)
+        return min(length, self.kv_cache_tokens or length)
 
     def _check_parallel_settings(self) -> None:
         if self.ranks > 1 and self.device == "mps":

@@ -2,6 +2,9 @@
 
 import pytest
 
+from llama_wizard.providers.ray.config import RayConfig
+from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.vllm.config import VllmConfig
 from support import stand_in_vllm
 from support.cli import lines, llama
 
@@ -48,3 +51,12 @@ def test_one_that_is_not_installed_gets_a_venv(tiny_llama, provider, monkeypatch
     assert saved()["environment"]["type"] == "venv" and "not installed here" in done.err
     insisted = llama("setup", "other", "--provider", provider, "--environment", "current", stdin=answers, code=3)
     assert "--environment venv" in insisted.err
+
+
+def test_the_shared_cache_holds_at_least_one_context():
+    assert RayConfig(model="a/b", kv_cache_tokens="64k").engine().kv_cache_tokens == 65536
+    assert ReferenceConfig(model="a/b", kv_cache_tokens="1k").length_within(8192) == 1024
+    with pytest.raises(ValueError, match="too few for one request"):
+        ReferenceConfig(model="a/b", kv_cache_tokens="1k", max_seq_len="2k")
+    with pytest.raises(ValueError, match="Unknown key"):
+        VllmConfig(model="a/b", kv_cache_tokens="64k")

@@ -32,7 +32,8 @@ class _Stopwatch:
     """Times prompts that share no prefix, so that nothing comes from the cache."""
 
     def __init__(self, provider: Provider, tokens: list[int]) -> None:
-        self._provider, self._tokens = provider, tokens
+        self._provider = provider
+        self._tokens = tokens
         self._first_token = 0
 
     def run(self, streams: int, prompt_tokens: int, answer_tokens: int) -> tuple[float, float]:
@@ -50,6 +51,7 @@ class _Stopwatch:
             if isinstance(event, Exception):
                 raise event
             times.append(at)
+        # Each stream's first token ends its prefill, and all later ones are decoding.
         prefill = streams * prompt_tokens / (times[streams - 1] - started)
         return prefill, (len(times) - streams) / max(times[-1] - times[streams - 1], 1e-9)
 
@@ -91,7 +93,7 @@ def _print(report: dict[str, Any]) -> None:
 
 
 def _run_in(build: Build, distribution: Distribution, options: dict[str, object]) -> None:
-    """It prints its own results and errors."""
+    """Runs the benchmark inside a built environment, which prints its own results and errors."""
     call = launching.invocation(
         distribution.model_copy(update={"server": ServerConfig()}), build, {"bench": options, "tied": True}
     )

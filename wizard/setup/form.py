@@ -11,7 +11,7 @@ from llama_wizard.distributions.file.answers import Answers, from_answers, merge
 from llama_wizard.errors import MachineError, UserError
 from llama_wizard.model_names import catalogue_entry
 from llama_wizard.providers.coercion import ConfigError
-from llama_wizard.providers.local_model import DEFAULT_CONTEXT, LocalModelConfig
+from llama_wizard.providers.local_model import LocalModelConfig
 from llama_wizard.providers.quantization import shortest_name
 from llama_wizard.providers.vllm.config import VllmConfig
 from llama_wizard.wizard import output
@@ -143,5 +143,5 @@ class Form:
         config = (distribution := self.distribution()).provider
         if key == "max_seq_len" and isinstance(config, LocalModelConfig) and config.max_seq_len is None:
             context = self._context(config.model, config.revision)
-            return str(min(DEFAULT_CONTEXT, context)) if context else "none"
+            return str(config.length_within(context)) if context else "none"
         return as_typed(distribution, key)
