@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from llama_wizard import hub
-from llama_wizard.checkpoint.adapter import read_adapter_config
 from llama_wizard.hardware import Gpu
 from llama_wizard.providers.quantization import Fp8Quantization
-from llama_wizard.providers.vllm.config import VllmConfig
+from llama_wizard.providers.vllm.config import VllmConfig, read_lora_config
+from llama_wizard.text_files import DEFAULT_TEMPLATE, TextFiles
 
 LOOPBACK = "127.0.0.1"
 
@@ -35,17 +35,30 @@ def _weights(config: VllmConfig, folder: Path, gpus: Sequence[Gpu], warn: Warn) 
     return {"--quantization": _FP8[granularity]}
 
 
-def _names(config: VllmConfig) -> Flags:
-    """With an adapter, that takes the model's name, so that every request goes through it."""
+def _adapter_text(folder: Path, adapter: Path) -> Flags:
+    """vLLM would use the base model's tokenizer and chat template, even if the adapter brings its own."""
+    files = TextFiles(folder, adapter)
+    has_tokenizer = files.vocabulary_folder == adapter
+    template = files.templates().get(DEFAULT_TEMPLATE)
+    found_by_vllm = TextFiles(files.vocabulary_folder).templates().get(DEFAULT_TEMPLATE)
+    return {
+        "--tokenizer": adapter if has_tokenizer else None,
+        "--chat-template": template if template != found_by_vllm else None,  # the flag takes a path or the text
+    }
+
+
+def _names(config: VllmConfig, model_folder: Path) -> Flags:
+    """An adapter is served under the model's name, so that every request goes through it."""
     if not config.adapter:
         return {"--served-model-name": config.model}
     folder = hub.fetch_adapter(config.adapter)
-    rank = read_adapter_config(folder).get("r", 8)
+    rank = read_lora_config(folder).get("r", 8)
     return {
         "--served-model-name": "without-adapter",
         "--enable-lora": True,
         "--lora-modules": json.dumps({"name": config.model, "path": str(folder)}),
         "--max-lora-rank": next((most for most in LORA_RANKS if isinstance(rank, int) and rank <= most), rank),
+        **_adapter_text(model_folder, folder),
     }
 
 
@@ -80,7 +93,7 @@ def serve_arguments(config: VllmConfig, folder: Path, port: int, gpus: Sequence[
     flags: Flags = {
         "--host": LOOPBACK,
         "--port": port,
-        **_names(config),
+        **_names(config, folder),
         **_weights(config, folder, gpus, warn),
         "--seed": config.torch_seed,
         "--max-model-len": config.context_length(folder),

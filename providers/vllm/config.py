@@ -13,8 +13,10 @@ from pydantic import AfterValidator, Field, field_validator
 from llama_wizard import hub
 from llama_wizard.architecture import ModelSpec, read_spec
 from llama_wizard.checkpoint import read_config
+from llama_wizard.checkpoint.adapter import initialization, read_adapter_config
 from llama_wizard.checkpoint.containers import CONFIG_FILE
 from llama_wizard.checkpoint.quantization import is_quantized
+from llama_wizard.checkpoint.values import Values
 from llama_wizard.errors import BadInputError, MachineError
 from llama_wizard.providers.built_in import VLLM_VERSION
 from llama_wizard.providers.coercion import OPTIONAL, WHOLE, Text
@@ -65,6 +67,18 @@ Count = Annotated[int, Field(ge=1, le=1024), WHOLE]
 def find_program() -> str | None:
     """This Python's own comes first, since nobody activates a distribution's environment."""
     return shutil.which("vllm", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
+
+
+def read_lora_config(folder: Path) -> Values:
+    """vLLM applies an adapter beside the unchanged weights, so only a plain LoRA gives the right answers there."""
+    config = read_adapter_config(folder)
+    is_plain = config.text("peft_type", "LORA").upper() == "LORA" and not config.get("trainable_token_indices")
+    if not is_plain or initialization(config) in ("pissa", "olora"):
+        raise BadInputError(
+            f"vLLM serves only plain LoRA adapters, and {folder} changes the model in other ways.",
+            "Merge it with `llama quantize MODEL --adapter ADAPTER --output DIR`, and serve that folder.",
+        )
+    return config
 
 
 def _extra_args(text: str) -> str:
@@ -177,13 +191,15 @@ class VllmConfig(LocalModelConfig):
         return as_stored
 
     def check(self) -> None:
-        """vLLM reads more architectures and quantizations than our engine, so it is the judge of those."""
+        """vLLM reads more architectures and quantizations than our engine, so those are left for it to check."""
         folder = hub.fetch_config(self.model, self.revision)
         if not (folder / CONFIG_FILE).exists():
             fix = "Use the model's Hugging Face form, or the reference provider."
             raise BadInputError(f"vLLM needs a {CONFIG_FILE}, and {self.model} is in Meta's layout.", fix)
         self.context_length(folder)
         self.loads_as_stored(folder)
+        if self.adapter and (adapter := hub.find_adapter(self.adapter)):
+            read_lora_config(adapter)
         self.check_split(read_spec(folder, self.model))
 
     def check_split(self, spec: ModelSpec) -> None:

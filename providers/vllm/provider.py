@@ -19,6 +19,7 @@ from llama_wizard.providers.remote.provider import Client
 from llama_wizard.providers.vllm.command import LOOPBACK, serve_arguments
 from llama_wizard.providers.vllm.config import VllmConfig, find_program
 from llama_wizard.providers.vllm.supervisor import Supervisor
+from llama_wizard.text_files import TextFiles
 from llama_wizard.units import counted
 
 _LOGS_KEPT = 10
@@ -57,14 +58,14 @@ def _own_gpus(config: VllmConfig) -> list[hardware.Gpu]:
     return found[first : first + needed]
 
 
-def _has_chat_template(folder: Path) -> bool:
-    settings = folder / "tokenizer_config.json"
-    return (folder / "chat_template.jinja").exists() or (
-        settings.exists() and b'"chat_template"' in settings.read_bytes()
-    )
+def _has_chat_template(config: VllmConfig, folder: Path) -> bool:
+    adapter = hub.fetch_adapter(config.adapter) if config.adapter else None
+    return bool(TextFiles(folder, adapter).templates()) or "--chat-template" in (config.extra_args or "")
 
 
 class VllmProvider:
+    """Starts `vllm serve` on loopback, and forwards requests to it."""
+
     def __init__(self, config: VllmConfig, reporter: Reporter) -> None:
         gpus, program = _own_gpus(config), str(find_program())
         config.download(reporter)
@@ -89,7 +90,7 @@ class VllmProvider:
             f"vllm | quantization {shortest_name(config.quantization)} | {config.tensor_parallel_size} tensor by "
             f"{config.pipeline_parallel_size} pipeline ranks{node} | log {log}",
             config.context_length(folder),
-            _has_chat_template(folder) or "--chat-template" in (config.extra_args or ""),
+            _has_chat_template(config, folder),
             device="cuda" if config.device == "auto" else config.device,
             max_batch_size=config.max_batch_size,
         )

@@ -97,6 +97,15 @@ def test_an_adapter_answers_to_the_models_name(parsed, tiny_llama, tiny_neox, tm
     assert found["lora_modules"] == {"name": str(tiny_llama), "path": str(adapter)}
     assert found["max_lora_rank"] == 32 and found["served_model_name"] != str(tiny_llama)
     assert found["speculative_config"]["model"] == str(tiny_neox)
+    assert found["tokenizer"] is None and found["chat_template"] is None
+
+    (adapter / "chat_template.jinja").write_text("{{ messages }}")
+    assert parsed(adapter=str(adapter))["chat_template"] == "{{ messages }}"
+    shutil.copy(tiny_llama / "tokenizer.json", adapter)
+    assert parsed(adapter=str(adapter))["tokenizer"] == str(adapter)
+    (adapter / "adapter_config.json").write_text('{"r": 24, "init_lora_weights": "pissa"}')
+    with pytest.raises(BadInputError, match="only plain LoRA"):
+        parsed(adapter=str(adapter))
 
 
 def test_a_card_without_fp8_cores_is_told_what_differs(parsed):

@@ -32,6 +32,7 @@ TYPES = {
     **dict.fromkeys(("--tensor-parallel-size", "--pipeline-parallel-size"), int),
     **dict.fromkeys(("--nnodes", "--node-rank", "--master-port"), int),
     **dict.fromkeys(("--lora-modules", "--speculative-config"), json.loads),
+    **dict.fromkeys(("--tokenizer", "--chat-template"), str),
     "--gpu-memory-utilization": float,
 }
 

@@ -7,6 +7,7 @@ from llama_wizard import hub
 from llama_wizard.distributions import proofs, store
 from llama_wizard.distributions.build import environments, own_package
 from llama_wizard.distributions.config import Distribution
+from llama_wizard.distributions.file import model_files
 from llama_wizard.distributions.run import servers
 from llama_wizard.errors import UserError
 from llama_wizard.providers.protocol import Provider
@@ -16,6 +17,12 @@ from llama_wizard.wizard.actions.running import pid_of, running
 from llama_wizard.wizard.plan.fit import require_fit
 
 __all__ = ["pid_of", "running"]  # for the doctor
+
+
+def repair(distribution: Distribution) -> None:
+    """Downloads damaged files again. It comes before `check`, which a damaged config would fail."""
+    with output.TerminalReporter() as reporter:
+        model_files.repair(distribution, reporter)
 
 
 def check(distribution: Distribution) -> None:

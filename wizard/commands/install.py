@@ -57,6 +57,8 @@ def install(
     if bundle and distribution.environment.type not in ("venv", "current"):
         raise BadInputError("A bundle holds only wheels.", "Use `--environment venv` or `--environment current`.")
     if not bundle:  # a bundle's model can be checked only once it is unpacked
+        if download and not dry_run:
+            installing.repair(distribution)
         installing.check(distribution)
     if dry_run:
         is_offline = bundle and distribution.environment.type == "venv"

@@ -106,6 +106,8 @@ def _install(prompter: Prompter, distribution: Distribution, state: Unfinished, 
             installing.save(distribution)
             state.answers["name"] = state.replaces = distribution.name
             state.save()
+            if switches.download:
+                installing.repair(distribution)
             if switches.download and not starts:
                 installing.finish_node(distribution)
             elif starts and installing.build(distribution):  # which has tried the model
