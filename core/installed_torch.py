@@ -59,8 +59,7 @@ def _reinstall_command(release: str, build: str) -> str:
     else:  # uv makes its environments without pip
         install = ["uv", "pip", "install", "--python", sys.executable, "--reinstall-package", "torch"]
     # With <=, the index gives its last release where that build has since been discontinued.
-    command = shlex.join([*install, f"torch<={release}", "--index-url", torch_builds.index_url(build)])
-    return re.sub(r"(?<=://)[^/\s]+@", "", command)  # a mirror's login is not for logs
+    return shlex.join([*install, f"torch<={release}", "--index-url", torch_builds.index_url(build)])
 
 
 def card_fault(gpu: Gpu) -> tuple[str, str] | None:

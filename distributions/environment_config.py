@@ -69,6 +69,8 @@ class Environment(Config):
 
 
 class BuiltEnvironment(Config):
+    """The settings that every built environment has."""
+
     python: Annotated[Annotated[Text, AfterValidator(_python)] | None, OPTIONAL] = Field(
         None, description="A version such as 3.12, or none for the running one."
     )

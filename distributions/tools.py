@@ -21,7 +21,7 @@ _WORK_SECONDS = 900
 
 
 def locate(name: str) -> str | None:
-    """Conda's shell set-up leaves a function on the PATH, and names the program in a variable."""
+    """The program's path. Conda's shell set-up defines only a function, so its variables are read too."""
     named = [os.environ.get(variable, "") for variable in ("MAMBA_EXE", "CONDA_EXE")]
     paths = [path for path in named if re.search(rf"[/\\]{name}(\.exe)?$", path)]
     return next(filter(None, map(shutil.which, [name, *paths])), None)
@@ -32,7 +32,7 @@ def either(names: Sequence[str]) -> str:
 
 
 def require(kind: str, names: Sequence[str]) -> list[str]:
-    """Those of them that are installed."""
+    """The paths of those programs in `names` that are installed. Raises if none is."""
     if found := [path for name in names if (path := locate(name))]:
         return found
     raise MachineError(f"This environment needs {either(names)}, which is not on the PATH.", HOW_TO_GET[kind])
@@ -62,7 +62,7 @@ def last_line(text: str) -> str:
 
 
 def working_engine(names: Sequence[str], arguments: Sequence[str] = ()) -> str:
-    """A docker client is often installed with no daemon behind it."""
+    """The first of them that answers: a docker client is often installed with no daemon behind it."""
     faults = []
     for program in require("container", names):
         answer = ask(program, *arguments, "images", "--quiet")
@@ -74,6 +74,8 @@ def working_engine(names: Sequence[str], arguments: Sequence[str] = ()) -> str:
 
 @dataclass(frozen=True)
 class ToolStatus:
+    """The program found for one kind of tool, or why there is none."""
+
     kind: str
     name: str | None = None
     version: str | None = None

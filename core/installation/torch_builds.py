@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 
+from llama_wizard.errors import BadInputError
 from llama_wizard.hardware import Gpu
 
 INDEX_VARIABLE = "LLAMA_WIZARD_TORCH_INDEX"
@@ -23,6 +24,12 @@ _DISPLAY_CARD_BYTES = 6 * 2**30
 def index_url(build: str = "") -> str:
     """PyTorch's index for one build, or the one that lists them all."""
     root = os.environ.get(INDEX_VARIABLE) or "https://download.pytorch.org/whl"
+    # The address goes into commands and exported files, so it may hold no login.
+    if not re.fullmatch(r"https?://[\w.:/%~+\[\]-]+", root):
+        raise BadInputError(
+            f"{INDEX_VARIABLE} is not a plain http or https address.",
+            "Give one such as https://mirror.example/whl, and keep any login in ~/.netrc.",
+        )
     return f"{root.rstrip('/')}/{build}".rstrip("/")
 
 
@@ -60,7 +67,7 @@ def is_for_display(gpu: Gpu) -> bool:
     return gpu.platform == "cuda" and gpu.capability < _OLDEST_CUDA_CARD
 
 
-def best_build(builds: Iterable[str], cards: Sequence[Gpu]) -> str | None:
+def best_build(builds: Collection[str], cards: Sequence[Gpu]) -> str | None:
     """The one of `builds` to take for these cards, which are all of one maker. With no cards, that is `cpu`."""
     if not cards:
         return CPU if CPU in builds else None

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Protocol
 
 from llama_wizard.distributions.build import own_package
-from llama_wizard.distributions.build.recipe import Recipe, format_pins, parse_pins
+from llama_wizard.distributions.build.recipe import format_pins, parse_pins
 from llama_wizard.distributions.build.steps import Step
 from llama_wizard.distributions.tools import last_line, perform
 from llama_wizard.errors import UserError
+from llama_wizard.installation.torch_choice import TorchChoice
 
 LOCK_FILE = "requirements.lock"
 
@@ -21,8 +22,13 @@ _LIST_VERSIONS = (
 
 
 class Builder(Protocol):
+    """Makes one kind of environment."""
+
     def check(self) -> None:
-        """Raises if a tool or the disk space is missing. Changes nothing."""
+        """Raises if a tool or the disk space is missing. Changes nothing, and needs no network."""
+
+    def choose_torch(self) -> TorchChoice | None:
+        """Asks the indexes, and raises if no build suits or the disk can't hold it. None if no torch is to come."""
 
     def steps(self, folder: Path) -> list[Step]:
         """Running them makes the environment, and writes its lock into `folder`."""
@@ -39,16 +45,15 @@ def lock_text(python: str, platform: str, pins: Mapping[str, str]) -> str:
     return f"# Python {python} on {platform}, for {own_package.NAME} {own_package.digest()}\n{format_pins(others)}"
 
 
-def lock_step(python: list[str], folder: Path) -> Step:
+def lock_step(python: list[str], folder: Path, torch: TorchChoice | None = None) -> Step:
     def write_lock() -> None:
         answer = perform(*python, "-I", "-c", _LIST_VERSIONS)
         if answer.returncode:
             raise UserError(f"The new environment's Python does not run: {last_line(answer.stderr)}")
         version, platform, packages = json.loads(last_line(answer.stdout))
-        write_files(folder, {LOCK_FILE: lock_text(version, platform, parse_pins("\n".join(packages)))})
+        pins = parse_pins("\n".join(packages))
+        if torch:
+            torch.verify(pins.get("torch"))
+        write_files(folder, {LOCK_FILE: lock_text(version, platform, pins)})
 
     return Step("Recording the exact versions", action=write_lock)
-
-
-def torch_fix(recipe: Recipe) -> str:
-    return f"Make {recipe.torch_index} reachable, or set `torch: default` in `environment` for your own index's build."

@@ -6,19 +6,21 @@ import io
 import os
 import re
 import shutil
-import subprocess
+import stat
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from llama_wizard import hardware
 from llama_wizard.distributions import tools
+from llama_wizard.distributions.build.container_engines import Engine
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.distributions.environment_config import DockerEnvironment, Environment
 from llama_wizard.distributions.file import model_files
 from llama_wizard.distributions.file.variables import REFERENCE
-from llama_wizard.errors import BadInputError, UserError
+from llama_wizard.errors import BadInputError, MachineError, UserError
 from llama_wizard.files import read_record, write_record
+from llama_wizard.installation.torch_builds import INDEX_VARIABLE
 from llama_wizard.providers.remote.config import RemoteConfig
 from llama_wizard.server.config import ServerConfig
 
@@ -30,22 +32,14 @@ AMD_DEVICES = ("/dev/kfd", "/dev/dri")
 _IMAGE_FILE = "image.json"
 _SHARE_NETWORK = "Add `run_args: [--network=host]` to `environment`, or use `--environment venv`."
 _HUB_MOUNT = "/models/hub"
-
-
-@dataclass(frozen=True)
-class Engine:
-    command: list[str]
-    is_podman: bool
-
-    def ask(self, *arguments: str) -> subprocess.CompletedProcess[str]:
-        return tools.ask(*self.command, *arguments)
-
-    def perform(self, *arguments: str) -> subprocess.CompletedProcess[str]:
-        return tools.perform(*self.command, *arguments)
+_CARD_SELECTIONS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HSA_OVERRIDE_GFX_VERSION")
+_HOST_SETTINGS = ("LLAMA_WIZARD_HOME", INDEX_VARIABLE)  # a container has its own home, and installs nothing
 
 
 @dataclass(frozen=True)
 class Image:
+    """A built image, and the engine that holds it."""
+
     engine: Engine
     tag: str
     volume: str  # keeps the quantized weights between runs
@@ -58,7 +52,7 @@ class Image:
 
     @classmethod
     def of_build(cls, folder: Path) -> "Image | None":
-        """None, too, in a copy of a distribution's folder: that image is the original's."""
+        """None if the build has no image, or is a copy of another distribution's, which still owns the image."""
         fields = read_record(folder / _IMAGE_FILE)
         image = cls.planned(Engine(**fields["engine"]), folder) if fields else None
         return image if image and image.tag == fields["tag"] else None
@@ -85,6 +79,23 @@ def check(distribution: Distribution, fix: str = _SHARE_NETWORK) -> None:
         raise BadInputError(f"Inside a container, {provider.base_url} is the container itself.", fix)
 
 
+def check_weights_are_readable(engine: Engine, distribution: Distribution) -> None:
+    if not engine.remaps_users or "--userns" in " ".join(getattr(distribution.environment, "run_args", ())):
+        return
+    for folder, _ in own_folders(distribution).values():
+        if any(not file.stat().st_mode & stat.S_IROTH for file in model_files.files_in(folder)):
+            raise MachineError(
+                f"This Docker remaps user ids, so a container can't read the private files in {folder}.",
+                "Make them readable with `chmod -R o+rX`, or add `run_args: [--userns=host]` to `environment`.",
+            )
+
+
+def settings_to_pass() -> list[str]:
+    """The names of the variables set here that should hold inside a container too."""
+    ours = [name for name in os.environ if name.startswith("LLAMA_WIZARD_") and name not in _HOST_SETTINGS]
+    return [*sorted(ours), *(name for name in _CARD_SELECTIONS if name in os.environ)]
+
+
 def key_references(distribution: Distribution) -> list[re.Match[str]]:
     keys = (distribution.server.api_key, getattr(distribution.provider, "api_key", None))
     return [match for key in keys if (match := REFERENCE.fullmatch(key or ""))]
@@ -97,7 +108,7 @@ def own_folders(distribution: Distribution) -> dict[str, tuple[Path, str]]:
 
 
 def folder_mounts(distribution: Distribution) -> dict[str, Path]:
-    """By their place in the container. A link out of a mounted folder would lead nowhere."""
+    """What to mount at each place in the container. Links would dangle there, so their files are mounted singly."""
     mounts: dict[str, Path] = {}
     for folder, place in own_folders(distribution).values():
         files = model_files.files_in(folder)
@@ -129,7 +140,9 @@ def _mount(source: Path, place: str) -> list[str]:
 
 
 def _user(engine: Engine) -> list[str]:
-    """The owner of the weights, unless that is root: then the image's own user."""
+    """Runs as the user who owns the weights. Under root, it stays the image's own unprivileged user."""
+    if engine.is_rootless_docker:
+        return ["--user", "0:0"]
     if sys.platform != "linux" or os.getuid() == 0:
         return []
     return ["--user", f"{os.getuid()}:{os.getgid()}", *(["--userns", "keep-id"] if engine.is_podman else [])]
@@ -154,6 +167,7 @@ def run_options(image: Image, distribution: Distribution, is_for_gpu: bool) -> l
     """The weights come from this machine's cache, so neither the Hub nor its token is needed inside."""
     options = ["--shm-size", SHARED_MEMORY, "--cap-drop", "ALL", "--security-opt", "no-new-privileges"]
     options += ["--volume", f"{image.volume}:/data", "--env", "HF_HUB_OFFLINE=1", *_user(image.engine)]
+    options += [word for name in settings_to_pass() for word in ("--env", name)]
     if image.engine.is_podman:  # SELinux would hide the mounts, and relabelling them would change the user's files
         options += ["--security-opt", "label=disable"]
     if len(own_folders(distribution)) < len(model_files.named_by(distribution)):

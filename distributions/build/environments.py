@@ -28,6 +28,8 @@ _ID = re.compile(r"[0-9a-f]{12}")
 
 @dataclass(frozen=True)
 class Build:
+    """The record of one built environment."""
+
     name: str
     id: str
     type: str
@@ -47,7 +49,7 @@ class Build:
         return Image.of_build(self.folder)
 
     def is_intact(self) -> bool:
-        """An image can be pruned, and a venv's Python removed."""
+        """False once its image has been pruned, or the Python behind its venv removed."""
         if self.type == "docker":
             return bool(self.image and self.image.exists())
         return python_in(self.folder).exists()
@@ -100,9 +102,9 @@ def builder_for(distribution: Distribution, wheelhouse: Path | None = None) -> B
         case VenvEnvironment() as settings:
             if pins := _bundled_pins(distribution):
                 recipe, wheelhouse = replace(recipe, locked=pins), wheelhouse_for(distribution)
-            return VenvBuilder(recipe, settings, root, wheelhouse)
+            return VenvBuilder(recipe, root, settings, wheelhouse=wheelhouse)
         case CondaEnvironment() as settings:
-            return CondaBuilder(recipe, settings, root)
+            return CondaBuilder(recipe, root, settings)
         case settings:
             return ImageBuilder(recipe, settings, root, distribution)
 
@@ -122,10 +124,9 @@ def planned(distribution: Distribution) -> Build:
     )
 
 
-def make(distribution: Distribution, watcher: Watcher, prove: Callable[[Build], None]) -> Build:
-    """Call it with the distribution locked."""
-    builder, build, root = builder_for(distribution), planned(distribution), store.folder_of(distribution.name)
-    builder.check()
+def make(distribution: Distribution, builder: Builder, watcher: Watcher, prove: Callable[[Build], None]) -> Build:
+    """Call it with the distribution locked, and the builder checked."""
+    build, root = planned(distribution), store.folder_of(distribution.name)
     try:
         build.folder.mkdir(parents=True)
         last = Step("Generating a token in the new environment", action=lambda: prove(build))

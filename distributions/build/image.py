@@ -1,23 +1,27 @@
 """Environments that are a container image."""
 
-import json
+import shlex
 import shutil
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import resources
 from pathlib import Path
 
+from llama_wizard import hardware
 from llama_wizard.distributions import tools
 from llama_wizard.distributions.build import containers, own_package
 from llama_wizard.distributions.build.builder import lock_step, write_files
+from llama_wizard.distributions.build.container_engines import Engine
 from llama_wizard.distributions.build.pip_settings import PipSettings
 from llama_wizard.distributions.build.recipe import Recipe
-from llama_wizard.distributions.build.steps import Step, require_disk
+from llama_wizard.distributions.build.steps import Step
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.distributions.environment_config import DockerEnvironment
 from llama_wizard.distributions.yaml_file import to_yaml
 from llama_wizard.files import link_or_copy
+from llama_wizard.installation import torch_builds
+from llama_wizard.installation.systems import require_disk
+from llama_wizard.installation.torch_choice import TorchChoice
 
 _PIP_VARIABLE = "LLAMA_WIZARD_PIP_SETTINGS"
 _INSTALL_COMPILER = (
@@ -26,7 +30,14 @@ _INSTALL_COMPILER = (
 )
 
 
-def _dockerfile(recipe: Recipe, port: int) -> str:
+def _torch_sources(torch: TorchChoice) -> list[str]:
+    """Pip's options for each place to try. The build may not see the user's wheel, or be for another processor."""
+    if torch.index or torch.build == torch_builds.DEFAULT:
+        return [shlex.join(torch.index_options)]
+    return ["", shlex.join(["--extra-index-url", torch_builds.index_url(torch.build)])]
+
+
+def _dockerfile(recipe: Recipe, torch: TorchChoice | None, port: int) -> str:
     import jinja2
 
     assert isinstance(recipe.environment, DockerEnvironment)
@@ -38,46 +49,62 @@ def _dockerfile(recipe: Recipe, port: int) -> str:
         base_image=recipe.environment.base_image or f"docker.io/library/python:{recipe.python}-slim",
         needs_compiler=recipe.torch_build is not None,
         install_compiler=_INSTALL_COMPILER,
-        torch=recipe.torch,
-        torch_index=recipe.torch_index,
+        torch=torch and torch.requirement,
+        torch_sources=_torch_sources(torch) if torch else [""],
         is_for_gpu=recipe.is_for_gpu,
         port=port,
     )
 
 
-def write_context(folder: Path, distribution: Distribution, recipe: Recipe, pip: PipSettings) -> None:
+def write_context(
+    folder: Path, distribution: Distribution, recipe: Recipe, torch: TorchChoice | None, pip: PipSettings
+) -> None:
     """All that a build reads, with no path of this machine and no secret."""
     inner = containers.as_exported(distribution)
-    files = {"Dockerfile": _dockerfile(recipe, inner.server.port), "distribution.yaml": to_yaml(inner)}
-    write_files(folder, recipe.files() | files)
+    files = {"Dockerfile": _dockerfile(recipe, torch, inner.server.port), "distribution.yaml": to_yaml(inner)}
+    write_files(folder, recipe.files(torch) | files)
     write_files(folder / "wheels", {"README": "Wheels in this folder are offered to pip beside its index.\n"})
-    for wheel in pip.local_wheels(recipe):
+    for wheel in pip.local_wheels(recipe, torch):
         link_or_copy(wheel, folder / "wheels" / wheel.name)
     own_package.write_sources(folder / "source")
 
 
 @dataclass(frozen=True)
 class ImageBuilder:
+    """Builds an image with Docker or Podman."""
+
     recipe: Recipe
     settings: DockerEnvironment
     root: Path
     distribution: Distribution
 
     @cached_property
-    def _engine(self) -> containers.Engine:
+    def _engine(self) -> Engine:
         names = tools.ENGINES if self.settings.engine == "auto" else [self.settings.engine]
         program = tools.working_engine(names, self.settings.engine_args)
-        is_podman = "podman" in tools.ask(program, "--version").stdout.lower()  # it may be installed as `docker`
-        return containers.Engine([program, *self.settings.engine_args], is_podman)
+        return Engine.at(program, *self.settings.engine_args)
+
+    @cached_property
+    def _torch(self) -> TorchChoice | None:
+        return self.recipe.choose_torch()
+
+    def _require_disk(self, torch: TorchChoice | None) -> None:
+        if storage := self._engine.storage:
+            needed = 2 * self.recipe.disk_bytes(torch)  # the packages lie in both of the image's stages
+            require_disk(storage, needed, "Free some space, as with `system prune`.")
 
     def check(self) -> None:
         containers.check(self.distribution)
-        template = "{{json .Store.GraphRoot}}" if self._engine.is_podman else "{{json .DockerRootDir}}"
-        with suppress(ValueError, TypeError):
-            storage = Path(json.loads(self._engine.ask("info", "--format", template).stdout))
-            if storage.parent.is_dir():  # or else it is inside a virtual machine
-                # The packages lie in both stages.
-                require_disk(storage, 2 * self.recipe.disk_bytes, "Free some space, as with `system prune`.")
+        self._engine.check_can_build()
+        containers.check_weights_are_readable(self._engine, self.distribution)
+        wants_gpu = self.recipe.is_for_gpu and self.recipe.device != "cpu"
+        if wants_gpu and any(gpu.platform == "cuda" for gpu in hardware.gpus()):
+            self._engine.check_can_use_nvidia()
+        self._require_disk(None)
+
+    def choose_torch(self) -> TorchChoice | None:
+        self._require_disk(self._torch)
+        return self._torch
 
     def image_for(self, folder: Path) -> containers.Image:
         return containers.Image.planned(self._engine, folder)
@@ -86,7 +113,7 @@ class ImageBuilder:
         image, context, pip = self.image_for(folder), folder / "context", PipSettings.read()
 
         def prepare() -> None:
-            write_context(context, self.distribution, self.recipe, pip)
+            write_context(context, self.distribution, self.recipe, self._torch, pip)
             image.record(folder)
 
         build = [*self._engine.command, "build", "--tag", image.tag, "--force-rm"]
@@ -102,8 +129,8 @@ class ImageBuilder:
                 "Building the image",
                 [[*build, *self.settings.build_args, context]],
                 lambda: shutil.rmtree(context / "wheels"),
-                "Check the network, and that base_image has python3 with its venv module.",
+                "Check that base_image has python3 with its venv module.",
                 {_PIP_VARIABLE: pip.config_text(), "DOCKER_BUILDKIT": "1"},
             ),
-            lock_step(python, folder),
+            lock_step(python, folder, self._torch),
         ]

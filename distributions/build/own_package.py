@@ -4,6 +4,7 @@ import base64
 import functools
 import hashlib
 import importlib
+import re
 import shutil
 import sysconfig
 import zipfile
@@ -26,7 +27,7 @@ def _folder_of(package: str) -> Path:
 
 @functools.cache
 def _files() -> dict[str, Path]:
-    """By their path inside the package. An editable install keeps each folder in a different place."""
+    """The installed files, by their path inside the package. An editable install keeps its folders apart."""
     files = {}
     for prefix, package in [("", "llama_wizard"), *((f"{name}/", f"llama_wizard.{name}") for name in _FOLDERS)]:
         folder = _folder_of(package)
@@ -51,7 +52,7 @@ def has_kernels() -> bool:
 
 @functools.cache
 def digest() -> str:
-    """Tells apart any two versions of the code, whatever their numbers. Compiled files follow from it."""
+    """Tells apart any two versions of the code, whatever their numbers. Compiled files are left out."""
     total = hashlib.sha256()
     for name, path in _files().items():
         if not name.endswith(_COMPILED):
@@ -72,7 +73,9 @@ def write_sources(folder: Path) -> None:
 
 
 def _tag() -> str:
-    return f"cp311-abi3-{sysconfig.get_platform().replace('-', '_').replace('.', '_')}"
+    # From macOS 11 on, pip takes only a major version, and a Python built on 15.3 reports just that.
+    platform = re.sub(r"^(macosx-(?!10\.)\d+)(\.\d+)*", r"\1.0", sysconfig.get_platform())
+    return f"cp311-abi3-{re.sub(r'[-.]', '_', platform)}"
 
 
 def wheel_name() -> str:

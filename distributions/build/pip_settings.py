@@ -1,7 +1,6 @@
 """The user's pip settings, in a form that can go into an image's build."""
 
 import ast
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -10,8 +9,8 @@ from urllib.request import url2pathname
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from llama_wizard.distributions.build.recipe import Recipe
-from llama_wizard.distributions.tools import ask, locate
 from llama_wizard.files import expand
+from llama_wizard.installation.torch_choice import TorchChoice, pip_command
 
 _PLACES = ("index-url", "extra-index-url", "find-links")
 _PLAIN = ("trusted-host", "proxy", "timeout", "default-timeout", "retries", "no-index", "compile", "no-compile")
@@ -20,15 +19,15 @@ _SECTIONS = ("global", "install", ":env:")  # the later wins
 
 @dataclass(frozen=True)
 class PipSettings:
+    """The settings that `pip install` would use, by their names in pip.conf."""
+
     values: dict[str, str] = field(repr=False)
 
     @classmethod
     def read(cls) -> "PipSettings":
-        """Pip itself merges its files and variables. An install by uv or pipx has none of its own."""
-        answer = ask(sys.executable, "-m", "pip", "config", "list")
-        if answer.returncode and (pip := locate("pip3") or locate("pip")):
-            answer = ask(pip, "config", "list")
-        lines = [line.partition("=") for line in answer.stdout.splitlines()]
+        """Pip itself merges its files and variables."""
+        answer = pip_command("config", "list")
+        lines = [line.partition("=") for line in (answer.stdout if answer else "").splitlines()]
         return cls(
             {
                 key.removeprefix(f"{section}."): ast.literal_eval(value)
@@ -44,7 +43,7 @@ class PipSettings:
         return path if path.is_file() else None
 
     def config_text(self) -> str:
-        """Without the folders of this machine, which a build can't see."""
+        """A pip.conf for an image's build. It leaves out this machine's folders, which the build can't see."""
         kept = {key: " ".join(self.values[key].split()) for key in _PLAIN if key in self.values}
         for key in _PLACES:
             if urls := [url for url in self.values.get(key, "").split() if url.startswith(("http:", "https:"))]:
@@ -53,16 +52,19 @@ class PipSettings:
             kept["cert"] = "/run/secrets/certificates"
         return "[global]\n" + "".join(f"{key} = {value}\n" for key, value in kept.items())
 
-    def local_wheels(self, recipe: Recipe) -> list[Path]:
-        """Those in the user's `find-links` folders that the recipe pins."""
-        places = self.values.get("find-links", "").split()
-        folders = [expand(url2pathname(urlsplit(p).path) if p.startswith("file:") else p) for p in places]
+    @property
+    def find_links(self) -> list[str]:
+        return self.values.get("find-links", "").split()
+
+    def local_wheels(self, recipe: Recipe, torch: TorchChoice | None) -> list[Path]:
+        """The wheels in the user's `find-links` folders that the recipe pins."""
+        folders = [expand(url2pathname(urlsplit(p).path) if p.startswith("file:") else p) for p in self.find_links]
         wheels = []
         for wheel in (wheel for folder in folders for wheel in sorted(folder.glob("*.whl"))):
             try:
                 name, version, *_ = parse_wheel_filename(wheel.name)
             except InvalidWheelFilename:
                 continue
-            if recipe.pins.get(name) == version.public and version.local in (None, recipe.torch_build):
+            if recipe.pins.get(name) == version.public and version.local in (None, torch and torch.build):
                 wheels.append(wheel)
         return wheels

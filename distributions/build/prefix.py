@@ -4,16 +4,21 @@ import importlib.util
 import os
 import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from llama_wizard.distributions import tools
 from llama_wizard.distributions.build import own_package
-from llama_wizard.distributions.build.builder import lock_step, torch_fix, write_files
+from llama_wizard.distributions.build.builder import lock_step, write_files
+from llama_wizard.distributions.build.pip_settings import PipSettings
 from llama_wizard.distributions.build.recipe import Recipe
-from llama_wizard.distributions.build.steps import Command, Step, require_disk
+from llama_wizard.distributions.build.steps import Command, Step
 from llama_wizard.distributions.environment_config import RUNNING_PYTHON, CondaEnvironment, VenvEnvironment
 from llama_wizard.errors import MachineError
+from llama_wizard.installation import torch_builds
+from llama_wizard.installation.systems import require_disk
+from llama_wizard.installation.torch_choice import TorchChoice
 
 _PREFIX = "env"
 
@@ -33,43 +38,70 @@ def pip_in(python: Path) -> Command:
     return [python, "-m", "pip", "--disable-pip-version-check", "--no-input"]
 
 
-def torch_step(recipe: Recipe, title: str, fetch: Command) -> list[Step]:
-    """The user's own index or folder of wheels comes before PyTorch's."""
-    if not recipe.torch:
-        return []
-    command = [*fetch, "--no-deps", recipe.torch]
-    return [
-        Step(f"{title} {recipe.torch}", [command, [*command, "--index-url", recipe.torch_index]], fix=torch_fix(recipe))
-    ]
-
-
-def _filling_steps(recipe: Recipe, folder: Path, install: Command, wheelhouse: Path | None) -> list[Step]:
-    lists: Command = ["-r", folder / "requirements.txt", "-c", folder / "constraints.txt"]
-    if wheelhouse:
-        install = [*install, "--no-index", "--find-links", wheelhouse]
-    # Where the running install has no kernels, a compiler may have arrived since.
-    compiles = bool(recipe.torch_build) and not own_package.has_kernels() and not wheelhouse
-    ours = folder / ("source" if compiles else own_package.wheel_name())
-
-    def prepare() -> None:
-        write_files(folder, recipe.files())
-        own_package.write_sources(ours) if compiles else own_package.write_wheel(folder)
-
-    return [
-        Step("Copying this llama-wizard", action=prepare),
-        *torch_step(recipe, "Installing", install),
-        Step("Installing packages", [[*install, *lists]]),
-        Step("Installing llama-wizard", [[*install, "--no-deps", ours]]),
-        lock_step([str(python_in(folder))], folder),
-    ]
+def _uv_torch_sources(torch: TorchChoice) -> list[list[str]]:
+    """Where uv may find torch, in the order to try. Pip has seen the wheel, but uv does not read pip's settings."""
+    if torch.index:
+        return [torch.index_options]
+    folders = [word for place in PipSettings.read().find_links for word in ("--find-links", place)]
+    if torch.build == torch_builds.DEFAULT:
+        return [folders]
+    return [folders, replace(torch, index=torch_builds.index_url(torch.build)).index_options]
 
 
 @dataclass(frozen=True)
-class VenvBuilder:
+class _PrefixBuilder:
+    """What venvs and conda prefixes share: everything after their Python is in place."""
+
     recipe: Recipe
-    settings: VenvEnvironment
     root: Path
-    wheelhouse: Path | None = None
+    wheelhouse: Path | None = field(default=None, kw_only=True)  # a bundle's wheels, to install from alone
+
+    @cached_property
+    def _torch(self) -> TorchChoice | None:
+        return self.recipe.nominal_torch if self.wheelhouse else self.recipe.choose_torch()
+
+    def choose_torch(self) -> TorchChoice | None:
+        require_disk(self.root, self.recipe.disk_bytes(self._torch))
+        if self.wheelhouse or not self._torch:
+            return None
+        self._torch.require_room_to_download()
+        return self._torch
+
+    def _filling_steps(self, folder: Path, install: Command, is_uv: bool = False) -> list[Step]:
+        recipe, torch = self.recipe, self._torch
+        if self.wheelhouse:
+            install = [*install, "--no-index", "--find-links", self.wheelhouse]
+        if is_uv and torch and torch.build != torch_builds.DEFAULT:
+            # uv would take torch's dependencies only from PyTorch's index, whose copies lag behind our pins.
+            install = [*install, "--index-strategy", "unsafe-best-match"]
+        constrained: Command = [*install, "-c", folder / "constraints.txt"]
+        # Where the running install has no kernels, a compiler may have arrived since.
+        compiles = bool(recipe.torch_build) and not own_package.has_kernels() and not self.wheelhouse
+        ours = folder / ("source" if compiles else own_package.wheel_name())
+
+        def prepare() -> None:
+            write_files(folder, recipe.files(torch))
+            own_package.write_sources(ours) if compiles else own_package.write_wheel(folder)
+
+        steps = [Step("Copying this llama-wizard", action=prepare)]
+        index = torch.index_options if torch else []
+        if torch:
+            sources = _uv_torch_sources(torch) if is_uv and not self.wheelhouse else [index]
+            attempts = [[*constrained, torch.requirement, *source] for source in sources]
+            steps.append(Step(f"Installing torch {torch.version}", attempts))
+        return [
+            *steps,
+            Step("Installing packages", [[*constrained, *index, "-r", folder / "requirements.txt"]]),
+            Step("Installing llama-wizard", [[*install, "--no-deps", ours]]),
+            lock_step([str(python_in(folder))], folder, torch),
+        ]
+
+
+@dataclass(frozen=True)
+class VenvBuilder(_PrefixBuilder):
+    """Makes a venv, with pip or uv."""
+
+    settings: VenvEnvironment
 
     def _base_python(self) -> str:
         if self.recipe.python == RUNNING_PYTHON or sys.version.startswith(f"{self.recipe.python} "):
@@ -90,33 +122,33 @@ class VenvBuilder:
             tools.require("uv", ["uv"])
         elif self._base_python() == sys.executable and not importlib.util.find_spec("ensurepip"):
             raise MachineError("This Python can't make a venv.", "On Debian and Ubuntu, `apt install python3-venv`.")
-        require_disk(self.root, self.recipe.disk_bytes)
+        require_disk(self.root, self.recipe.disk_bytes())
 
     def steps(self, folder: Path) -> list[Step]:
         create = venv_command(self._base_python(), folder)
         install: Command = [*pip_in(python_in(folder)), "install"]
-        if self.settings.installer == "uv":
+        is_uv = self.settings.installer == "uv"
+        if is_uv:
             uv = tools.require("uv", ["uv"])[0]
             create = [uv, "venv", "--no-project", "--python", self._base_python(), folder / _PREFIX]
-            install = [uv, "pip", "install", "--compile-bytecode", "--python", python_in(folder)]
+            compiles = [] if "UV_COMPILE_BYTECODE" in os.environ else ["--compile-bytecode"]  # as pip does
+            install = [uv, "pip", "install", *compiles, "--python", python_in(folder)]
         first = Step("Making the venv", [create], fix="Check that this Python has its venv module.")
-        return [first, *_filling_steps(self.recipe, folder, install, self.wheelhouse)]
+        return [first, *self._filling_steps(folder, install, is_uv)]
 
 
 @dataclass(frozen=True)
-class CondaBuilder:
+class CondaBuilder(_PrefixBuilder):
     """Conda brings Python, and pip the rest: conda-forge's versions are not those that are running."""
 
-    recipe: Recipe
     settings: CondaEnvironment
-    root: Path
 
     def _tool(self) -> str:
         return tools.require("conda", tools.CONDA_TOOLS if self.settings.tool == "auto" else [self.settings.tool])[0]
 
     def check(self) -> None:
         self._tool()
-        require_disk(self.root, self.recipe.disk_bytes)
+        require_disk(self.root, self.recipe.disk_bytes())
 
     def steps(self, folder: Path) -> list[Step]:
         def write_lock() -> None:
@@ -126,9 +158,9 @@ class CondaBuilder:
 
         create: Command = [self._tool(), "create", "--yes", "--prefix", folder / _PREFIX]
         packages = ["--override-channels", "--channel", "conda-forge", f"python={self.recipe.python}", "pip"]
-        fix = "Check the network and conda's settings."
+        fix = "Check conda's settings, and that conda-forge has this Python."
         python = folder / _PREFIX / "python.exe" if os.name == "nt" else python_in(folder)
         return [
             Step(f"Installing Python {self.recipe.python} from conda-forge", [[*create, *packages]], write_lock, fix),
-            *_filling_steps(self.recipe, folder, [*pip_in(python), "install"], None),
+            *self._filling_steps(folder, [*pip_in(python), "install"]),
         ]

@@ -3,16 +3,14 @@
 import os
 import re
 import shlex
-import shutil
 import subprocess
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TextIO
 
-from llama_wizard.errors import MachineError, UserError, describe_os_error
-from llama_wizard.units import format_bytes
+from llama_wizard.errors import UserError, describe_os_error
+from llama_wizard.installation import failures
 
 Command = Sequence[str | Path]
 
@@ -29,6 +27,8 @@ def _shown(command: Command) -> str:
 
 
 class Watcher(Protocol):
+    """Is told of each step, and of each line that its commands print."""
+
     def step(self, title: str) -> None: ...
 
     def line(self, text: str) -> None: ...
@@ -36,29 +36,23 @@ class Watcher(Protocol):
 
 @dataclass(frozen=True)
 class Step:
+    """Commands to run, then something to do in this process."""
+
     title: str
     commands: Sequence[Command] = ()  # tried in turn, until one works
     action: Callable[[], object] | None = None
-    fix: str = "Check the network and pip's settings."
+    fix: str = ""  # said where the output shows no cause that we know
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # may hold secrets
 
     def shown(self) -> str:
         return " ||\n  ".join(map(_shown, self.commands))
 
 
-def require_disk(folder: Path, needed: int, fix: str = "Free some space, or move LLAMA_WIZARD_HOME.") -> None:
-    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
-    if (free := shutil.disk_usage(existing).free) < needed:
-        raise MachineError(
-            f"This needs about {format_bytes(needed)} in {folder}, and {format_bytes(free)} is free.", fix
-        )
-
-
 def _run(command: Command, step: Step, log: TextIO, watcher: Watcher) -> list[str] | None:
-    """The last lines of its output if it fails."""
+    """Returns the command's output if it fails, and None if it works."""
     variables = {key: value for key, value in os.environ.items() if key not in _FOREIGN_VARIABLES}
     log.write(f"$ {_shown(command)}\n")
-    last: deque[str] = deque(maxlen=_LINES_SHOWN)
+    lines = []
     try:
         process = subprocess.Popen(
             command,
@@ -76,12 +70,12 @@ def _run(command: Command, step: Step, log: TextIO, watcher: Watcher) -> list[st
             for line in process.stdout or ():
                 if text := _CREDENTIALS.sub("***", line).rstrip():
                     log.write(f"{text}\n")
-                    last.append(text[:300])
+                    lines.append(text)
                     watcher.line(text)
         except BaseException:
             process.terminate()
             raise
-    return list(last) if process.returncode else None
+    return lines if process.returncode else None
 
 
 def run_steps(steps: Sequence[Step], log_path: Path, watcher: Watcher) -> None:
@@ -94,8 +88,9 @@ def run_steps(steps: Sequence[Step], log_path: Path, watcher: Watcher) -> None:
                 if (failure := _run(command, step, log, watcher)) is None:
                     break
             if failure is not None:
-                quoted = "".join(f"\n  {line}" for line in failure)
-                raise UserError(f"{step.title} failed:{quoted}", f"{step.fix} The whole log is {log_path}.")
+                quoted = "".join(f"\n  {line[:300]}" for line in failure[-_LINES_SHOWN:])
+                fix = failures.explain("\n".join(failure)) or step.fix
+                raise UserError(f"{step.title} failed:{quoted}", f"{fix} The whole log is {log_path}.".strip())
             try:
                 if step.action:
                     step.action()

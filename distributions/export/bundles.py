@@ -16,7 +16,6 @@ from pydantic import BaseModel, Field, ValidationError
 
 from llama_wizard.distributions.build import environments
 from llama_wizard.distributions.build.builder import LOCK_FILE
-from llama_wizard.distributions.build.steps import require_disk
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.distributions.environment_config import RUNNING_PYTHON
 from llama_wizard.distributions.file import model_files
@@ -25,6 +24,7 @@ from llama_wizard.distributions.yaml_file import parse, to_yaml
 from llama_wizard.errors import BadInputError, MachineError
 from llama_wizard.files import home, is_file, replacing, write_text
 from llama_wizard.hub import Progress
+from llama_wizard.installation.systems import require_disk
 
 MANIFEST = "bundle.json"
 
@@ -42,7 +42,7 @@ class _File(BaseModel):
 
 
 class _Model(BaseModel):
-    """A Hub model has a commit. Any other is a folder."""
+    """A Hub model, which has a commit, or a folder, which has none."""
 
     name: _RelativePath
     commit: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")] | None = None
@@ -114,7 +114,7 @@ def is_bundle(path: str) -> bool:
 
 
 def _move(source: Path, target: Path) -> None:
-    """Whole or not at all, also between disks."""
+    """The target appears whole or not at all, even between disks. A later move overwrites a killed one's part."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.partial")
     shutil.move(source, partial)
@@ -122,6 +122,8 @@ def _move(source: Path, target: Path) -> None:
 
 
 class Bundle:
+    """A bundle on disk, whose manifest has been read and checked."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         with self._opened() as archive:
@@ -160,7 +162,7 @@ class Bundle:
         return home() / "models" / hashlib.sha256(repr(sums).encode()).hexdigest()[:12] / model.name
 
     def distribution(self, flags: Answers) -> Distribution:
-        """As it will be once the bundle is unpacked."""
+        """The distribution as it will be once the bundle is unpacked."""
         distribution = parse(self._manifest.distribution.encode(), str(self._path), self._path.parent)
         changes: dict[str, object] = {}
         for field, model in self._manifest.models.items():

@@ -12,13 +12,15 @@ COPY wheels wheels
 COPY requirements.txt constraints.txt ./
 # Pip's settings and certificates can hold secrets, so they are mounted for each step, and enter no layer.
 {% set pip = "--mount=type=secret,id=pip,target=/etc/pip.conf --mount=type=secret,id=certificates" %}
+{% set install = "pip install --find-links wheels -c constraints.txt" %}
 {% if torch %}
 RUN {{ pip }} \
-    pip install --find-links wheels --no-deps {{ torch }} || \
-    pip install --index-url {{ torch_index }} --no-deps {{ torch }}
+{% for source in torch_sources %}
+    {{ [install, torch, source] | select | join(" ") }}{{ "" if loop.last else " || \\" }}
+{% endfor %}
 {% endif %}
 RUN {{ pip }} \
-    pip install --find-links wheels -r requirements.txt -c constraints.txt
+    {{ [install, "-r requirements.txt", torch_sources[0]] | select | join(" ") }}
 COPY source source
 RUN {{ pip }} \
     pip install --find-links wheels --no-deps ./source

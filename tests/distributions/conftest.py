@@ -1,9 +1,11 @@
 import os
 import sys
+from importlib import metadata
 
 import pytest
 
 from llama_wizard.distributions import store
+from llama_wizard.installation import torch_choice
 from llama_wizard.wizard.actions import serving
 from support.upstream import Upstream
 
@@ -19,6 +21,15 @@ def _stop_servers(home):
 def upstream():
     with Upstream() as server:
         yield server
+
+
+@pytest.fixture
+def indexes(monkeypatch):
+    """Answers in place of pip which builds of the running torch exist: the user's own, and PyTorch's."""
+    release = metadata.version("torch").partition("+")[0]
+    own, theirs = [release], [f"{release}+{build}" for build in ("cpu", "cu126", "cu130", "rocm7.1", "rocm7.2")]
+    monkeypatch.setattr(torch_choice, "offered_versions", lambda _, index=None: own + theirs if index else own)
+    return own, theirs
 
 
 @pytest.fixture

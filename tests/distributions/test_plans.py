@@ -2,22 +2,29 @@
 
 import shlex
 import shutil
+import sys
+import sysconfig
+import tempfile
 from importlib import metadata
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import yaml
+from packaging import tags
 
 from llama_wizard import hardware
 from llama_wizard.distributions import tools
-from llama_wizard.distributions.build import torch_builds
+from llama_wizard.distributions.build import own_package
 from llama_wizard.distributions.build.pip_settings import PipSettings
 from llama_wizard.distributions.build.prerequisites import unavailable_reason
 from llama_wizard.distributions.build.recipe import Recipe
 from llama_wizard.distributions.build.steps import Step, run_steps
+from llama_wizard.distributions.environment_config import DockerEnvironment
 from llama_wizard.distributions.file.answers import from_answers, with_answers
 from llama_wizard.errors import BadInputError, MachineError
+from llama_wizard.installation.torch_builds import index_url
+from llama_wizard.providers.reference.planner.machines import this_machine
 from support.cli import llama
 from support.distributions import remote_file, write_file
 
@@ -25,15 +32,18 @@ TORCH = metadata.version("torch").partition("+")[0]
 
 
 @pytest.fixture(autouse=True)
-def cards(monkeypatch):
+def cards(monkeypatch, indexes):
     found = []
     monkeypatch.setattr(hardware, "gpus", lambda: found)
-    monkeypatch.setattr(torch_builds, "_driver_cuda", lambda: 13)
     return found
 
 
-def card(*capability):
-    return hardware.Gpu("Card", capability, 80 * 2**30)
+def card(*capability, cuda=13):
+    return hardware.Gpu("Card", capability, 80 * 2**30, driver_cuda=cuda)
+
+
+def amd_card(architecture, gibibytes):
+    return hardware.Gpu("Card", (11, 0), gibibytes * 2**30, gibibytes * 2**30, "6", "rocm", architecture=architecture)
 
 
 def plan(file, *flags, code=0):
@@ -66,14 +76,54 @@ def test_only_the_providers_packages_are_taken_at_their_running_versions():
         ((8, 0), 11, "auto", None),
     ],
 )
-def test_torch_follows_the_card_and_its_driver(cards, monkeypatch, capability, cuda, device, build):
-    cards += [card(*capability)] if capability else []
-    monkeypatch.setattr(torch_builds, "_driver_cuda", lambda: cuda)
+def test_torch_follows_the_card_and_its_driver(cards, capability, cuda, device, build):
+    cards += [card(*capability, cuda=cuda)] if capability else []
+    image = Recipe(DockerEnvironment(), "reference", device)
     if build:
-        assert torch_builds.choose("auto", device, "linux") == build
+        assert image.torch_build == image.choose_torch().build == build
     else:
         with pytest.raises(MachineError, match="Update the NVIDIA driver"):
-            torch_builds.choose("auto", device, "linux")
+            image.choose_torch()
+
+
+def test_built_in_graphics_get_the_cpu_build_unless_rocm_is_already_running(cards, monkeypatch):
+    cards.append(amd_card("gfx1103", 8))
+    assert Recipe(DockerEnvironment(), "reference").choose_torch().build == "cpu"
+    assert this_machine(uses_our_torch=False).gpus == ()
+    version = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: f"{TORCH}+rocm7.1" if name == "torch" else version(name))
+    assert Recipe(DockerEnvironment(), "reference").choose_torch().build == "rocm7.1"
+
+
+def test_exports_keep_rocms_pin_and_index_in_every_step(cards, tmp_path, tiny_llama):
+    cards.append(amd_card("gfx1100", 24))
+    pin, index = f"torch=={TORCH}+rocm7.2", f"--extra-index-url {index_url('rocm7.2')}"
+    llama("export", tiny_llama, "--format", "docker", "--output", tmp_path / "image")
+    installs = [line for line in (tmp_path / "image/Dockerfile").read_text().splitlines() if "constraints.txt " in line]
+    assert [line.endswith(index) for line in installs if "pip install" in line] == [True, True]
+    assert pin in (tmp_path / "image/constraints.txt").read_text().split()
+    llama("export", tiny_llama, "--format", "conda", "--output", tmp_path / "conda")
+    *_, packages = yaml.safe_load((tmp_path / "conda/environment.yml").read_text())["dependencies"]
+    assert {pin, index} <= set(packages["pip"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only there is PyPI's build the large one.")
+def test_pypis_build_is_announced_and_needs_its_own_room(indexes, tmp_path, tiny_llama, monkeypatch):
+    indexes[1].clear()
+    file, free = write_file(tmp_path, "venv", model=tiny_llama), {}
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free.get(str(path), 2**40)))
+    script = plan(file).out
+    assert "PyPI's build is taken" in script and "download of about 3.0 GiB" in script and "index-url" not in script
+    free[tempfile.gettempdir()] = 2**30
+    assert "TMPDIR" in plan(file, code=3).err
+    free[str(tmp_path)] = 5 * 2**30
+    assert "about 10.0 GiB" in plan(file, code=3).err
+
+
+@pytest.mark.parametrize("platform", ["macosx-15.3-arm64", "macosx-15-arm64", "macosx-10.13-universal2"])
+def test_our_wheel_has_a_tag_that_pip_takes_on_macos(monkeypatch, platform):
+    monkeypatch.setattr(sysconfig, "get_platform", lambda: platform)
+    assert own_package.wheel_name().removesuffix(".whl").rpartition("-")[2] in tags.mac_platforms((15, 3), "arm64")
 
 
 @pytest.mark.parametrize(
@@ -188,6 +238,7 @@ def test_an_exported_context_holds_no_secret_and_no_path_of_ours(tmp_path, tiny_
     service = yaml.safe_load((output / "compose.yaml").read_text())["services"]["llama"]
     assert service["ports"] == ["127.0.0.1:8321:8321"] and service["volumes"][1]["source"] == f"{tmp_path}/$$weights"
     assert service["environment"]["LLAMA_API_KEY"].startswith("${LLAMA_API_KEY:?")
+    assert service["environment"]["LLAMA_WIZARD_GPU_KERNEL"] is None
     assert "exists already" in llama("export", model, "--format", "docker", "--output", output, code=2).err
 
 

@@ -8,7 +8,8 @@ import pytest
 from llama_wizard.distributions import store, tools
 from llama_wizard.distributions.build import environments
 from llama_wizard.distributions.build.builder import LOCK_FILE, lock_step
-from llama_wizard.distributions.build.containers import Engine, Image
+from llama_wizard.distributions.build.container_engines import Engine
+from llama_wizard.distributions.build.containers import Image
 from llama_wizard.distributions.run.servers import Server
 from llama_wizard.errors import MachineError
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from llama_wizard import hardware
+from llama_wizard import hardware, installed_torch
 from llama_wizard.hardware import Gpu
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.kernels.cpu import library
@@ -66,6 +66,25 @@ def test_every_gpu_check_is_printed(tools, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     printed = [" ".join(line.split()) for line in llama("doctor", code=3).out.splitlines()]
     assert {"ok cuda:0 attention: error 1e-3", "fail cuda:1 matmul: [red]NaN"} <= set(printed)
+
+
+def test_a_card_that_torch_cannot_use_fails_with_the_command_and_docker_lacks_buildx(tools, monkeypatch):
+    from huggingface_hub import constants
+
+    from llama_wizard.wizard.doctor import machine
+
+    cards = [Gpu("A10", (8, 6), 2**34, driver="550.54"), Gpu("780M", (11, 0), 2**32, platform="rocm")]
+    monkeypatch.setattr(hardware, "gpus", lambda: cards)
+    monkeypatch.setattr(installed_torch, "find", lambda: installed_torch.InstalledTorch("2.13.0", "", "cuda", (13, 0)))
+    monkeypatch.setattr(machine, "_torch_and_kernels", list)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    (tools / "docker").write_text('#!/bin/sh\necho Docker version 28.2.2; [ "$1" != buildx ]\n')
+    (tools / "docker").chmod(0o755)
+    report = llama("doctor", "--json", code=3).json()
+    card, graphics = (check for check in report["checks"] if check["check"] == "GPU")
+    assert (card["status"], graphics["status"]) == ("fail", "skip")
+    assert "runs only CUDA 12" in card["detail"] and "pip install" in card["detail"] and "/cu126" in card["detail"]
+    assert "docker-buildx" in checks(report)["Container"][1]
 
 
 def test_of_two_equal_cards_the_one_in_use_is_measured(monkeypatch):

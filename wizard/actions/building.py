@@ -15,7 +15,9 @@ from llama_wizard.distributions.build.recipe import Recipe, name_of
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.distributions.run import launching
 from llama_wizard.errors import BadInputError, MachineError, UserError
+from llama_wizard.files import scratch_folder
 from llama_wizard.generation import Message, Request, Sampling
+from llama_wizard.installation.torch_choice import TorchChoice
 from llama_wizard.providers.protocol import Provider, generate
 from llama_wizard.providers.registry import PROVIDERS
 from llama_wizard.providers.remote.provider import Client
@@ -56,7 +58,7 @@ def echo(line: str) -> None:
 
 
 def download(distribution: Distribution) -> None:
-    """Always from here: this is where the progress bars, the Hub's token and the cache are."""
+    """Never inside an environment: this process has the progress bars, the Hub's token and the cache."""
     with output.TerminalReporter() as reporter:
         distribution.provider.download(reporter)
 
@@ -65,14 +67,14 @@ def download(distribution: Distribution) -> None:
 def tied_server(
     distribution: Distribution, build: Build, is_private: bool = True
 ) -> Iterator[tuple[launching.Launch, Client]]:
-    with tempfile.TemporaryDirectory(prefix="llama-wizard-") as folder:
-        launch = launching.Launch(distribution, build, Path(folder, "log"), is_tied=True, is_private=is_private)
+    with scratch_folder(Path(tempfile.gettempdir()), "llama-wizard") as folder:
+        launch = launching.Launch(distribution, build, folder / "log", is_tied=True, is_private=is_private)
         with closing(launch), closing(launch.wait_until_ready(echo)) as client:
             yield launch, client
 
 
 def generate_tokens(provider: Provider) -> None:
-    """Fails on logits that are not finite."""
+    """Proves that the model runs. The engine raises if its logits are not finite."""
     length = min(4, provider.info.max_seq_len - 1)
     try:
         list(generate(provider, Request([0], Sampling(temperature=0, max_tokens=length, ignore_eos=True))))
@@ -88,6 +90,12 @@ def _require_cuda(provider: str) -> None:
         )
 
 
+def announce_torch(torch: TorchChoice) -> None:
+    if torch.note:
+        output.warn(torch.note)
+    output.say(torch.announcement())
+
+
 def build(distribution: Distribution) -> Build | None:
     """None if there was nothing to build."""
 
@@ -98,14 +106,18 @@ def build(distribution: Distribution) -> Build | None:
 
     with locked(distribution.name):
         if environments.is_up_to_date(distribution):
+            environments.prune(distribution.name)  # a killed build may have left its folder
             return None
         _require_cuda(distribution.provider.type)
-        environments.builder_for(distribution).check()
+        builder = environments.builder_for(distribution)
+        builder.check()
+        if torch := builder.choose_torch():
+            announce_torch(torch)
         download(distribution)
         output.say(f"Building the {distribution.environment.type} environment of {distribution.name}.", "bold")
         try:
             with TerminalWatcher() as watcher:
-                made = environments.make(distribution, watcher, prove)
+                made = environments.make(distribution, builder, watcher, prove)
         except (UserError, KeyboardInterrupt):
             if environments.current(distribution.name):
                 output.say("The previous environment is kept.")
@@ -155,6 +167,8 @@ def print_plan(distribution: Distribution, wheelhouse: Path | None = None) -> No
     recipe = Recipe.of(distribution)
     names = sorted(set(map(name_of, recipe.requirements)))
     print("# Packages:", *(f"{name}=={recipe.pins[name]}" if name in recipe.pins else name for name in names))
+    if torch := builder.choose_torch():
+        print("#", *filter(None, (torch.note, torch.announcement())))
     for step in builder.steps(planned.folder):
         print("\n".join(filter(None, (f"# {step.title}", step.shown()))))
     print("# Generating a token in the new environment. Later, `llama start` runs:")

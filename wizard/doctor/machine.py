@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from llama_wizard import __version__, hardware, hub
+from llama_wizard import __version__, hardware, hub, installed_torch
 from llama_wizard.distributions import tools
+from llama_wizard.distributions.build.container_engines import Engine
 from llama_wizard.errors import UserError, describe_os_error
 from llama_wizard.files import home
+from llama_wizard.installation.torch_builds import is_for_display
 from llama_wizard.model_names import catalogue
 from llama_wizard.providers.reference.kernels.cpu import library
 from llama_wizard.providers.reference.planner.machines import installed_torch_platform
@@ -23,6 +25,16 @@ _LITTLE_MEMORY = 2**30
 _LITTLE_DISK = 5 * 2**30
 
 
+def _gpu(gpu: hardware.Gpu) -> Finding:
+    described = f"{gpu}, driver {gpu.driver}"
+    if not (fault := installed_torch.card_fault(gpu)):
+        return Finding("GPU", "ok", described)
+    if is_for_display(gpu):
+        return Finding("GPU", "skip", f"{described}. It is too old or small for a model, so the CPU is used.")
+    cause, fix = fault
+    return Finding("GPU", "fail", f"{described}. {cause} {fix}")
+
+
 def _hardware() -> Iterator[Finding]:
     system = f"{platform.system()} {platform.machine()}"
     yield Finding("llama-wizard", "ok", f"{__version__}, Python {platform.python_version()}, {system}")
@@ -30,7 +42,7 @@ def _hardware() -> Iterator[Finding]:
     free = hardware.available_memory()
     yield Finding("Memory", "ok" if free >= _LITTLE_MEMORY else "warn", f"{format_bytes(free)} free")
     for gpu in (gpus := hardware.gpus()):
-        yield Finding("GPU", "ok", f"{gpu}, driver {gpu.driver}")
+        yield _gpu(gpu)
     if not gpus:
         yield Finding("GPU", "skip", "No driver reports one. A container needs `--gpus all` to see one.")
 
@@ -59,11 +71,23 @@ def _torch_and_kernels() -> Iterator[Finding]:
         yield Finding(check.device, "ok" if check.passed else "fail", f"{check.kernel}: {check.detail}")
 
 
+def _engine_fault(name: str) -> str | None:
+    """What would stop a working container engine from building or running our image."""
+    engine = Engine.at(tools.locate(name) or name)
+    try:
+        engine.check_can_build()
+        if hardware.nvidia_gpus():
+            engine.check_can_use_nvidia()
+    except UserError as error:
+        return str(error)
+    return None
+
+
 def _tools() -> Iterator[Finding]:
     for tool in tools.report():
         if tool.kind != "uv":
-            status = tool.fault or f"{tool.name} {tool.version}"
-            yield Finding(tool.kind.capitalize(), "warn" if tool.fault else "ok", status)
+            fault = tool.fault or (_engine_fault(str(tool.name)) if tool.kind == "container" else None)
+            yield Finding(tool.kind.capitalize(), "warn" if fault else "ok", fault or f"{tool.name} {tool.version}")
 
 
 def _hub() -> Iterator[Finding]:
