@@ -21,7 +21,7 @@ def lint(command: list[str]) -> subprocess.CompletedProcess[str]:
     return subprocess.run([BIN / name, *options], cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
-# Beside the tests, since mypy's first run would keep one core busy for a minute and leave the others idle.
+# The linters run beside the tests. Alone, mypy's first run would leave all but one core idle for a minute.
 with ThreadPoolExecutor(1) as pool:
     linted = pool.map(lint, linters)
     failed = ["pytest"] if subprocess.call([BIN / "pytest", *tests], cwd=ROOT) else []

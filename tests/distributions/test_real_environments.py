@@ -5,10 +5,13 @@ import os
 import re
 import shutil
 import subprocess
+import tempfile
 from importlib import metadata
+from pathlib import Path
 
 import psutil
 import pytest
+from uv import find_uv_bin
 
 from llama_wizard.distributions import store
 from llama_wizard.distributions.build import environments, own_package
@@ -16,7 +19,7 @@ from llama_wizard.distributions.file.answers import with_answers
 from support.cli import FRANCE, PROGRAM, VECTOR_FP8, environment, llama, spawn
 from support.distributions import chat, remote_file, running, write_file
 from support.models import SMOL
-from support.real_tools import call, conda_tool, from_conda_forge, need, need_programs
+from support.real_tools import call, conda_tool, kept, need, need_programs
 
 pytestmark = pytest.mark.slow
 
@@ -46,10 +49,14 @@ def attach_and_stop(report):
 
 @pytest.mark.parametrize("kind", ["venv", "conda"])
 def test_a_prefix_from_yaml_to_removal(kind, tmp_path, smol_folder, monkeypatch):
+    """uv fills the venv, in a fraction of pip's time. The conda prefix and the bundle cover torch under pip."""
     monkeypatch.setenv("PIP_COMPILE", "0")  # most of torch is never imported
+    monkeypatch.setenv("UV_COMPILE_BYTECODE", "0")
+    monkeypatch.setenv("PATH", f"{Path(find_uv_bin()).parent}{os.pathsep}{os.environ['PATH']}")
     if kind == "conda":
         conda_tool()
-    build, report = install_and_start(write_file(tmp_path, kind, **PROVIDER))
+    settings = {"type": "venv", "installer": "uv"} if kind == "venv" else kind
+    build, report = install_and_start(write_file(tmp_path, settings, **PROVIDER))
     python = psutil.Process(report["pid"]).cmdline()[0]
     assert python.startswith(str(build.folder)) and call(python, "-I", "-c", DIGEST).strip() == own_package.digest()
     assert "Paris" in chat(report["url"])[1]
@@ -63,12 +70,18 @@ def test_a_prefix_from_yaml_to_removal(kind, tmp_path, smol_folder, monkeypatch)
     assert not store.folder_of("demo").exists()
 
 
-def test_uv_builds_a_remote_provider_without_torch(tmp_path, upstream, monkeypatch):
-    if not shutil.which("uv"):
-        monkeypatch.setenv("PATH", f"{from_conda_forge(tmp_path / 'uv', 'uv')}{os.pathsep}{os.environ['PATH']}")
-    llama("install", remote_file(tmp_path, upstream, {"type": "venv", "installer": "uv"}))
+def test_pip_builds_a_remote_provider_without_torch(tmp_path, upstream, monkeypatch):
+    monkeypatch.setenv("PIP_COMPILE", "0")
+    llama("install", remote_file(tmp_path, upstream, "venv"))
     assert environments.current("demo").pins().keys().isdisjoint({"torch", "transformers", "numpy"})
     assert llama("run", "demo", "Hi").out == "Paris\n"
+
+
+def make_base_archive(path):
+    with tempfile.TemporaryDirectory() as root:
+        Path(root).chmod(0o755)
+        call("debootstrap", "--variant=minbase", "--include=python3,python3-venv,ca-certificates", "bookworm", root)
+        call("tar", "--create", "--file", path, "--exclude", "*.deb", "--directory", root, ".")
 
 
 @pytest.fixture
@@ -85,11 +98,7 @@ def podman(tmp_path):
         "--runroot",
         f"/run/{tmp_path.name}-{os.getpid()}",
     ]
-    root = tmp_path / "base"
-    call("debootstrap", "--variant=minbase", "--include=python3,python3-venv,ca-certificates", "bookworm", root)
-    call("tar", "--create", "--file", tmp_path / "base.tar", "--exclude", "*.deb", "--directory", root, ".")
-    call(*command, "import", tmp_path / "base.tar", "localhost/base")
-    shutil.rmtree(root)
+    call(*command, "import", kept("bookworm.tar", make_base_archive), "localhost/base")
     yield command
     call(*command, "rm", "--all", "--force")
     call(*command, "rmi", "--all", "--force")
@@ -102,6 +111,7 @@ def test_an_image_from_yaml_to_removal(podman, tmp_path, smol_folder, monkeypatc
     monkeypatch.setenv("PIP_TRUSTED_HOST", "hush.invalid")
     monkeypatch.setenv("PIP_COMPILE", "0")
     limits = ["--network=host", "--ulimit", "nofile=4096:4096", "--ulimit", "nproc=4096:4096"]
+    limits += ["--env", "PYTHONPYCACHEPREFIX=/data/bytecode"]  # or each start would compile torch's modules again
     settings = {"engine": "podman", "base_image": "localhost/base", "engine_args": podman[1:], "run_args": limits}
     docker = {"type": "docker", **settings, "build_args": ["--network=host", "--pull-never"]}
     build, report = install_and_start(write_file(tmp_path, docker, **PROVIDER))

@@ -1,10 +1,13 @@
 """Real outside programs for the slow tests. A missing one skips its test, but fails it in CI."""
 
 import os
+import re
 import shutil
 import subprocess
 
 import pytest
+from filelock import FileLock
+from platformdirs import user_cache_path
 
 from llama_wizard.distributions import tools
 
@@ -31,7 +34,20 @@ def conda_tool():
     return found
 
 
+def kept(name, make):
+    """A path that outlives the test run. `make(path)` fills it, unless an earlier run has finished doing so."""
+    path = user_cache_path("llama-wizard-tests", ensure_exists=True) / re.sub(r"[^\w.-]", "-", name)
+    finished = path.with_name(f"{path.name}.finished")
+    with FileLock(f"{path}.lock"):
+        if not (finished.exists() and path.exists()):
+            shutil.rmtree(path, ignore_errors=True)
+            make(path)
+            finished.touch()
+    return path
+
+
 def from_conda_forge(prefix, package):
-    """The folder of its programs."""
-    call(conda_tool(), "create", "--yes", "--prefix", prefix, "--override-channels", "-c", "conda-forge", package)
+    """The folder of its programs. `prefix` becomes a link to the install, which is made only once."""
+    options = ("--yes", "--override-channels", "-c", "conda-forge", package)
+    prefix.symlink_to(kept(package, lambda path: call(conda_tool(), "create", "--prefix", path, *options)))
     return prefix / "bin"
