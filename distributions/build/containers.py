@@ -135,8 +135,8 @@ def as_exported(distribution: Distribution) -> Distribution:
 
 def _mount(source: Path, place: str) -> list[str]:
     line = io.StringIO()
-    csv.writer(line, lineterminator="").writerow(["type=bind", f"source={source}", f"target={place}", "readonly"])
-    return ["--mount", line.getvalue()]
+    csv.writer(line).writerow(["type=bind", f"source={source}", f"target={place}", "readonly"])
+    return ["--mount", line.getvalue().removesuffix("\r\n")]
 
 
 def _user(engine: Engine) -> list[str]:

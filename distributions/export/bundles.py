@@ -14,6 +14,7 @@ from typing import IO, Annotated, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from llama_wizard import hub
 from llama_wizard.distributions.build import environments
 from llama_wizard.distributions.build.builder import LOCK_FILE
 from llama_wizard.distributions.config import Distribution
@@ -209,6 +210,8 @@ class Bundle:
                 for path in model_files.files_in(source):
                     if not (target / path.relative_to(source)).exists():
                         _move(path, target / path.relative_to(source))
+                if model.commit:
+                    hub.mark_complete(target)
                 files = model_files.ModelFiles(field, model.name, model.revision)
                 if model.commit and not files.snapshot().exists():
                     write_text(files.repository / "refs" / (model.revision or "main"), model.commit)

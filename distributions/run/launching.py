@@ -39,7 +39,6 @@ _READY = re.compile(r"Serving .* at http\S+/v1")
 
 Job = dict[str, Any]  # "tied", and either "serve" or the options of "bench"
 
-_PASSED_ON = ("CUDA_VISIBLE_DEVICES", "LLAMA_WIZARD_CPU_KERNEL", "LLAMA_WIZARD_DEBUG")
 # We read a log line by line, so FORCE_COLOR must not wrap or colour it.
 _PLAIN_OUTPUT = {"TTY_COMPATIBLE": "0", "TTY_INTERACTIVE": "0", "FORCE_COLOR": ""}
 _POLL_SECONDS = 0.05
@@ -93,7 +92,7 @@ def in_container(distribution: Distribution, build: Build, job: Job, image: cont
     variables = _job_variables(containers.seen_inside(distribution, server), job)
     variables["LLAMA_HEALTH_URL"] = f"{local_url(server.host, server.port)}/health"
     keys = [key["name"] for key in containers.key_references(distribution)]
-    passed = [name for name in (*keys, *_PASSED_ON) if name in os.environ or name == MADE_KEY_VARIABLE]
+    passed = [name for name in keys if name in os.environ or name == MADE_KEY_VARIABLE]
     options += [word for variable in (*variables, *passed) for word in ("--env", variable)]
     options += [*(["--interactive"] if job["tied"] else []), *environment.run_args, "--entrypoint", "python"]
     engine = image.engine.command

@@ -1,4 +1,4 @@
-"""Starts a model, and sets what it takes beside what was planned."""
+"""Starts a model, and compares its memory and speed with the plan."""
 
 import queue
 import random
@@ -17,7 +17,7 @@ from llama_wizard.providers.reference.planner.alternatives import find_alternati
 from llama_wizard.providers.reference.planner.plan import Plan
 from llama_wizard.units import format_bytes
 from llama_wizard.wizard import output
-from llama_wizard.wizard.actions import installing
+from llama_wizard.wizard.actions.running import pid_of, running
 from llama_wizard.wizard.doctor import behaviour
 from llama_wizard.wizard.doctor.findings import Comparison, Figures, Finding, Report
 from llama_wizard.wizard.plan import fit
@@ -29,7 +29,7 @@ _TOLERANCE = 0.1
 
 def _measure_memory(provider: Provider, plan: Plan) -> int | None:
     if plan.gpu is None or plan.gpu.platform == "mps":
-        if not (pid := installing.pid_of(provider)):
+        if not (pid := pid_of(provider)):
             return None
         ranks = psutil.Process(pid).children() if plan.config.tensor_parallel_size > 1 else []
         return sum(hardware.peak_resident_bytes(each) or 0 for each in (pid, *(rank.pid for rank in ranks))) or None
@@ -39,7 +39,7 @@ def _measure_memory(provider: Provider, plan: Plan) -> int | None:
 
 
 def _read_prompts(provider: Provider, plan: Plan, count: int, length: int) -> float:
-    """Seconds for that many at once. They are random tokens, so that none shares another's cache."""
+    """The seconds that `count` prompts take together. They are random, so that none reuses another's cache."""
     events: queue.SimpleQueue[Chunk | Exception] = queue.SimpleQueue()
     vocabulary, rng, started = range(plan.facts.spec.vocab_size), random.Random(length), time.perf_counter()
     for _ in range(count):
@@ -52,7 +52,7 @@ def _read_prompts(provider: Provider, plan: Plan, count: int, length: int) -> fl
 
 
 def _fill_cache(provider: Provider, plan: Plan, wanted: bool | None) -> bool:
-    """Whether the whole cache now takes memory, as it does on a card from the start."""
+    """Returns whether the whole cache now takes memory. On a card it does so from the start."""
     length, batch = plan.limits.max_seq_len, plan.limits.max_batch_size
     seconds = _read_prompts(provider, plan, 1, _SAMPLE_TOKENS) * length * batch / _SAMPLE_TOKENS
     if wanted is False or (wanted is None and seconds > _QUICK_SECONDS):
@@ -64,7 +64,7 @@ def _fill_cache(provider: Provider, plan: Plan, wanted: bool | None) -> bool:
 
 def _judge_memory(predicted: int, measured: int | None, is_full: bool) -> Finding:
     if measured is None:
-        return Finding("Memory", "skip", "That of the model's process can't be read from here.")
+        return Finding("Memory", "skip", "The memory of the model's process can't be read from here.")
     state = "full" if is_full else "nearly empty. `--fill-cache` fills it"
     detail = f"The plan is {predicted / max(measured, 1) - 1:+.1%} from the measured peak, with the KV cache {state}."
     if measured > predicted * (1 + _TOLERANCE):
@@ -86,7 +86,7 @@ def _plan(distribution: Distribution) -> Plan | None:
 
 def examine(distribution: Distribution, fill_cache: bool | None) -> Report:
     plan = _plan(distribution)
-    with installing.running(distribution, attach=False) as provider:
+    with running(distribution, attach=False) as provider:
         output.say("Checking its answers...", "dim")
         findings, speed = [behaviour.check_template(provider)], None
         if findings[0].status != "fail":
