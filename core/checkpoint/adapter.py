@@ -13,7 +13,6 @@ _TYPES = ("LORA", "IA3", "TRAINABLE_TOKENS")
 _UNMERGEABLE = (
     "alora_invocation_tokens",
     "layer_replication",
-    "target_parameters",
     "use_qalora",
     "use_bdlora",
     "arrow_config",
@@ -53,6 +52,8 @@ def adapter_file(folder: Path) -> Path:
 
 def lora_scale(config: Values, module: str, rank: int) -> float:
     """What the product of a module's two factors is multiplied by. `module` is spelled as in the adapter."""
+    if is_target_parameter(config, f"{module}.weight"):
+        module = f"{module}.weight"
     alphas = config.section("alpha_pattern")
     try:
         pattern = next((key for key in alphas.written if re.fullmatch(rf"(.*\.)?({key})", module)), None)
@@ -75,7 +76,16 @@ def trained_tokens(config: Values, module: str) -> list[int]:
 
 def is_saved_whole(config: Values, module: str) -> bool:
     """Whether PEFT trained a copy of this module, which unties it from any module that shared its weight."""
-    endings = config.get("modules_to_save", [])
-    if not isinstance(endings, list) or not all(isinstance(ending, str) for ending in endings):
-        raise config.refuse("modules_to_save", "a list of modules' names there")
-    return module.endswith(tuple(endings))
+    return module.endswith(tuple(_names(config, "modules_to_save")))
+
+
+def is_target_parameter(config: Values, name: str) -> bool:
+    """Whether PEFT adapted this parameter directly, as it does where there is no linear layer to wrap."""
+    return any(f".{name}".endswith(f".{target}") for target in _names(config, "target_parameters"))
+
+
+def _names(config: Values, key: str) -> list[str]:
+    names = config.get(key, [])
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise config.refuse(key, "a list of names there")
+    return names

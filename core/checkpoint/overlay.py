@@ -4,82 +4,35 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from llama_wizard.architecture import ModelSpec
 from llama_wizard.checkpoint.adapter import adapter_file, is_saved_whole, read_adapter_config, trained_tokens
+from llama_wizard.checkpoint.adapter_experts import ExpertFactors
+from llama_wizard.checkpoint.adapter_parts import (
+    HEAD,
+    PEFT_PREFIX,
+    WRONG_BASE,
+    Change,
+    Part,
+    Role,
+    canonical,
+    parse_name,
+)
 from llama_wizard.checkpoint.claims import is_harmless
 from llama_wizard.checkpoint.containers import ADAPTER_CONFIG_FILE
 from llama_wizard.checkpoint.matrices import StoredMatrix
 from llama_wizard.checkpoint.stored import FLOAT_FORMATS, TYPES, StoredTensor, by_name, read_header
 from llama_wizard.errors import BadInputError
 
-Role = Literal[
-    "base",  # the model's own parameter, as it was during training
-    "copy",  # a trained copy, used in its place
-    "tokens",  # trained rows for some tokens
-    "A",  # LoRA's factors
-    "embedding_A",
-    "B",
-    "B_bias",
-    "magnitude",  # DoRA's
-    "ia3",  # a factor for each output or each input
-]
-
-
-@dataclass(frozen=True)
-class Part:
-    """One of an adapter's tensors, with the module that it belongs to as the adapter spells it."""
-
-    tensor: StoredTensor
-    module: str
-
-
-Change = dict[Role, Part]
-
-# By how a tensor's name ends: the parameter of its module that it changes, and its role. The first match counts.
-_ENDINGS: dict[str, tuple[str, Role]] = {
-    "lora_A.weight": ("weight", "A"),
-    "lora_B.weight": ("weight", "B"),
-    "lora_B.bias": ("bias", "B_bias"),
-    "lora_embedding_A": ("weight", "embedding_A"),
-    "lora_embedding_B": ("weight", "B"),
-    "lora_magnitude_vector": ("weight", "magnitude"),
-    "lora_magnitude_vector.weight": ("weight", "magnitude"),
-    "trainable_tokens_delta": ("weight", "tokens"),
-    "ia3_l": ("weight", "ia3"),
-}
-_PEFT_PREFIX = "base_model.model."
-_WRAPPERS = ("base_layer", "original_module", "token_adapter", "modules_to_save")  # PEFT's, around a module
 _ONLY_FOR_TRAINING = re.compile(r"\.(lora_velora_|lora_monteclora_|trainable_tokens_original|tied_adapter\.)|^score\.")
-# Classes of one model nest it differently: with or without a head, and with or without a vision tower.
-_OUTER_MODULES = re.compile(r"^((model|language_model|text_model|transformer|gpt_neox|backbone)\.)*|\bvision_model\.")
 _NOT_TEXT = re.compile(r"\w*(vision|visual|audio|multi_modal|connector)")
 _EMBEDDING = re.compile(r"(decoder\.)?(embed_tokens|embed_in|wte|(word_|tok_)?embeddings?)")
-_HEAD = "lm_head"
 _CONV1D_FAMILIES = ("gpt2", "openai-gpt")  # their matrices are stored as [inputs, outputs]
 _MOST_UNSAVED_ROWS = 2**16
-_WRONG_BASE = "Check that the adapter was trained on this model."
 _SAVE_AGAIN = "Save the adapter again."
-
-
-def _canonical(module: str) -> str:
-    """The same for every spelling of one module."""
-    module = _OUTER_MODULES.sub("", f"{module}.").removesuffix(".")
-    return _HEAD if module == "embed_out" else module
-
-
-def _parse(name: str) -> tuple[str, str, Role]:
-    """The module, parameter and role of one of an adapter's tensors."""
-    if ending := next((ending for ending in _ENDINGS if name.endswith(f".{ending}")), None):
-        path = name.removesuffix(f".{ending}").split(".")
-        parameter, role = _ENDINGS[ending]
-    else:
-        *path, parameter = name.split(".")
-        role = "copy" if "modules_to_save" in path else "base"
-    return ".".join(part for part in path if part not in _WRAPPERS), parameter, role
 
 
 def _with_shape(tensor: StoredTensor, name: str, shape: tuple[int, ...]) -> StoredTensor:
@@ -109,10 +62,10 @@ class Overlay:
         if not saved:
             raise BadInputError(f"{self.files[1]} holds no tensors.", _SAVE_AGAIN)
 
-        self._modules = {_canonical(module): module for name in tensors if (module := name.rpartition(".")[0])}
+        self._modules = {canonical(module): module for name in tensors if (module := name.rpartition(".")[0])}
         self._embedding = next((module for key, module in self._modules.items() if _EMBEDDING.fullmatch(key)), None)
-        is_tied = spec.tied_head or _HEAD not in self._modules
-        self._head = self._modules.setdefault(_HEAD, spec.names.heads[0])
+        is_tied = spec.tied_head or HEAD not in self._modules
+        self._head = self._modules.setdefault(HEAD, spec.names.heads[0])
         self._match(saved.values())
         self._add_biases()
         if self._embedding and not {f"{self._embedding}.weight", f"{self._head}.weight"}.isdisjoint(self.changes):
@@ -136,19 +89,23 @@ class Overlay:
 
     def _match(self, saved: Iterable[StoredTensor]) -> None:
         changes: dict[str, Change] = defaultdict(dict)
+        experts = ExpertFactors(self.config, self._modules, self.tensors)
         for tensor in saved:
-            name = tensor.name.removeprefix(_PEFT_PREFIX)
+            name = tensor.name.removeprefix(PEFT_PREFIX)
             if is_harmless(name) or _ONLY_FOR_TRAINING.search(name):
                 continue
-            module, parameter, role = _parse(name)
+            module, parameter, role = parse_name(name)
             if name == f"{module}.{parameter}" and is_saved_whole(self.config, module):
                 role = "copy"
-            if (ours := self._modules.get(_canonical(module))) and tensor.dtype in FLOAT_FORMATS:
+            if module.endswith(".experts") and role in ("A", "B"):
+                for target, part in experts.split(tensor, module, role):
+                    changes[target][role] = part
+            elif (ours := self._modules.get(canonical(module))) and tensor.dtype in FLOAT_FORMATS:
                 changes[f"{ours}.{parameter}"][role] = Part(tensor, module)
-            elif _NOT_TEXT.match(_canonical(module)):
+            elif _NOT_TEXT.match(canonical(module)):
                 self.left_out.append(name)
             else:
-                raise tensor.refuse("has no place in the model", _WRONG_BASE)
+                raise tensor.refuse("has no place in the model", WRONG_BASE)
         self.changes = dict(changes)
 
     def _add_biases(self) -> None:
@@ -214,6 +171,8 @@ class Overlay:
         change = self.changes[name]
         if "embedding_A" in change:
             return True
+        if "A" in change and (cut := change["A"].cut):
+            return cut.is_transposed
         # PEFT corrects fan_in_fan_out for each layer in turn, so the saved value may be right only for the head.
         has_conv1d = self.spec.family in _CONV1D_FAMILIES or self.config.flag("fan_in_fan_out", False)
         fits = "B" not in change or change["B"].tensor.shape[:1] == shape[1:]
@@ -227,7 +186,7 @@ class Overlay:
             try:
                 self._check(name, shapes.get(name))
             except BadInputError:
-                if not _NOT_TEXT.match(_canonical(name)):
+                if not _NOT_TEXT.match(canonical(name)):
                     raise
                 self.left_out.append(name)
                 del self.changes[name]
@@ -235,14 +194,14 @@ class Overlay:
     def _check(self, name: str, shape: tuple[int, ...] | None) -> None:
         change = self.changes[name]
         if shape is None:
-            raise next(iter(change.values())).tensor.refuse("has no place in the model", _WRONG_BASE)
+            raise next(iter(change.values())).tensor.refuse("has no place in the model", WRONG_BASE)
         expected: dict[Role, tuple[int, ...]] = {"base": shape, "copy": shape, "B_bias": shape}
         if "B_bias" in change and "A" not in self.changes.get(f"{name.removesuffix('bias')}weight", {}):
             raise change["B_bias"].tensor.refuse("has no lora_A beside it", _SAVE_AGAIN)
         if part := change.get("tokens"):
             tokens = trained_tokens(self.config, part.module)
             if max(tokens) >= shape[0]:
-                raise part.tensor.refuse(f"trains token {max(tokens)}, but the model has {shape[0]}", _WRONG_BASE)
+                raise part.tensor.refuse(f"trains token {max(tokens)}, but the model has {shape[0]}", WRONG_BASE)
             expected["tokens"] = (len(tokens), *shape[1:])
         if part := change.get("ia3"):
             sizes = shape[::-1] if self.is_transposed(name, shape) else shape
@@ -252,20 +211,26 @@ class Overlay:
         for role, part in change.items():
             if part.tensor.shape != expected[role]:
                 fault = f"has shape {list(part.tensor.shape)}, but the model implies {list(expected[role])}"
-                raise part.tensor.refuse(fault, _WRONG_BASE)
+                raise part.tensor.refuse(fault, WRONG_BASE)
 
     def _factor_shapes(self, name: str, shape: tuple[int, ...], first: StoredTensor) -> dict[Role, tuple[int, ...]]:
         change = self.changes[name]
         factor = change.get("A") or change.get("embedding_A")
         if factor is None or "B" not in change:
             raise first.refuse(f"has no lora_{'B' if factor else 'A'} beside it", _SAVE_AGAIN)
-        if len(shape) != 2 or len(factor.tensor.shape) != 2 or not factor.tensor.shape[0]:
-            raise factor.tensor.refuse("has no place in the model", _WRONG_BASE)
+        dimensions = 3 if factor.cut and len(shape) == 3 else 2  # a stack of experts has a factor for each
+        if len(shape) != dimensions or len(factor.tensor.shape) != dimensions or not factor.tensor.shape[-2]:
+            raise factor.tensor.refuse("has no place in the model", WRONG_BASE)
         if self.config.flag("use_dora", False) and "magnitude" not in change:
             raise factor.tensor.refuse("has no lora_magnitude_vector beside it", _SAVE_AGAIN)
-        rank = factor.tensor.shape[0]
-        outputs, inputs = shape[::-1] if self.is_transposed(name, shape) else shape
-        return {"A": (rank, inputs), "embedding_A": (rank, inputs), "B": (outputs, rank), "magnitude": (outputs,)}
+        stack, rank = shape[:-2], factor.tensor.shape[-2]
+        outputs, inputs = (shape[-1], shape[-2]) if self.is_transposed(name, shape) else shape[-2:]
+        return {
+            "A": (*stack, rank, inputs),
+            "embedding_A": (rank, inputs),
+            "B": (*stack, outputs, rank),
+            "magnitude": (outputs,),
+        }
 
 
 def scales_outputs(ia3: StoredTensor) -> bool:

@@ -161,6 +161,13 @@ def fetch(model: str, revision: str | None = None, progress: Progress = ignore_p
     return folder
 
 
+def fetch_file(model: str, folder: Path, filename: str) -> Path:
+    """One more file of the commit that `folder` holds."""
+    with talking_to_hub(model, folder.name):
+        _add(model, folder, [filename], {}, ignore_progress)
+    return folder / filename
+
+
 def fetch_code(model: str, folder: Path, progress: Progress = ignore_progress) -> None:
     """Adds the repository's Python files to its folder."""
     if not is_local(model) and not any(folder.glob("modeling*.py")):

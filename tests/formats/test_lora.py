@@ -101,6 +101,22 @@ def test_what_peft_writes_and_reads_back_gives_its_logits(tiny, tmp_path, kind):
     torch.testing.assert_close(found, expected, atol=5e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("family", "settings", "targets"),
+    [
+        ("mixtral", {"num_local_experts": 3}, {"target_modules": "all-linear"}),
+        ("qwen3_moe", {"num_experts": 3, "moe_intermediate_size": 40}, {"target_modules": "all-linear"}),
+        ("granitemoe", {"num_local_experts": 3}, {"target_parameters": ["gate_up_proj", "router.weight"]}),
+        ("gpt_oss", {"num_local_experts": 3, "intermediate_size": 144}, {"target_parameters": ["experts.down_proj"]}),
+    ],
+)
+def test_factors_for_a_mixtures_experts_are_shared_out_as_peft_does(tmp_path, family, settings, targets):
+    source = save_tiny_model(tmp_path / "model", family, num_key_value_heads=2, num_experts_per_tok=2, **settings)
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 10, "target_modules": ["v_proj"], **targets})
+    tokens, expected = read_back_by_peft(source, tmp_path / "adapter", config)
+    torch.testing.assert_close(ours(source, tmp_path / "adapter", tokens=tokens), expected, atol=5e-4, rtol=1e-4)
+
+
 def test_the_new_vocabulary_is_known_from_headers(tiny, tmp_path):
     read_back_by_peft(tiny(TIED), tmp_path / "adapter", lora(), 266)
     overlay = read_overlay(tmp_path / "adapter", read_spec(tiny(TIED), "tiny"), read_headers(tiny(TIED)))
