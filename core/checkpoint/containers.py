@@ -42,7 +42,7 @@ def no_weights_error(model: str, filenames: Collection[str]) -> BadInputError:
 
 
 def weight_names(filenames: Collection[str]) -> list[str]:
-    """Of a listing, the files that hold the weights, or the one that indexes them. Empty if there are none."""
+    """The files in a listing that hold the weights, or the one that indexes them. Empty if there are none."""
     if best := next((name for name in _BEST_FIRST if name in filenames), None):
         return [best]
     for prefix in ("", f"{ORIGINAL}/"):
@@ -55,7 +55,7 @@ def weight_names(filenames: Collection[str]) -> list[str]:
 
 
 def list_folder(folder: Path) -> list[str]:
-    """Empty if it can't be read."""
+    """The names in a folder and in its original/. Empty if it can't be read."""
     names = []
     for prefix in ("", f"{ORIGINAL}/"):
         try:
@@ -102,7 +102,7 @@ def read_config(folder: Path, model: str) -> dict[str, Any]:
 
 
 def read_headers(folder: Path) -> dict[str, StoredTensor]:
-    """Empty for pickles, which only torch can open."""
+    """The tensors in a model's files. Empty for pickles, which only torch can open."""
     if not weight_names(filenames := list_folder(folder)):
         raise no_weights_error(str(folder), filenames)
     files = [file for file in weight_files(folder) if file.suffix == ".safetensors"]

@@ -1,6 +1,7 @@
 """Decides which of a repository's files we need, and whether they are on disk."""
 
 import functools
+import logging
 import os
 import shutil
 from collections.abc import Collection, Iterable
@@ -109,7 +110,11 @@ def _try_to_complete(model: str, snapshot: Path) -> None:
         return
     with suppress(UserError), talking_to_hub(model, snapshot.name):
         listing = read_listing_once(model, snapshot.name, _QUICK_TIMEOUT_SECONDS)
-        add_small_files(model, snapshot, listing, ignore_progress)
+        try:
+            with talking_to_hub(model, snapshot.name):
+                add_small_files(model, snapshot, listing, ignore_progress)
+        except UserError as error:
+            logging.getLogger("llama_wizard").warning("The cached copy of %s lacks text files. %s", model, error)
 
 
 def _completed(model: str, folder: Path) -> Path:

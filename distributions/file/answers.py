@@ -20,7 +20,7 @@ def location_of(key: str) -> tuple[str, ...]:
 
 
 def provider_key(field: str) -> str:
-    """The answer for a provider's field, whose name may mean something else outside its section."""
+    """The key of the answer for a provider's field. It has a prefix if another section has a field of that name."""
     return field if location_of(field) == ("provider", field) else f"provider_{field}"
 
 
@@ -48,7 +48,7 @@ def _flat(fault: Fault) -> Fault:
 
 
 def from_answers(answers: Answers) -> Distribution:
-    """The name follows the model unless it is given."""
+    """Without an answer for its name, the distribution is named after its model."""
     sections: dict[str, dict[str, object]] = {"provider": {}, "server": {}}
     data: dict[str, object] = {"name": "unnamed", **sections}
     for key, value in answers.items():
@@ -64,7 +64,7 @@ def from_answers(answers: Answers) -> Distribution:
 
 
 def default_answers(distribution: Distribution) -> dict[str, object]:
-    """What each would be if only those without a default were given."""
+    """The default of each answer, given the distribution's required ones."""
     answers = to_answers(distribution)
     given = ("provider", *required_keys(distribution.provider.type))
     return to_answers(from_answers({key: answers[key] for key in given}))
@@ -87,7 +87,7 @@ def merged(before: Answers, changes: Answers) -> dict[str, object]:
 def with_answers(distribution: Distribution, answers: Answers) -> Distribution:
     combined = merged(to_answers(distribution), answers)
     changed = from_answers(combined)
-    # A revision belongs to its model.
+    # The old model's revision would mean nothing for the new model.
     if changed.provider.model != distribution.provider.model and "revision" in combined.keys() - answers.keys():
         return from_answers({**combined, "revision": None})
     return changed

@@ -24,7 +24,7 @@ from llama_wizard.server.failures import as_api_error
 from llama_wizard.server.order import join_chunks
 from llama_wizard.server.triton.routes import GenerateBody, TritonWriter
 
-_SECONDS_BETWEEN_CHECKS = 0.1  # for cancels, which Triton does not announce
+_SECONDS_BETWEEN_CHECKS = 0.1  # Triton does not announce a cancelled request, so we poll
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class _Answer:
 
 
 def _read_body(request: Any) -> GenerateBody:
-    """Triton passes on an option that is no input as a parameter. Those count too, so none is ignored."""
+    """Options that are not declared as inputs arrive as parameters. Read both, so that none is ignored."""
     parameters = json.loads(request.parameters() or "{}")
     given: Json = {key: value for key, value in parameters.items() if not key.startswith("triton_")}
     for tensor in request.inputs():
@@ -80,6 +80,8 @@ def _require_matching_numpy() -> None:
 
 
 class TritonPythonModel:
+    """The class that Triton's Python back end looks for, with the methods that it calls."""
+
     def initialize(self, arguments: dict[str, str]) -> None:
         _require_matching_numpy()
         path = Path(arguments["model_repository"], arguments["model_version"], SETTINGS_FILE)
@@ -146,7 +148,7 @@ class TritonPythonModel:
         if item and item[0] in self._open:
             try:
                 self._send(*item)
-            except triton_api.TritonModelException as error:  # one request's failure is its own
+            except triton_api.TritonModelException as error:  # other requests must still be answered
                 triton_api.Logger.log_warn(f"A response could not be sent: {error}")
         return item is not None
 

@@ -135,3 +135,29 @@ def test_any_damage_is_read_or_cleanly_refused():
         else:
             assert read(to_yaml(distribution)) == distribution
     assert 200 < refused < 400
+
+
+ODD_PIECES = [*"\xa0\u3000\u200c\u2028\x85\ufeff\t\r\n\x1b '\"#:,[{\\$私😀", "${env.HOME}", "```", " #", ": "]
+
+
+def test_any_name_of_a_folder_survives_saving_and_reading(tmp_path):
+    chance = random.Random(0)
+    for name in [*ODD_PIECES, *("".join(chance.choices(ODD_PIECES, k=5)) for _ in range(100))]:
+        (folder := tmp_path / name / "model").mkdir(parents=True, exist_ok=True)
+        (folder / "config.json").touch()
+        saved = to_yaml(read("name: demo\nprovider: {model: ./model}", folder.parent))
+        assert read(saved).provider.model == str(folder)
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("\xa0\xa0model:\xa0./My\xa0Models,\xa0old\xa0#\xa0pasted", "My\xa0Models,\xa0old"),
+        ("  {model:\xa0./My\xa0Models,\xa0max_seq_len:\xa064\xa0}", "My\xa0Models"),
+        ("  model:\xa0'./a:\xa0b'", "a:\xa0b"),
+    ],
+)
+def test_a_no_break_space_stays_inside_a_value_and_is_a_space_elsewhere(tmp_path, line, name):
+    (tmp_path / name).mkdir()
+    (tmp_path / name / "config.json").touch()
+    assert read(f"name: demo\nprovider:\n{line}", tmp_path).provider.model == str(tmp_path / name)

@@ -1,6 +1,5 @@
 """Hashes, resuming, retries, repairs and proxies, in this process, against a fake Hub and a cache of its own."""
 
-import os
 import select
 import socket
 import subprocess
@@ -9,37 +8,16 @@ import threading
 from contextlib import contextmanager
 
 import pytest
-from huggingface_hub import close_session, constants, hf_api
+from huggingface_hub import constants
 
 from llama_wizard import hub
 from llama_wizard.hub import fetching
 from support.cli import llama
 from support.fake_hub import COMMIT, hash_of
 
+pytestmark = pytest.mark.usefixtures("hub_in_process")
+
 MODEL, WEIGHTS = "acme/tiny", "model.safetensors"
-
-
-@pytest.fixture(autouse=True)
-def _use_fake_hub(fake_hub, monkeypatch):
-    settings = {
-        "ENDPOINT": fake_hub.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": fake_hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(fake_hub.cache),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_XET": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "DOWNLOAD_CHUNK_SIZE": 2**16,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setattr(hf_api.api, "endpoint", fake_hub.url)
-    for name in [name for name in os.environ if name.lower().endswith("_proxy") or name == "HF_HUB_OFFLINE"]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("HF_XET_CACHE", str(fake_hub.cache.with_name("xet")))
-    close_session()
-    fetching._try_to_complete.cache_clear()
-    yield
-    close_session()
 
 
 @pytest.fixture

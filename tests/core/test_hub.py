@@ -1,11 +1,13 @@
-"""huggingface-hub reads its settings when it is imported, so each case is a process of its own."""
+"""Which files `llama pull` fetches, and how it names a failure."""
 
 import pytest
 
-from support.cli import spawn
+from support.cli import llama, spawn
 from support.exports import save_meta_layout, save_pickles
 from support.fake_hub import COMMIT, unreachable_hub
 from support.models import save_tiny_model
+
+pytestmark = pytest.mark.usefixtures("hub_in_process")
 
 SMALL_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
 
@@ -13,12 +15,12 @@ SMALL_FILES = ["config.json", "generation_config.json", "tokenizer.json", "token
 def test_only_needed_files_are_fetched_and_a_later_start_makes_no_request(fake_hub):
     unwanted = ("pytorch_model.bin", "onnx/model.onnx", "original/consolidated.safetensors", "vocab.json", "README.md")
     fake_hub.models["acme/tiny"].update(dict.fromkeys(unwanted, b"unwanted"))
-    pulled = spawn("pull", "acme/tiny", env=fake_hub.env)
+    pulled = llama("pull", "acme/tiny")
     assert sorted(fake_hub.downloads) == sorted([*SMALL_FILES, "model.safetensors"])
     assert "Downloading model.safetensors" in pulled.err and pulled.out == ""
 
     fake_hub.requests.clear()
-    assert "quantization fp8" in spawn("run", "acme/tiny", "Hi", "--max-tokens", 2, env=fake_hub.env).err
+    assert "quantization fp8" in llama("run", "acme/tiny", "Hi", "--max-tokens", 2).err
     assert fake_hub.requests == []
 
 
@@ -27,10 +29,10 @@ def test_a_sharded_download_goes_on_from_the_shard_that_failed(fake_hub, tmp_pat
     shards = sorted(name for name in files if name.endswith(".safetensors"))
     assert len(shards) > 2
     fake_hub.failing = {shards[1]}
-    assert "What has arrived is kept" in spawn("pull", "acme/shards", env=fake_hub.env, code=1).err
+    assert "What has arrived is kept" in llama("pull", "acme/shards", code=1).err
 
     fake_hub.failing, fake_hub.downloads = set(), []
-    spawn("pull", "acme/shards", env=fake_hub.env)
+    llama("pull", "acme/shards")
     assert fake_hub.downloads == shards[1:]
     snapshot = fake_hub.cache / "models--acme--shards" / "snapshots" / COMMIT
     assert {path.name: path.read_bytes() for path in snapshot.iterdir()} == files
@@ -40,17 +42,17 @@ def test_a_gated_model_points_to_its_licence(fake_hub, tiny_llama):
     model = "meta-llama/Llama-3.1-8B-Instruct"
     fake_hub.publish(model, tiny_llama)
     fake_hub.gated.add(model)
-    error = spawn("pull", "Meta-Llama3.1-8B-Instruct", env=fake_hub.env, code=1).err
+    error = llama("pull", "Meta-Llama3.1-8B-Instruct", code=1).err
     assert f"{model} is gated" in error and f"licence at https://huggingface.co/{model}" in error
 
 
 def test_a_missing_model_is_offered_its_neighbour(fake_hub):
-    error = spawn("pull", "EleutherAI/pythia-16m", env=fake_hub.env, code=2).err
+    error = llama("pull", "EleutherAI/pythia-16m", code=2).err
     assert "The Hub has no model EleutherAI/pythia-16m" in error and "Did you mean EleutherAI/pythia-160m?" in error
 
 
 def test_a_missing_revision_is_named(fake_hub):
-    assert "has no revision 'v9'" in spawn("pull", "acme/tiny", "--revision", "v9", env=fake_hub.env, code=2).err
+    assert "has no revision 'v9'" in llama("pull", "acme/tiny", "--revision", "v9", code=2).err
 
 
 def test_an_unreachable_hub_points_to_the_network_and_keeps_the_token_secret(tmp_path):
@@ -67,14 +69,14 @@ def test_offline_mode_is_named_and_obeyed(fake_hub):
 
 def test_a_small_disk_is_found_before_the_weights_are_fetched(fake_hub):
     fake_hub.claimed_size = 2**60
-    assert "GiB of disk" in spawn("pull", "acme/tiny", env=fake_hub.env, code=3).err
+    assert "GiB of disk" in llama("pull", "acme/tiny", code=3).err
     assert sorted(fake_hub.downloads) == SMALL_FILES
 
 
 @pytest.mark.parametrize("absent", ["model.safetensors", "config.json", "tokenizer.json"])
 def test_an_unusable_repository_is_refused_before_any_download(fake_hub, absent):
     del fake_hub.models["acme/tiny"][absent]
-    assert f"acme/tiny has no {absent}" in spawn("pull", "acme/tiny", env=fake_hub.env, code=2).err
+    assert f"acme/tiny has no {absent}" in llama("pull", "acme/tiny", code=2).err
     assert fake_hub.downloads == []
 
 
@@ -82,13 +84,13 @@ def test_a_shard_that_the_hub_lacks_is_not_called_a_missing_model(fake_hub):
     files = fake_hub.models["acme/tiny"]
     del files["model.safetensors"]
     files["model.safetensors.index.json"] = b'{"weight_map": {"weight": "lost.safetensors"}}'
-    assert "lacks a file that acme/tiny needs" in spawn("pull", "acme/tiny", env=fake_hub.env, code=1).err
+    assert "lacks a file that acme/tiny needs" in llama("pull", "acme/tiny", code=1).err
 
 
 def test_pickles_metas_layout_and_adapters_are_fetched_too(fake_hub, tiny_llama, tmp_path):
     def fetched(*arguments):
         fake_hub.downloads.clear()
-        spawn("pull", *arguments, env=fake_hub.env)
+        llama("pull", *arguments)
         return set(fake_hub.downloads)
 
     files = fake_hub.publish("acme/pickles", save_pickles(tiny_llama, tmp_path / "pickles", shards=2))
@@ -99,7 +101,7 @@ def test_pickles_metas_layout_and_adapters_are_fetched_too(fake_hub, tiny_llama,
     save_meta_layout(tiny_llama, tmp_path / "meta" / "original", shards=2)
     files = fake_hub.publish("acme/meta", tmp_path / "meta")
     fake_hub.failing = {"original/consolidated.00.pth"}
-    spawn("pull", "acme/meta", env=fake_hub.env, code=1)
+    llama("pull", "acme/meta", code=1)
     fake_hub.failing = set()
     assert fetched("acme/meta") == {"original/consolidated.00.pth"}
     assert {file.name for file in fake_hub.cache.glob("*meta/snapshots/*/*/*")} == {name[9:] for name in files}
@@ -108,4 +110,4 @@ def test_pickles_metas_layout_and_adapters_are_fetched_too(fake_hub, tiny_llama,
 
 def test_a_gguf_repository_points_to_the_remote_provider(fake_hub):
     fake_hub.models["acme/gguf"] = {"model-Q4_0.gguf": b"GGUF"}
-    assert "--provider remote" in spawn("pull", "acme/gguf", env=fake_hub.env, code=2).err
+    assert "--provider remote" in llama("pull", "acme/gguf", code=2).err

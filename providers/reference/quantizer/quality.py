@@ -26,6 +26,8 @@ Variant = tuple[str, Path, Settings]  # a model's name and folder, and how to lo
 
 @dataclass(frozen=True)
 class Quality:
+    """A model's accuracy on a text, beside that of its original."""
+
     tokens: int
     kl: float
     perplexity: float

@@ -20,8 +20,10 @@ def exportable(scheme: Scheme | None) -> Scheme:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """The options of `llama quantize` that decide what is written."""
+
     scheme: Scheme
-    calibration: str | None = None  # a text
+    calibration: str | None = None  # the text to measure static scales on
     kv_scales: bool = False
     query_scales: bool = False
     skip: tuple[str, ...] = ()
@@ -58,7 +60,7 @@ class Recipe:
         return replace(self.scheme, group_size=max(sizes)) if sizes else Scheme(self.scheme.format)
 
     def skipped(self, names: list[str], others: list[str]) -> set[str]:
-        """Of `names`. A pattern may also name one of `others`, which are never quantized."""
+        """The `names` that a --skip pattern matches. A pattern may also name one of `others`, which are never quantized."""
         for pattern in self.skip:
             if not any(_matches(pattern, name) for name in names + others):
                 raise BadInputError(

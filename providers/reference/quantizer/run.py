@@ -57,7 +57,7 @@ def _source_folders(checkpoint: Checkpoint) -> list[Path]:
 
 
 def _warn_of_other_programs(checkpoint: Checkpoint, reporter: Reporter) -> None:
-    """Of what our engine does not miss in the output, but others would."""
+    """Warns of what the output will lack in other programs, though our engine runs it rightly."""
     folder = checkpoint.folder
     if "vision_config" in checkpoint.config and not any(folder.glob("*processor_config.json")):
         reporter.warn(f"{folder} has no preprocessor_config.json. Copy the model's into the output for other programs.")

@@ -21,7 +21,7 @@ Named = tuple[str, Tensor]
 
 
 def _aligned(tensors: Iterator[Named]) -> Iterator[Named]:
-    """The format allows no gaps, so whatever would misalign its followers goes last, the widest types first."""
+    """The format allows no gaps, so tensors whose size would misalign the next one go last, the widest types first."""
     size, late = 0, []
     for name, tensor in tensors:
         size += tensor.nbytes
@@ -55,7 +55,7 @@ def _write_shard(path: Path, tensors: Iterator[Named], header_bytes: int) -> dic
 
 
 def write_tensors(folder: Path, tensors: Iterable[Named], like: list[str]) -> None:
-    """`like` has a name for each tensor, or more, about as long as its own."""
+    """`like` sizes the header: it needs at least one name for each tensor, of about the same length."""
     header_bytes = sum(len(json.dumps(name)) + _ENTRY_BYTES for name in ["", *like]) // _ALIGNMENT * _ALIGNMENT
     remaining, shards = iter(tensors), list[dict[str, int]]()
     for first in remaining:
