@@ -101,6 +101,13 @@ def test_beams_are_those_of_transformers(loaded, reference, seed, width, ours, t
     assert all((answer.finish_reason == "stop") == (answer.tokens[-1] in ends) for answer in answers)
 
 
+def test_a_search_with_more_stop_tokens_than_others_matches_transformers(loaded, reference):
+    ends = set(range(263)) - set(range(3, 263, 9))
+    answers = search(Engine(loaded, WIDE), greedy(8, beam_width=3, length_penalty=2, stop_token_ids=sorted(ends)))
+    expected = reference(ends, max_new_tokens=8, num_beams=3, num_return_sequences=3, length_penalty=2.0)
+    assert [answer.tokens for answer in answers] == expected
+
+
 def test_a_beams_scores_are_those_of_its_text_as_a_prompt(loaded):
     for answer in search(Engine(loaded, WIDE), greedy(12, beam_width=3)):
         [scored] = search(Engine(loaded, WIDE), greedy(0), PROMPT + answer.tokens, scores_prompt=True)

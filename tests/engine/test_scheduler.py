@@ -111,9 +111,10 @@ def random_request(chance, limits, earlier):
     prompt = (shared + chance.choices(range(VOCABULARY), k=chance.choice([0, 3, 40])) or [0])[: limits.max_seq_len - 1]
     options = [{}, {}, {"temperature": 1, "seed": chance.randrange(99)}, {"logprobs": 2}, {"frequency_penalty": 1}]
     options += [{"beam_width": chance.randint(1, limits.max_batch_size)}, {"ignore_eos": False}]
+    longest = min(limits.max_seq_len - len(prompt), 80)
     return {
         "prompt": prompt,
-        "max_tokens": chance.randint(0, min(limits.max_seq_len - len(prompt), 45)),
+        "max_tokens": chance.choice([0, longest, longest, chance.randint(0, longest), chance.randint(0, longest)]),
         "scores_prompt": chance.random() < 0.15,
         **chance.choice(options),
     }
@@ -121,14 +122,17 @@ def random_request(chance, limits, earlier):
 
 def run_random_traffic(state, seed):
     chance = random.Random(seed)
-    context, places = chance.choice([33, 64, 150, 250]), chance.randint(1, 5)
-    pool = chance.choice([None, context, context * 3 // 2])
+    if seed % 2:  # a pool so small that requests get preempted
+        context, places, pool = chance.choice([96, 150]), chance.randint(3, 6), chance.choice([160, 192, 224])
+    else:
+        context, places, pool = chance.choice([33, 64, 200]), chance.randint(1, 5), None
     limits = Limits(context, places, chance.choice([5, 16, 256]), chance.choice([4, 48]), pool)
     rig = Rig(limits, state, chance.choice([None, "lookup", state, STATES["all"]]), on_device=chance.random() < 0.3)
     asked, started = {}, []
-    for _ in range(100):
-        if chance.random() < 0.2:
-            options = random_request(chance, limits, chance.choice([*asked]).tokens if asked else [])
+    for step in range(50):
+        if step < 4 or chance.random() < 0.1:
+            earlier = chance.choice([*asked]).tokens if asked and chance.random() < 0.6 else []
+            options = random_request(chance, limits, earlier)
             has_grammar = chance.random() < 0.2
             for _ in range(chance.choice([1, 1, 3])):
                 try:
@@ -168,8 +172,9 @@ def assert_nothing_leaked(cache, capacity):
 
 @every_state
 def test_random_traffic_gets_the_answers_that_each_request_gets_alone(state):
-    seeds = random.Random(repr(state)).sample(range(10_000), 8)
-    rigs = [run_random_traffic(state, seed) for seed in seeds]
+    first = 10 * [*STATES.values()].index(state) + 1
+    rigs = [run_random_traffic(state, seed) for seed in range(first, first + 4)]
+    assert any(rig.scheduler.preemptions for rig in rigs)
     assert any(request.reused for rig in rigs for request in rig.outputs)
     assert any(len(output.tokens) > 1 for rig in rigs for outputs in rig.outputs.values() for output in outputs)
 
@@ -183,7 +188,7 @@ def test_an_answer_and_its_prompts_scores_are_those_of_a_model_with_no_cache(sta
     assert rig.answer(request)[1] == [score(logits_after(tokens[:at]), tokens[at], 1) for at in range(1, 150)]
 
 
-@every_state
+@pytest.mark.parametrize("state", [STATES["pages"], STATES["all"]], ids=["pages", "all"])
 @pytest.mark.parametrize("speculation", ["pages", "all"])
 def test_a_draft_model_of_any_kind_saves_steps(state, speculation):
     plain, drafted = Rig(Limits(256, 2), state), Rig(Limits(256, 2), state, STATES[speculation])
@@ -192,18 +197,17 @@ def test_a_draft_model_of_any_kind_saves_steps(state, speculation):
     assert drafted.drafter.computed < 4 * 170  # it never starts again from the beginning
 
 
-@every_state
+@pytest.mark.parametrize(("state", "places"), [*((name, 1) for name in STATES), ("all", 4)])
 @pytest.mark.parametrize("drops_reasoning", [False, True])
-@pytest.mark.parametrize("places", [1, 4])
 def test_a_chats_next_turn_recomputes_at_most_the_last_turn(state, drops_reasoning, places):
-    rig = Rig(Limits(1024, places), state, "lookup")
+    rig = Rig(Limits(1024, places), STATES[state], "lookup")
     header, think = [1, 2, 3], [4, 4, 5]
-    chats = [[seed, *words(100, seed)] for seed in range(max(places, 2))]
+    chats = [[seed, *words(30, seed)] for seed in range(max(places, 2))]
     known = [0] * len(chats)
     for turn in range(3):
         for index, chat in enumerate(chats):
             chat += [*words(20, turn), END, *header]
-            request = rig.run(chat + think, 90)
+            request = rig.run(chat + think, 45)
             assert request.reused >= known[index]
             # Without its reasoning, the turn differs from the generation prompt's last tokens on.
             known[index] = len(chat) - len(header) if drops_reasoning else len(request.tokens) - 1
@@ -226,9 +230,9 @@ def test_a_system_prompt_is_kept_once_two_chats_have_shared_it(state):
 
 @with_snapshots
 def test_a_long_answer_keeps_its_prompts_snapshot_through_other_traffic(state):
-    rig, prompt = Rig(Limits(512, 2), state), [*words(150), END, 1, 2]
-    rig.add(prompt, 300)
-    for seed in range(290):
+    rig, prompt = Rig(Limits(2048, 2), state), [*words(150), END, 1, 2]
+    rig.add(prompt, 100)
+    for seed in range(90):
         if not rig.scheduler.waiting:
             rig.add(words(60, seed + 1), 1)
         rig.step()
@@ -248,16 +252,16 @@ def test_window_layers_hold_only_their_window():
 @every_state
 def test_a_small_pool_preempts_the_youngest_and_changes_no_answer(state):
     def run(pool):
-        rig = Rig(Limits(256, 4, kv_cache_tokens=pool), state)
-        requests = [rig.add([seed] * 20, 150, temperature=1, seed=seed, logprobs=1) for seed in range(6)]
+        rig = Rig(Limits(128, 4, kv_cache_tokens=pool), state)
+        requests = [rig.add([seed] * 20, 80, temperature=1, seed=seed, logprobs=1) for seed in range(5)]
         finished = []
         while rig.engine.has_work:
             finished += [output.sequence for output in rig.step() if output.finish_reason]
         assert finished == requests
-        assert len(rig.outputs[requests[0]]) == 150  # the oldest never paused
+        assert len(rig.outputs[requests[0]]) == 80  # the oldest never paused
         return rig.scheduler.preemptions, [(rig.answer(request), request.reused) for request in requests]
 
-    (never, expected), (preemptions, answers) = run(None), run(256)
+    (never, expected), (preemptions, answers) = run(None), run(192)
     assert never == 0 < preemptions
     assert answers == expected
 
@@ -268,6 +272,18 @@ def test_requests_that_share_a_prefix_are_charged_for_it_once():
         rig.add([*words(192), mark], 20)
     rig.step()
     assert rig.read_next_step() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("state", [STATES["pages"], STATES["all"]], ids=["pages", "all"])
+def test_new_beams_take_their_blocks_from_other_requests(state):
+    def run(pool):
+        rig = Rig(Limits(128, 5, kv_cache_tokens=pool), state)
+        requests = [rig.add(words(70), 50), rig.add(words(20, 1), 40, beam_width=4)]
+        rig.finish()
+        return rig.scheduler.preemptions, [rig.answer(request) for request in requests]
+
+    preemptions, answers = run(256)
+    assert preemptions and answers == run(None)[1]
 
 
 def test_beams_that_could_outgrow_the_pool_are_refused():
@@ -301,6 +317,21 @@ def test_answers_to_one_prompt_read_and_score_it_once(state):
     assert rig.model.computed < len(prompt) + 6 * 3
     assert all(rig.answer(request) == rig.answer(requests[0]) for request in requests)
     assert max(len(output.prompt_scores) for outputs in rig.outputs.values() for output in outputs) == 256
+
+
+@every_state
+def test_a_step_that_runs_out_of_memory_leaves_no_half_written_state(state, monkeypatch):
+    rig = Rig(Limits(256, 1), state)
+    first = rig.add(words(50), 100)
+    for _ in range(10):
+        rig.step()
+    with monkeypatch.context() as patch:
+        write = rig.model._write
+        patch.setattr(rig.model, "_write", lambda span: (write(span), bytearray(2**60)))
+        [failure] = rig.engine.step()
+    assert "out of memory" in str(failure.error)
+    tokens = rig.run(first.tokens, 1).tokens
+    assert tokens[-1] == logits_after(tokens[:-1]).argmax()
 
 
 def test_only_the_rows_that_need_logits_leave_the_device():

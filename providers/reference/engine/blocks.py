@@ -6,7 +6,7 @@ no sequence uses keeps its contents until its space is needed.
 
 from dataclasses import dataclass, field
 
-from llama_wizard.memory import BLOCK_TOKENS, ceil_div
+from llama_wizard.memory import BLOCK_TOKENS
 from llama_wizard.providers.reference.model.batch import shared_length
 
 _ROOT = -1
@@ -97,7 +97,7 @@ class BlockPool:
 
     def reserve(self, table: BlockTable, length: int) -> None:
         """Makes room for `length` tokens."""
-        while len(table.blocks) < ceil_div(length, BLOCK_TOKENS):
+        while len(table.blocks) * BLOCK_TOKENS < length:
             number, parent = self._allocate(), table.blocks[-1] if table.blocks else _ROOT
             self._blocks[number] = _Block(parent)
             self._children[number] = {}
@@ -106,10 +106,10 @@ class BlockPool:
 
     def commit(self, table: BlockTable, tokens: list[int], length: int) -> None:
         """Records that the table's blocks now hold `tokens[:length]`."""
-        for index in range(table.computed // BLOCK_TOKENS, ceil_div(length, BLOCK_TOKENS)):
-            start = index * BLOCK_TOKENS
-            self._blocks[table.blocks[index]].tokens = tokens[start : min(start + BLOCK_TOKENS, length)]
-        table.computed = length
+        while (start := table.computed) < length:
+            index = start // BLOCK_TOKENS
+            table.computed = min((index + 1) * BLOCK_TOKENS, length)
+            self._blocks[table.blocks[index]].tokens[start % BLOCK_TOKENS :] = tokens[start : table.computed]
 
     def release(self, table: BlockTable) -> None:
         while table.blocks:

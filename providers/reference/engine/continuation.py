@@ -24,7 +24,7 @@ class Output:
     runners_up: list["Output"] = field(default_factory=list)  # of a beam search
 
 
-@dataclass
+@dataclass(slots=True)
 class Rows:
     """What a step computed for one sequence: rows of logits, or else the tokens that the device drew from them."""
 
@@ -32,17 +32,14 @@ class Rows:
     logits: Logits
     drawn: list[int] = field(default_factory=list)
 
-    def __len__(self) -> int:
-        return len(self.logits) + len(self.drawn)
 
-
-@dataclass
+@dataclass(slots=True)
 class Decision:
     """What a request made of a step's rows, for the engine to carry out."""
 
     output: Output
     accepted: int = 0  # draft tokens that turned out right
-    branches: list[tuple[Sequence, int]] = field(default_factory=list)  # the next beams: a parent and a token each
+    branches: list[tuple[Sequence, int]] | None = None  # the next beams: a parent and a token each
 
 
 class Strategy(Protocol):

@@ -128,7 +128,7 @@ class Engine:
             logits = loaded.forward(batch)
             return {sequence: Rows(sequence, logits[place]) for sequence, place in places.items()}
 
-        every_draw = [draw for each, span in spans.items() for draw in draws.get(each, [GREEDY] * span.outputs)]
+        every_draw = [draw for each, span in spans.items() for draw in draws.get(each) or [GREEDY] * span.outputs]
         drawn = loaded.sample(batch, every_draw)
         rows = {sequence: Rows(sequence, _NO_LOGITS, drawn[place]) for sequence, place in places.items()}
         if on_host and loaded.fetch_logits:
@@ -160,20 +160,22 @@ class Engine:
                 for sequence in sequences:
                     self.scheduler.advance(sequence, spans[sequence], decision.accepted)
             decisions.append(decision)
-        for output in (decision.output for decision in decisions):
+        outputs = [decision.output for decision in decisions]
+        for output in outputs:
             if output.finish_reason or output.error:
                 self._finish(output)
         for decision in decisions:  # last, since new beams may need the blocks of other requests
             if decision.branches:
                 self.scheduler.branch(decision.output.sequence, decision.branches)
-        return [decision.output for decision in decisions]
+        return outputs
 
     def _decide(self, request: Sequence, rows: list[Rows]) -> Decision:
         prompt_scores = []
         if request.unscored:
             prompt_scores = self._prompt_scores.compute(request, rows[0].logits)
             rows = [Rows(request, rows[0].logits[len(prompt_scores) :])]
-        decision = self._strategies[request].decide(rows) if len(rows[0]) else Decision(Output(request))
+        has_rows = rows[0].drawn or len(rows[0].logits)
+        decision = self._strategies[request].decide(rows) if has_rows else Decision(Output(request))
         decision.output.prompt_scores = prompt_scores
         return decision
 

@@ -33,7 +33,7 @@ class Lease:
 
     @property
     def computed(self) -> int:
-        return len(self.tokens)
+        return self.pages.computed
 
 
 class PrefixCache:
@@ -44,6 +44,7 @@ class PrefixCache:
         self._limits = limits
         self._state = state
         self._needs_snapshots = bool(state.window or state.recurrent)
+        self._fits_every_context = capacity.blocks >= limits.max_table_entries
         self.pages = BlockPool(capacity.blocks)
         self._windows = WindowPool(capacity.window_blocks, state.window)
         self._free_slots = list(reversed(range(capacity.recurrent_slots)))  # a stack, so that few are ever touched
@@ -69,6 +70,8 @@ class PrefixCache:
 
     def has_room(self, lengths: Iterable[tuple[Lease, int]], shared_blocks: int = 0) -> bool:
         """Whether each lease can grow to its length, given that `shared_blocks` of those needed are already in use."""
+        if self._fits_every_context:
+            return True
         block_counts = {lease: ceil_div(length, BLOCK_TOKENS) for lease, length in lengths}
         pages = sum(max(count - len(lease.pages.blocks), 0) for lease, count in block_counts.items())
         return pages - shared_blocks <= self.pages.free and self._has_windows(block_counts)
@@ -210,8 +213,10 @@ class PrefixCache:
 
     def commit(self, lease: Lease, tokens: list[int], length: int) -> None:
         """Records that the state is right for `tokens[:length]`, and drops what was computed beyond them."""
-        lease.tokens += tokens[lease.computed : length]
+        lease.tokens += tokens[len(lease.tokens) : length]
         self.pages.commit(lease.pages, tokens, length)
+        if not self._needs_snapshots:
+            return
         for position in sorted(lease.snapshot_at):
             if position < length:
                 lease.snapshot_at.remove(position)

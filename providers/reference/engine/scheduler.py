@@ -113,21 +113,26 @@ class Scheduler:
 
     def schedule(self) -> dict[Sequence, Span]:
         """After `admit`: the next step's spans. Drafts are cut to what the cache has room for."""
-        running = self.running
-        decoding = [sequence for sequence in running if sequence.is_decoding]
-        for sequence in decoding:  # before any draft token can take a block that another sequence needs
-            self.cache.reserve(sequence.lease, len(sequence.tokens))
-        spans = {}
-        for sequence in decoding:
-            if sequence.draft:
-                self._trim_draft(sequence)
-            spans[sequence] = self._span(sequence, 1)
+        decoding: list[Sequence] = []
+        prompts: list[Sequence] = []
+        for sequence in self.running:
+            (decoding if sequence.is_decoding else prompts).append(sequence)
+        if any(sequence.draft for sequence in decoding):
+            for sequence in decoding:  # before a draft token can take a block that another sequence needs
+                self.cache.reserve(sequence.lease, len(sequence.tokens))
+        spans = {sequence: self._decode_span(sequence) for sequence in decoding}
         budget = self.limits.prefill_tokens
         if decoding:
             budget = min(budget, self.limits.prefill_tokens_beside_decoding)
-        for sequence, count in self._share_prefill([each for each in running if each not in spans], budget).items():
-            spans[sequence] = self._span(sequence, count)
+        for sequence, count in self._share_prefill(prompts, budget).items():
+            spans[sequence] = self._prefill_span(sequence, count)
         return spans
+
+    def _decode_span(self, sequence: Sequence) -> Span:
+        if sequence.draft:
+            self._trim_draft(sequence)
+        tokens = [sequence.tokens[-1], *sequence.draft]
+        return self.cache.span(sequence.lease, tokens, len(sequence.tokens) - 1, len(tokens), len(sequence.draft))
 
     def _trim_draft(self, sequence: Sequence) -> None:
         draft = sequence.draft
@@ -153,11 +158,10 @@ class Scheduler:
                 budget -= count
         return counts
 
-    def _span(self, sequence: Sequence, count: int) -> Span:
+    def _prefill_span(self, sequence: Sequence, count: int) -> Span:
         start = sequence.lease.computed
-        tokens = sequence.tokens[start : start + count] + sequence.draft
-        outputs = max(start + len(tokens) - max(sequence.first_output, start), 0)
-        return self.cache.span(sequence.lease, tokens, start, outputs, len(sequence.draft))
+        outputs = max(start + count - max(sequence.first_output, start), 0)
+        return self.cache.span(sequence.lease, sequence.tokens[start : start + count], start, outputs)
 
     def advance(self, sequence: Sequence, span: Span, accepted: int) -> None:
         """After a step: keeps the span's state, up to the last of the `accepted` draft tokens."""

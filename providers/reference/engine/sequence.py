@@ -44,12 +44,12 @@ class Sequence:
     @property
     def pending(self) -> int:
         """How many of its tokens are not in the cache yet."""
-        return len(self.tokens) - self.lease.computed
+        return len(self.tokens) - len(self.lease.tokens)
 
     @property
     def is_decoding(self) -> bool:
         """False while it reads its prompt, or recomputes its tokens after a preemption."""
-        return self.pending == 1 and len(self.tokens) > self.prompt_length
+        return len(self.lease.tokens) + 1 == len(self.tokens) > self.prompt_length
 
     @property
     def unscored(self) -> int:

@@ -1,6 +1,7 @@
 """What one forward pass computes, in plain integers."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from llama_wizard.memory import BLOCK_TOKENS, ceil_div
@@ -14,7 +15,8 @@ class StateWrite(NamedTuple):
     slot: int
 
 
-@dataclass(frozen=True)
+# Span and Draw are made for every sequence in every step, and a frozen dataclass takes several times as long to make.
+@dataclass(slots=True)
 class Span:
     """Consecutive tokens of one sequence, and where each kind of layer keeps its state for them.
 
@@ -51,7 +53,7 @@ class Span:
         return cls(tokens, start, blocks, outputs, ring, 0 if start else None, (StateWrite(len(tokens), 0),))
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Draw:
     """How one row of logits becomes a token. `sampler.pick` defines it."""
 
@@ -67,25 +69,20 @@ class Batch:
 
     def __init__(self, spans: list[Span]) -> None:
         self.spans = spans
-        self.tokens: list[int] = []
+        self.tokens = [token for span in spans for token in span.tokens]
+        self.starts = [0, *accumulate(len(span.tokens) for span in spans)]
         self.positions: list[int] = []
         self.slots: list[int] = []  # block * BLOCK_TOKENS + offset
         self.window_slots: list[int] = []  # the same, in the blocks of sliding-window layers
-        self.starts = [0]
         self.output_rows: list[int] = []
-        for span in spans:
-            positions = range(span.start, span.end)
-            slots = _slots(span.blocks, positions)
-            self.tokens += span.tokens
-            self.positions += positions
-            self.slots += slots
-            self.window_slots += slots if span.window_blocks is None else _slots(span.window_blocks, positions)
-            self.starts.append(len(self.tokens))
-            self.output_rows += range(len(self.tokens) - span.outputs, len(self.tokens))
-
-
-def _slots(table: list[int], positions: range) -> list[int]:
-    return [table[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for at in positions]
+        for span, end_row in zip(spans, self.starts[1:], strict=True):
+            window_table = span.window_table
+            for position in range(span.start, span.end):
+                index, offset = divmod(position, BLOCK_TOKENS)
+                self.positions.append(position)
+                self.slots.append(span.blocks[index] * BLOCK_TOKENS + offset)
+                self.window_slots.append(window_table[index] * BLOCK_TOKENS + offset)
+            self.output_rows += range(end_row - span.outputs, end_row)
 
 
 def shared_length(first: list[int], second: list[int]) -> int:
