@@ -31,6 +31,20 @@ def test_requests_get_the_same_tokens_in_a_crowd_as_alone(request, family, schem
     assert engine.scheduler.pool.free == LIMITS.blocks
 
 
+def test_preempted_requests_get_the_same_tokens_and_log_probabilities(tiny_llama):
+    def run(limits):
+        engine = Engine(load(tiny_llama, limits=limits), limits)
+        settings = {"temperature": 1, "max_tokens": 90, "logprobs": 1}
+        sequences = [engine.add(random_tokens(20, seed), Sampling(seed=seed, **settings)) for seed in range(3)]
+        outputs = [output for step in run_to_end(engine) for output in step]
+        answers = [[(out.tokens, out.scores) for out in outputs if out.sequence is each] for each in sequences]
+        return engine.scheduler.preemptions, [[pair for pair in answer if pair[0]] for answer in answers]
+
+    preemptions, answers = run(Limits(128, 3, kv_cache_tokens=192))
+    assert preemptions
+    assert run(Limits(128, 3)) == (0, answers)
+
+
 @pytest.mark.parametrize("cache_format", ["fp16", "e4m3"])
 @pytest.mark.parametrize("shared", [10, 32, 45, 70])
 def test_a_reused_prefix_gives_the_same_log_probabilities(tiny_llama, shared, cache_format):

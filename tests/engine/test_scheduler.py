@@ -172,8 +172,7 @@ def assert_nothing_leaked(cache, capacity):
 
 @every_state
 def test_random_traffic_gets_the_answers_that_each_request_gets_alone(state):
-    first = 10 * [*STATES.values()].index(state) + 1
-    rigs = [run_random_traffic(state, seed) for seed in range(first, first + 4)]
+    rigs = [run_random_traffic(state, seed) for seed in (1, 11, 12, 13, 14, 15)]
     assert any(rig.scheduler.preemptions for rig in rigs)
     assert any(request.reused for rig in rigs for request in rig.outputs)
     assert any(len(output.tokens) > 1 for rig in rigs for outputs in rig.outputs.values() for output in outputs)
