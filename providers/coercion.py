@@ -143,7 +143,9 @@ def read_tagged(
         value = value.model_dump()
     fields = dict(value) if isinstance(value, Mapping) else {"type": value}
     key = next((key for key in fields if keyword(key) == "type"), "type")
-    fields[key] = name = pick(fields.get(key) or default, list(types))
+    written = fields.get(key) or default
+    # Listing the providers searches every installed package, so only a wrong name does that.
+    fields[key] = name = keyword(written) if keyword(written) in types else pick(written, list(types))
     return types[name].model_validate(fields, context=context)
 
 

@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class ProviderEntry:
+    """What a package registers to add a provider: where its config and its factory are, and what they need."""
+
     config: str  # a ProviderConfig class, as "module:name"; must be light to import
     factory: str  # called with that config and a Reporter
     summary: str = ""  # for the wizard's list
@@ -46,12 +48,26 @@ def _points() -> dict[str, list[metadata.EntryPoint]]:
     return found
 
 
+@functools.cache
+def _own_points() -> dict[str, metadata.EntryPoint]:
+    """Reading one package's entry points is far quicker than searching them all."""
+    try:
+        points = metadata.distribution(OUR_PACKAGE).entry_points.select(group=GROUP)
+    except metadata.PackageNotFoundError:
+        return {}
+    return {point.name: point for point in points}
+
+
+def _points_called(name: str) -> list[metadata.EntryPoint]:
+    return [_own_points()[name]] if name in _own_points() else _points()[name]
+
+
 def _is_ours(point: metadata.EntryPoint) -> bool:
     return point.module == "llama_wizard.providers.built_in"
 
 
 def package_of(name: str) -> str:
-    return _package(_points()[name][0])
+    return _package(_points_called(name)[0])
 
 
 def _broken(name: str, fault: str) -> UserError:
@@ -60,7 +76,7 @@ def _broken(name: str, fault: str) -> UserError:
 
 
 def _loaded(name: str, load: Callable[[], Any]) -> Any:
-    if _is_ours(_points()[name][0]):
+    if _is_ours(_points_called(name)[0]):
         return load()
     try:
         return load()
@@ -69,7 +85,7 @@ def _loaded(name: str, load: Callable[[], Any]) -> Any:
 
 
 def load_entry(name: str) -> ProviderEntry:
-    first, *others = points = _points()[name]
+    first, *others = points = _points_called(name)
     if others and not _is_ours(first):
         packages = " and ".join(sorted(map(_package, points)))
         raise UserError(f"{packages} each have a provider called {name}.", "Uninstall all but one.")
@@ -113,7 +129,7 @@ class ByProvider(Mapping[str, T]):
         return self._load(name)
 
     def __contains__(self, name: object) -> bool:
-        return name in _points()
+        return name in _own_points() or name in _points()
 
     def __iter__(self) -> Iterator[str]:
         return iter(_points())

@@ -132,6 +132,8 @@ def _run_command() -> None:
 def main() -> None:
     atexit.register(_skip_last_collection)
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # pydantic would search every installed package for plug-ins, which would then see our configs and requests.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     _prepare_streams()
     with Termination() as termination:
         try:

@@ -1,5 +1,6 @@
 """Everything that we print. Results go to stdout and the rest to stderr, always as plain text."""
 
+import functools
 import json
 import os
 import re
@@ -10,30 +11,41 @@ from contextlib import suppress
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
-from rich.cells import cell_len, set_cell_size
-from rich.console import Console
-from rich.padding import Padding
-from rich.text import Text
-
 from llama_wizard.errors import UserError
 
 if TYPE_CHECKING:
+    from rich.console import Console
     from rich.progress import Progress, TaskID
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _WORD = re.compile(r" *(?:`[^`]*`|[^ ])+")  # a command in backticks is never broken
 
 
-def _console(stderr: bool) -> Console:
+@functools.cache
+def _console(stderr: bool) -> "Console":
+    from rich.console import Console
+
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    if console.is_dumb_terminal:  # which rich takes to be 80 columns wide, whatever it is
+    if console.is_dumb_terminal:  # rich takes one to be 80 columns wide, whatever its real size
         with suppress(OSError):
             columns, lines = os.get_terminal_size(console.file.fileno())
             console.size = (columns or 80, lines or 25)
     return console
 
 
-messages, results = _console(stderr=True), _console(stderr=False)
+# The consoles for stderr and stdout. They are made on first use, so that a piped answer never imports rich.
+messages: "Console"
+results: "Console"
+
+
+def __getattr__(name: str) -> "Console":
+    if name not in ("messages", "results"):
+        raise AttributeError(name)
+    return _console(stderr=name == "messages")
+
+
+def _messages_are_plain() -> bool:
+    return not sys.stderr.isatty() and os.environ.keys().isdisjoint(("FORCE_COLOR", "TTY_COMPATIBLE"))
 
 
 def printable(text: str) -> str:
@@ -43,6 +55,8 @@ def printable(text: str) -> str:
 
 def _wrapped(text: str, width: int) -> str:
     """Breaks only between words, so that a path or an address can be copied whole."""
+    from rich.cells import cell_len
+
     lines = []
     for paragraph in text.split("\n"):
         lines.append("")
@@ -54,8 +68,17 @@ def _wrapped(text: str, width: int) -> str:
     return "\n".join(lines)
 
 
-def say(text: str = "", style: str = "", label: str = "", label_style: str = "bold", to: Console = messages) -> None:
+def say(
+    text: str = "", style: str = "", label: str = "", label_style: str = "bold", to: "Console | None" = None
+) -> None:
     line = label + printable(text)
+    if to is None and _messages_are_plain():
+        print(line, file=sys.stderr, flush=True)
+        return
+    from rich.cells import cell_len
+    from rich.text import Text
+
+    to = to or _console(stderr=True)
     if to.is_terminal and cell_len(line) > to.width:
         line = _wrapped(line, to.width)
     to.print(Text.assemble((line[: len(label)], label_style), (line[len(label) :], style)), soft_wrap=True)
@@ -63,12 +86,13 @@ def say(text: str = "", style: str = "", label: str = "", label_style: str = "bo
 
 def say_command(words: Iterable[str]) -> None:
     """On one line, however long, so that it can be copied."""
-    messages.print(Text(printable(shlex.join(words)), "bold"), soft_wrap=True)
+    _console(stderr=True).print(printable(shlex.join(words)), style="bold", soft_wrap=True)
 
 
 def meter(share: float, width: int) -> str:
     filled = min(max(round(share * width), share > 0), width)
-    if messages.is_terminal and not messages.is_dumb_terminal and messages.encoding.startswith("utf"):
+    console = _console(stderr=True)
+    if console.is_terminal and not console.is_dumb_terminal and console.encoding.startswith("utf"):
         return "█" * filled + "░" * (width - filled)
     return f"[{'#' * filled}{'.' * (width - filled)}]"
 
@@ -87,9 +111,13 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def print_table(rows: Iterable[Sequence[str]], headers: Sequence[str] = (), console: Console = results) -> None:
+def print_table(rows: Iterable[Sequence[str]], headers: Sequence[str] = (), console: "Console | None" = None) -> None:
+    from rich.cells import cell_len, set_cell_size
+    from rich.padding import Padding
     from rich.table import Table
+    from rich.text import Text
 
+    console = console or _console(stderr=False)
     cells = [[printable(cell) for cell in row] for row in ([headers] if headers else []) + list(rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     # A pipe has no width to fit, and wants each row on one line.
@@ -112,7 +140,7 @@ def print_table(rows: Iterable[Sequence[str]], headers: Sequence[str] = (), cons
 
 
 def is_interactive() -> bool:
-    return sys.stdin.isatty() and sys.stderr.isatty() and not messages.is_dumb_terminal
+    return sys.stdin.isatty() and sys.stderr.isatty() and not _console(stderr=True).is_dumb_terminal
 
 
 class TerminalReporter:
@@ -141,7 +169,7 @@ class TerminalReporter:
             self._bars.update(bar, completed=done, total=total)
 
     def _start(self, task: str) -> "TaskID | None":
-        if not messages.is_interactive:
+        if not _console(stderr=True).is_interactive:
             say(f"{task}...")
             return None
         from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
@@ -152,6 +180,6 @@ class TerminalReporter:
                 BarColumn(),
                 DownloadColumn(binary_units=True),
             )
-            self._bars = Progress(*columns, TimeRemainingColumn(), console=messages, redirect_stdout=False)
+            self._bars = Progress(*columns, TimeRemainingColumn(), console=_console(stderr=True), redirect_stdout=False)
             self._bars.start()
         return self._bars.add_task(printable(task), total=None)

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,16 @@ def test_nor_does_the_first_question_in_a_terminal():
     with Terminal(env=environment(PYTHONPROFILEIMPORTTIME=1)) as terminal:
         terminal.see(r"\? model")
     assert "questionary" in imported(terminal.raw) and not imported(terminal.raw) & HEAVY
+
+
+def test_one_piped_answer_imports_no_terminal_library_builder_or_other_provider(tiny_llama):
+    llama("run", tiny_llama, "Hi", "--max-tokens", 1)  # a first start shows progress, and may need more
+    script = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import llama_wizard.__main__"
+    done = spawn("run", tiny_llama, "Hi", "--max-tokens", 1, "--threads", 1, program=(sys.executable, "-c", script))
+    modules = {name.removeprefix("llama_wizard.") for name in done.out.split()}
+    assert "wizard.chat.answers" in modules
+    assert not modules & {"rich", "questionary", "prompt_toolkit", "markdown_it", "fastapi", "wizard.chat.commands"}
+    assert not modules & {"distributions.build", "distributions.run", "providers.ray", "providers.vllm"}
 
 
 def test_the_version_is_printed():

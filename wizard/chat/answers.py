@@ -33,11 +33,10 @@ def _plain_writer() -> Iterator[Callable[[str], None]]:
 
 @contextmanager
 def answer_writer(markdown: bool) -> Iterator[Callable[[str], None]]:
-    screen = output.results
-    if markdown and sys.stdout.isatty() and not screen.is_dumb_terminal and not screen.legacy_windows:
+    if markdown and sys.stdout.isatty() and not output.results.is_dumb_terminal and not output.results.legacy_windows:
         from llama_wizard.wizard.chat.markdown import MarkdownStream
 
-        with closing(MarkdownStream(screen)) as stream:
+        with closing(MarkdownStream(output.results)) as stream:
             yield stream.write
     else:
         with _plain_writer() as write:
