@@ -1,8 +1,8 @@
-"""Loads a real server with mixed traffic, then compares its throughput with the bare engine's.
+"""Loads a real server with mixed traffic and the costliest requests, and compares its throughput with the engine's.
 
     python -m benchmarks.load
 
-Prints JSON, and exits with 1 if a target is missed. The throughput needs an otherwise idle machine.
+Prints JSON, and exits with 1 if a target is missed. The timed targets need an otherwise idle machine.
 """
 
 import argparse
@@ -15,17 +15,22 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from benchmarks.costly import send_costly
 from benchmarks.engines.client import wait_until_ready
 from benchmarks.processes import BenchmarkError, free_port, running, say
 from benchmarks.traffic import Call, fault_in, mixed_calls, send
 
 LEAST_THROUGHPUT = 0.9
 MOST_GROWTH = 0.03
+LONGEST_PAUSE = 3.0  # seconds between two pieces of a stream, beside a costly request
+SLOWEST_HEALTH = 1.0  # seconds
 _PROMPT_TOKENS, _ANSWER_TOKENS, _CONTEXT = 4, 32, 256
 
 
@@ -118,16 +123,35 @@ def _throughput(port: int, settings: dict[str, Any], clients: int, rounds: int) 
     return {"tokens_per_second": rates, "ratio": round(statistics.median(ratios), 3)}
 
 
-def _misses(report: dict[str, Any]) -> list[str]:
+def verdicts(report: dict[str, Any]) -> dict[str, bool | None]:
+    """Whether each target is met. None stands for one whose part of the run was left out."""
     resident = report["resident_bytes"]
-    checks = {
+    ratio = report.get("ratio")
+
+    def all_costly(holds: Callable[[dict[str, Any]], bool]) -> bool | None:
+        return all(map(holds, report["costly"].values())) if "costly" in report else None
+
+    return {
         "every request is answered as it should be": not report["faults"],
         "the server logs no failure": not report["logged_failures"],
         "every KV block is free": not (report["kv_blocks_used"] or report["answers_under_way"]),
         "memory is flat": resident["last_quarter"] <= resident["second_quarter"] * (1 + MOST_GROWTH),
-        "HTTP keeps the engine's throughput": report.get("ratio", 1) >= LEAST_THROUGHPUT,
+        "every costly request gets its right status": all_costly(lambda each: each["is_right"]),
+        "no stream stalls": all_costly(lambda each: each["longest_pause"] <= LONGEST_PAUSE),
+        "health checks are prompt": all_costly(lambda each: each["slowest_health"] <= SLOWEST_HEALTH),
+        "HTTP keeps the engine's throughput": None if ratio is None else ratio >= LEAST_THROUGHPUT,
     }
-    return [target for target, is_met in checks.items() if not is_met]
+
+
+@contextmanager
+def _serving(settings: dict[str, Any], log: Path) -> Iterator[tuple[int, psutil.Process]]:
+    port = free_port()
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if name != "model"]
+    with running(
+        [sys.executable, "-m", "llama_wizard", "serve", settings["model"], "--port", port, *flags], log
+    ) as run:
+        wait_until_ready(f"http://127.0.0.1:{port}/health", run, log)
+        yield port, psutil.Process(run.pid)
 
 
 def main() -> int:
@@ -138,27 +162,29 @@ def main() -> int:
     parser.add_argument("--max-batch-size", type=int, default=16)
     parser.add_argument("--threads", type=int)
     parser.add_argument("--rounds", type=int, default=5, help="of the throughput comparison; 0 leaves it out")
+    parser.add_argument("--costly-context", type=int, default=1024, help="for the costly requests; 0 leaves them out")
+    parser.add_argument("--headroom", type=int, default=1024, help="the MiB that costly requests may add to the server")
     options = parser.parse_args()
     settings = {"model": options.model, "max_seq_len": _CONTEXT, "max_batch_size": options.max_batch_size}
     settings |= {"threads": options.threads} if options.threads else {}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if name != "model"]
 
-    port = free_port()
     with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder, "server.log")
-        with running(
-            [sys.executable, "-m", "llama_wizard", "serve", options.model, "--port", port, *flags], log
-        ) as server:
-            wait_until_ready(f"http://127.0.0.1:{port}/health", server, log)
+        with _serving(settings, Path(folder, "mixed.log")) as (port, server):
             calls = mixed_calls(options.requests, options.model)
-            report = asyncio.run(_soak(port, psutil.Process(server.pid), calls, options.clients))
+            report = asyncio.run(_soak(port, server, calls, options.clients))
             metrics = _settled_metrics(port)
             report |= {name: int(metrics[name]) for name in ("kv_blocks_used", "answers_under_way")}
             report["cancelled_answers"] = int(metrics['answers_total{outcome="cancelled"}'])
             if options.rounds:
                 report |= _throughput(port, settings, options.clients, options.rounds)
-        report["logged_failures"] = len(re.findall("Traceback|A request failed", log.read_text()))
-    report["missed"] = _misses(report)
+        if context := options.costly_context:
+            roomy = settings | {"max_seq_len": context, "max_batch_size": 4}
+            with _serving(roomy, Path(folder, "costly.log")) as (port, server):
+                report["costly"] = asyncio.run(send_costly(port, context, server, options.headroom * 2**20))
+        logs = "".join(log.read_text() for log in Path(folder).iterdir())
+        report["logged_failures"] = len(re.findall("Traceback|A request failed", logs))
+    report["missed"] = [target for target, is_met in verdicts(report).items() if is_met is False]
+    report["not_measured"] = [target for target, is_met in verdicts(report).items() if is_met is None]
     print(json.dumps(report, indent=2))
     return 1 if report["missed"] else 0
 

@@ -30,6 +30,8 @@ _MALFORMED = (
 
 @dataclass(frozen=True)
 class Call:
+    """One HTTP request, and how its client behaves."""
+
     kind: Literal["whole", "dropped", "malformed"]
     path: str
     body: bytes
@@ -78,15 +80,18 @@ def mixed_calls(count: int, model: str, seed: int = 0) -> list[Call]:
     return calls
 
 
+def head_of(call: Call) -> bytes:
+    line = f"{'POST' if call.body else 'GET'} {call.path} HTTP/1.1"
+    return f"{line}\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(call.body)}\r\n\r\n".encode()
+
+
 async def send(port: int, call: Call) -> tuple[int | None, bytes]:
     """The status, if one came before the call left, and all that was read. A hang raises TimeoutError."""
-    method = "POST" if call.body else "GET"
-    head = f"{method} {call.path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(call.body)}"
     reply = b""
     async with asyncio.timeout(HANG_SECONDS):
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         try:
-            writer.write(head.encode() + b"\r\n\r\n" + call.body)
+            writer.write(head_of(call) + call.body)
             if call.kind != "dropped":
                 reply = await reader.read()
             elif call.patience is None:

@@ -41,7 +41,7 @@ def _origin(text: str) -> str:
     origin = text.lower().removesuffix("/")
     if origin != ANY and not re.fullmatch(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?", origin):
         raise ValueError(f"{text!r} is not an origin. Give a scheme and a host, such as https://app.example.")
-    # Browsers leave a scheme's own port out.
+    # Browsers leave out a scheme's default port.
     return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
 
 
@@ -61,6 +61,8 @@ def _secret_reference(value: object) -> str:
 
 
 class ServerConfig(Config):
+    """The `server` section of a distribution: where it listens, and who may call it."""
+
     host: Annotated[Text, AfterValidator(_host)] = Field(
         "127.0.0.1", description="The address to listen on. Any but loopback needs api_key."
     )

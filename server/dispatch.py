@@ -4,19 +4,25 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from llama_wizard.errors import BusyError, OptionError
 from llama_wizard.generation import Chunk, Request
-from llama_wizard.providers.protocol import Provider
+from llama_wizard.providers.protocol import Provider, Sink
+from llama_wizard.server.bodies import note_ignored
+from llama_wizard.server.budget import Account, size_of
+from llama_wizard.server.failures import ApiError
 from llama_wizard.server.metrics import Metrics
+from llama_wizard.server.order import Order
 
 Event = Chunk | Exception
 
 # A write for every token of a full batch would take the processor from the engine. So the more answers run,
 # the longer each stream's tokens gather between writes. Its first token and its end never wait.
-_PAUSE_PER_ANSWER, _LONGEST_PAUSE = 0.005, 0.1
+_PAUSE_PER_ANSWER = 0.005
+_LONGEST_PAUSE = 0.1
 
 
 @dataclass
@@ -29,11 +35,12 @@ class _Progress:
 class Ticket:
     """One HTTP request's answers. Their events wait here, so a slow reader holds up nobody."""
 
-    requests: list[Request]
-    streams: bool
+    order: Order
+    account: Account
     unfinished: dict[int, _Progress]
     started: float = field(default_factory=time.perf_counter)
     events: list[tuple[int, Event]] = field(default_factory=list)
+    events_size: int = 0  # what `events` were charged to the account
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
     cancels: list[Callable[[], None]] = field(default_factory=list)
     is_closed: bool = False
@@ -47,17 +54,22 @@ class Ticket:
         elif not self._timer:
             self._timer = asyncio.get_running_loop().call_later(remaining, self.arrived.set)
 
-    async def take(self) -> list[tuple[int, Event]]:
+    async def take(self) -> tuple[list[tuple[int, Event]], int]:
+        """Waits for events, and returns them with their size."""
         await self.arrived.wait()
         self.arrived.clear()
         if self._timer:
             self._timer.cancel()
-        events, self.events, self._timer, self._taken_at = self.events, [], None, time.perf_counter()
-        return events
+        self._timer = None
+        self._taken_at = time.perf_counter()
+        taken = self.events, self.events_size
+        self.events = []
+        self.events_size = 0
+        return taken
 
 
 class Dispatcher:
-    """Only `submit` may be called off the event loop."""
+    """The queue in front of a provider. Only `submit` may be called off the event loop."""
 
     def __init__(self, provider: Provider, max_queue: int) -> None:
         self.provider = provider
@@ -67,7 +79,8 @@ class Dispatcher:
         self._inbox: deque[tuple[Ticket, int, Event]] = deque()
         self._is_waking = False
 
-    def admit(self, requests: list[Request], streams: bool) -> Ticket:
+    def admit(self, order: Order, account: Account) -> Ticket:
+        requests = order.requests
         if len(requests) > self._capacity:
             problem = f"The request has {len(requests)} answers, and this server holds {self._capacity} at once."
             raise OptionError("n", problem, "Split the request, or raise max_queue.")
@@ -75,15 +88,26 @@ class Dispatcher:
             self.metrics.answers.labels("refused").inc(len(requests))
             raise BusyError("The queue is full (max_queue).", "Try again shortly.")
         self._under_way += len(requests)
-        return Ticket(requests, streams, {index: _Progress() for index in range(len(requests))})
+        return Ticket(order, account, {index: _Progress() for index in range(len(requests))})
 
     def submit(self, ticket: Ticket, loop: asyncio.AbstractEventLoop) -> None:
-        for index, request in enumerate(ticket.requests):
-            cancel = self.provider.submit(request, partial(self._post, loop, ticket, index))
+        for index, request in enumerate(ticket.order.requests):
+            cancel = self._start(request, ticket.order.hints, partial(self._post, loop, ticket, index))
             ticket.cancels.append(cancel)
-            if ticket.is_closed:  # meanwhile, and perhaps too early to see this one
+            if ticket.is_closed:  # `close` ran meanwhile, perhaps before this answer was in `cancels`
                 cancel()
                 return
+
+    def _start(self, request: Request, hints: frozenset[str], sink: Sink) -> Callable[[], None]:
+        try:
+            return self.provider.submit(request, sink)
+        except OptionError as error:
+            if error.option not in hints:
+                raise
+            note_ignored(error.option)
+            unset: dict[str, Any] = {error.option: None}
+            simpler = replace(request, sampling=replace(request.sampling, **unset))
+            return self._start(simpler, hints - {error.option}, sink)
 
     def close(self, ticket: Ticket, outcome: str) -> None:
         """Cancels what is unfinished."""
@@ -108,10 +132,16 @@ class Dispatcher:
             ticket, index, event = self._inbox.popleft()
             if index not in ticket.unfinished:
                 continue
+            if isinstance(event, Chunk):
+                try:
+                    ticket.account.charge(size := size_of(event))
+                    ticket.events_size += size
+                except ApiError as refusal:
+                    event = refusal
             ticket.events.append((index, event))
             if isinstance(event, Exception) or event.finish_reason:
                 ticket.announce(0)
-            elif ticket.streams:
+            elif ticket.order.stream:
                 ticket.announce(pause)
             if isinstance(event, Exception):
                 self.close(ticket, "error")
@@ -119,7 +149,9 @@ class Dispatcher:
                 self._record(ticket, index, event)
 
     def _record(self, ticket: Ticket, index: int, chunk: Chunk) -> None:
-        metrics, progress, now = self.metrics, ticket.unfinished[index], time.perf_counter()
+        metrics = self.metrics
+        progress = ticket.unfinished[index]
+        now = time.perf_counter()
         # Not every provider counts tokens as they come, so the usage makes up the difference.
         count = max(chunk.usage.completion_tokens - progress.tokens, 0) if chunk.usage else chunk.token_count
         metrics.generated_tokens.inc(count)

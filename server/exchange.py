@@ -1,23 +1,60 @@
 """Sends one HTTP request's answers to its client, and stops generating when the client leaves."""
 
 import asyncio
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from llama_wizard.generation import Chunk, Usage
+from llama_wizard.generation import Chunk, Json, Request, Usage
 from llama_wizard.providers.protocol import Tokenizing
+from llama_wizard.server import threads
+from llama_wizard.server.budget import account_of
 from llama_wizard.server.dispatch import Dispatcher, Ticket
-from llama_wizard.server.failures import ApiError, as_api_error, json_response
-from llama_wizard.server.openai.writers import Writer, event
-from llama_wizard.server.order import Order, join_chunks
+from llama_wizard.server.encoding import client_left, json_response
+from llama_wizard.server.failures import ApiError, as_api_error, error_response
+from llama_wizard.server.order import Choices, Order
+from llama_wizard.server.reading import threads_for
 
-_STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # nginx would otherwise hold the events back
-)
+_SCORES_AN_EVENT = 128
+_CHARACTERS_A_WRITE = 2**16
+
+
+class Writer:
+    """Puts answers in the shapes of one API. Each method but `whole` gives the next text of a stream."""
+
+    stream_type = "text/event-stream; charset=utf-8"
+
+    def whole(self, answers: list[Chunk], usage: Usage) -> Json:
+        """The reply to a request that is not streamed."""
+        raise NotImplementedError
+
+    def opening(self) -> str:
+        return ""
+
+    def events(self, index: int, chunk: Chunk) -> str:
+        """For the next piece of choice `index`."""
+        raise NotImplementedError
+
+    def closing(self, usage: Usage) -> str:
+        return ""
+
+    def failure(self, error: ApiError) -> str:
+        """Ends a stream whose status has been sent already."""
+        raise NotImplementedError
+
+
+def _in_slices(chunk: Chunk) -> Iterator[Chunk]:
+    """An echoed prompt's scores can come to megabytes, which are too many for one event."""
+    if len(chunk.scores) <= _SCORES_AN_EVENT:
+        yield chunk
+        return
+    *early, last = range(0, len(chunk.scores), _SCORES_AN_EVENT)
+    for start in early:
+        yield Chunk("", chunk.scores[start : start + _SCORES_AN_EVENT])
+    yield replace(chunk, scores=chunk.scores[last:])
 
 
 class Exchange(Response):
@@ -25,96 +62,118 @@ class Exchange(Response):
 
     def __init__(self, dispatcher: Dispatcher, order: Order, writer: Writer) -> None:
         super().__init__()
-        self._dispatcher, self._order, self._writer = dispatcher, order, writer
-        self._usages: dict[int, Usage] = {}
+        self._dispatcher = dispatcher
+        self._order = order
+        self._writer = writer
+        self._choices = Choices(order)
         self._has_begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send = send
-        ticket = self._dispatcher.admit(self._order.requests, self._order.stream)
-        answering = asyncio.create_task(self._answer(ticket, scope["path"]))
-        leaving = asyncio.create_task(_disconnection(receive))
+        self._scope = scope
+        self._receive = receive
+        self._to_client = send
+        ticket = self._dispatcher.admit(self._order, account_of(scope))
+        answering = asyncio.create_task(self._answer(ticket))
+        leaving = asyncio.create_task(client_left(receive))
         try:
             await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
-        except asyncio.CancelledError:  # the time to drain is over
+        except asyncio.CancelledError:  # the server is stopping, and the time to finish is over
             answering.cancel()
             with suppress(TimeoutError, asyncio.CancelledError):
                 async with asyncio.timeout(1):
-                    await self._fail(ApiError(503, "The server stopped before the answer was complete."), scope["path"])
+                    await self._fail(ApiError(503, "The server stopped before the answer was complete."))
         finally:
             answering.cancel()
             leaving.cancel()
             self._dispatcher.close(ticket, "cancelled")
 
-    async def _answer(self, ticket: Ticket, path: str) -> None:
+    def _count_tokens(self, request: Request) -> int:
+        """Without the tokenizer a text counts as empty, and only the memory budget limits its scores."""
+        provider = self._dispatcher.provider
+        if isinstance(provider, Tokenizing):
+            return len(provider.tokenize(request))
+        return 0 if isinstance(request.prompt, str) else len(request.prompt)
+
+    async def _answer(self, ticket: Ticket) -> None:
+        loop = asyncio.get_running_loop()
+
+        def submit() -> None:
+            self._order.check_prompt_scores(self._count_tokens)
+            self._dispatcher.submit(ticket, loop)
+
         try:
-            # Off the event loop, since a long prompt takes a while to tokenize.
-            await asyncio.to_thread(self._dispatcher.submit, ticket, asyncio.get_running_loop())
+            await threads.run_on(threads.COSTLY if self._order.is_costly else threads_for(self._scope), submit)
             await (self._stream(ticket) if self._order.stream else self._gather(ticket))
         except Exception as error:
             self._dispatcher.close(ticket, "error")
-            await self._fail(as_api_error(error), path)
+            await self._fail(as_api_error(error))
 
-    async def _collect(self, ticket: Ticket, chunks: dict[int, list[Chunk]]) -> Exception | None:
-        """Waits for events, and adds their chunks to those of each choice, up to an error if there is one."""
-        for number, arrival in await ticket.take():
-            if isinstance(arrival, Exception):
-                return arrival
-            for index, chunk in self._order.choices(number, arrival):
-                chunks.setdefault(index, []).append(chunk)
-                if chunk.usage:
-                    self._usages[index] = chunk.usage
+    def _sort(self, events: list[tuple[int, Chunk | Exception]]) -> Exception | None:
+        """Adds the chunks to their choices, up to an error if there is one."""
+        for request, event in events:
+            if isinstance(event, Exception):
+                return event
+            self._choices.add(request, event)
         return None
 
     async def _gather(self, ticket: Ticket) -> None:
-        chunks: dict[int, list[Chunk]] = {}
         while ticket.unfinished or ticket.events:
-            if error := await self._collect(ticket, chunks):
+            events, _ = await ticket.take()
+            if error := self._sort(events):
                 raise error
-        answers = self._order.best([join_chunks(chunks[index]) for index in sorted(chunks)])
-
-        def write() -> Response:
-            return json_response(self._writer.whole(answers, self._order.usage(self._usages)))
-
-        # Scores can come to megabytes.
-        await self._respond(await asyncio.to_thread(write) if answers[0].scores else write())
+        answers = self._order.best(list(self._choices.take().values()))
+        await self._respond(json_response(self._writer.whole(answers, self._choices.usage)))
 
     async def _stream(self, ticket: Ticket) -> None:
         # Without the tokenizer a provider learns late that a request is bad, so its status waits for the first event.
         if isinstance(self._dispatcher.provider, Tokenizing):
-            await self._write("")
+            await self._begin()
         while ticket.unfinished or ticket.events:
-            chunks: dict[int, list[Chunk]] = {}
-            error = await self._collect(ticket, chunks)
-            pieces = [self._writer.piece(index, join_chunks(gathered)) for index, gathered in chunks.items()]
-            if pieces:
-                await self._write("".join(map(event, pieces)))
+            events, size = await ticket.take()
+            error = self._sort(events)
+            await self._write_pieces(self._choices.take())
+            ticket.account.release(size)
             if error:
                 raise error
-        summary = self._writer.summary(self._order.usage(self._usages))
-        await self._write((event(summary) if summary else "") + self._writer.last_event, is_last=True)
+        await self._write(self._writer.closing(self._choices.usage), is_last=True)
 
-    async def _fail(self, error: ApiError, path: str) -> None:
+    async def _write_pieces(self, pieces: dict[int, Chunk]) -> None:
+        if pieces:
+            await self._begin()
+        text = ""
+        for index, chunk in pieces.items():
+            for part in _in_slices(chunk):
+                text += self._writer.events(index, part)
+                if len(text) >= _CHARACTERS_A_WRITE:
+                    await self._write(text)
+                    await asyncio.sleep(0)  # the other clients' turn
+                    text = ""
+        await self._write(text)
+
+    async def _fail(self, error: ApiError) -> None:
         if not self._has_begun:
-            await self._respond(error.response(path))
-        elif self._order.stream:  # the status has been sent, so the error travels as an event
-            await self._write(event(error.body(path)) + self._writer.last_event, is_last=True)
+            await self._respond(error_response(error, self._scope))
+        elif self._order.stream:
+            await self._write(self._writer.failure(error), is_last=True)
+
+    async def _send(self, message: Message) -> None:
+        self._has_begun = True
+        await self._to_client(message)
 
     async def _respond(self, response: Response) -> None:
-        self._has_begun = True
-        await self._send(
-            {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
-        )
-        await self._send({"type": "http.response.body", "body": response.body})
+        await response(self._scope, self._receive, self._send)
 
-    async def _write(self, events: str, is_last: bool = False) -> None:
-        if not self._has_begun:
-            self._has_begun = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
-        if events or is_last:
-            await self._send({"type": "http.response.body", "body": events.encode(), "more_body": not is_last})
+    async def _begin(self) -> None:
+        if self._has_begun:
+            return
+        headers = [
+            (b"content-type", self._writer.stream_type.encode()),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),  # nginx would otherwise hold the events back
+        ]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._write(self._writer.opening())
 
-
-async def _disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    async def _write(self, text: str, is_last: bool = False) -> None:
+        if text or is_last:
+            await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})

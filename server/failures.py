@@ -1,49 +1,51 @@
 """Every failure as a status and an error body."""
 
-import json
 import logging
 import traceback
 
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import Scope
 
 from llama_wizard.errors import BadInputError, BusyError, ContextLengthError, OptionError, UserError
 from llama_wizard.generation import Json
+from llama_wizard.server.encoding import json_response
 
 logger = logging.getLogger(__name__)
 
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 _LONGEST_MESSAGE = 1000  # a message can quote what the client sent
-
-
-def json_response(content: object, status: int = 200) -> Response:
-    """In ASCII, which can hold any string that a client or a model can produce."""
-    return Response(json.dumps(content), status, _HEADERS.get(status), "application/json")
+_TOO_LONG = "maximum context length"  # LiteLLM and aider look for these words
 
 
 class ApiError(Exception):
+    """A failure as a client is told it: an HTTP status, a message, and the option at fault."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.message, self.param, self.code = status, message[:_LONGEST_MESSAGE], param, code
+        self.status = status
+        self.message = message[:_LONGEST_MESSAGE]
+        self.param = param and param[:_LONGEST_MESSAGE]
+        self.code = code
 
-    def body(self, path: str) -> Json:
-        """In Triton's shape on its routes, and in OpenAI's on all others."""
-        if path.startswith("/v2/"):
-            return {"error": self.message}
-        kind = "rate_limit_error" if self.status == 429 else "server_error" if self.status >= 500 else None
-        details = {"message": self.message, "type": kind or "invalid_request_error"}
-        return {"error": {**details, "param": self.param, "code": self.code}}
 
-    def response(self, path: str) -> Response:
-        return json_response(self.body(path), self.status)
+def error_body(error: ApiError, path: str) -> Json:
+    """In the shape of the API that `path` belongs to, and in OpenAI's on all other routes."""
+    if path.startswith("/v2/"):
+        return {"error": error.message}
+    kind = "rate_limit_error" if error.status == 429 else "server_error" if error.status >= 500 else None
+    details = {"message": error.message, "type": kind or "invalid_request_error"}
+    return {"error": {**details, "param": error.param, "code": error.code}}
+
+
+def error_response(error: ApiError, scope: Scope) -> Response:
+    return json_response(error_body(error, scope["path"]), error.status, _HEADERS.get(error.status))
 
 
 def _invalid_body(error: ValidationError) -> ApiError:
     detail = error.errors(include_url=False, include_input=False)[0]
-    param = ".".join(str(part) for part in detail["loc"] if part != "[key]")[:_LONGEST_MESSAGE] or None
-    if detail["type"] == "extra_forbidden":
-        return ApiError(400, f"This server does not support {param}. Leave it out.", param, "unsupported_parameter")
+    param = ".".join(str(part) for part in detail["loc"] if part != "[key]") or None
     message = "Input should be an object" if detail["type"] == "model_type" else detail["msg"]
     return ApiError(400, f"{param or 'The request body'}: {message.removeprefix('Value error, ')}.", param)
 
@@ -55,7 +57,8 @@ def as_api_error(error: Exception) -> ApiError:
         case ValidationError():
             return _invalid_body(error)
         case ContextLengthError():
-            return ApiError(400, str(error), code="context_length_exceeded")
+            preface = "" if _TOO_LONG in str(error) else f"The prompt exceeds the model's {_TOO_LONG}. "
+            return ApiError(400, f"{preface}{error}", code="context_length_exceeded")
         case OptionError():
             return ApiError(400, str(error), error.option)
         case BadInputError():

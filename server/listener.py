@@ -13,11 +13,10 @@ from starlette.types import ASGIApp
 from llama_wizard.errors import MachineError, describe_os_error
 
 DRAIN_SECONDS = 30
-_IDLE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they never reuse one as it closes
 
 
 def open_port(host: str, port: int) -> socket.socket:
-    """Connections wait in its queue until the server starts."""
+    """A listening socket. Connections wait in its queue until the server starts."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         # With the protocol named, asyncio turns off Nagle's algorithm, which would delay streamed tokens.
@@ -45,7 +44,10 @@ def url_of(listener: socket.socket) -> str:
 
 @contextmanager
 def _collecting_often() -> Iterator[None]:
-    """A failed request leaves cycles that hold its body. With all that start-up made set aside, a search is cheap."""
+    """Runs the garbage collector often, since a failed request leaves reference cycles that hold its body.
+
+    Freezing the objects that start-up made keeps each collection short.
+    """
     thresholds = gc.get_threshold()
     gc.freeze()
     gc.set_threshold(2000)
@@ -57,21 +59,10 @@ def _collecting_often() -> Iterator[None]:
 
 
 def serve(app: ASGIApp, listener: socket.socket, when_ready: Callable[[], None] = lambda: None) -> None:
-    import uvicorn
+    """Until SIGTERM or Ctrl-C, after which the requests under way get `DRAIN_SECONDS` to finish."""
+    from llama_wizard.server.connections import HttpServer
 
-    config = uvicorn.Config(
-        app,
-        log_level="warning",
-        access_log=False,
-        lifespan="off",
-        loop="asyncio",
-        http="h11",  # httptools, which uvicorn prefers when it is installed, sets no limit on headers
-        ws="none",
-        timeout_keep_alive=_IDLE_SECONDS,
-        timeout_graceful_shutdown=DRAIN_SECONDS,
-    )
-    config.load()  # its last imports, which a busy disk makes slower than a client's patience
-    server = uvicorn.Server(config)
+    server = HttpServer(app, DRAIN_SECONDS)
     # Once it has drained, uvicorn raises the signal again. Being asked to stop is no failure, so we absorb that.
     previous = signal.signal(signal.SIGTERM, server.handle_exit)
     try:

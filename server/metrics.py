@@ -12,6 +12,8 @@ OUTCOMES = ("stop", "length", "tool_calls", "cancelled", "error", "refused")
 
 
 class Metrics:
+    """One server's counters, histograms and gauges."""
+
     def __init__(self, provider: Provider, under_way: Callable[[], int]) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)

@@ -3,30 +3,39 @@
 import re
 from contextlib import suppress
 
-from starlette.concurrency import run_in_threadpool
-
 from llama_wizard.errors import BadInputError
 from llama_wizard.model_names import resolve_model
-from llama_wizard.providers.protocol import Provider
+from llama_wizard.providers.protocol import Provider, Tokenizing
+from llama_wizard.server import threads
 from llama_wizard.server.config import ServerConfig
 from llama_wizard.server.dispatch import Dispatcher
 from llama_wizard.server.failures import ApiError
 
-_ALIAS = re.compile(r"\w[\w.: -]{0,99}(/\w[\w.-]{0,99})?")  # a client's text is never resolved as any other path
+# Only a short name or a Hub id is looked up, so that a client can't probe this machine's paths.
+_ALIAS = re.compile(r"\w[\w.: -]{0,99}(/\w[\w.-]{0,99})?")
 
 
 class Service:
+    """The one model that a server runs, with its queue."""
+
     def __init__(self, provider: Provider, name: str, config: ServerConfig) -> None:
-        self.provider, self.name = provider, name
+        self.provider = provider
+        self.name = name
         self.dispatcher = Dispatcher(provider, config.max_queue)
 
     def served_name(self, asked: str | None) -> str:
+        """The model's name for the reply, which is the one that the client used. Another model's name is a 404."""
         model = self.provider.info.model
         with suppress(BadInputError):
             if not asked or asked in (self.name, model) or (_ALIAS.fullmatch(asked) and resolve_model(asked) == model):
                 return asked or model
         raise ApiError(404, f"This server runs {model!r}, not {asked!r}.", "model", "model_not_found")
 
+    def tokenizer(self, asked: str | None) -> Tokenizing:
+        self.served_name(asked)
+        if not isinstance(self.provider, Tokenizing):
+            raise ApiError(404, "This server's provider has no tokenizer. Ask the server that runs the model.")
+        return self.provider
+
     async def fault(self) -> str | None:
-        """Not on asyncio's few threads, where long prompts could make a health check wait."""
-        return await run_in_threadpool(self.provider.fault)
+        return await threads.run_on(threads.HEALTH, self.provider.fault)

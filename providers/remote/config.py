@@ -31,7 +31,7 @@ def _base_url(text: str) -> str:
 
 
 class RemoteConfig(ProviderConfig):
-    """Any server with OpenAI's API."""
+    """The settings for forwarding to any server with OpenAI's API."""
 
     type: Literal["remote"] = "remote"
     model: Text = Field(description="The model's name on that server.")

@@ -22,6 +22,8 @@ _LONGEST_MESSAGE = 1000
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A server's address, and the key that it wants."""
+
     base_url: str
     api_key: str | None = field(default=None, repr=False)
 
@@ -43,13 +45,13 @@ class Endpoint:
 
 
 class Call:
-    """Follows no redirect, so the key goes to no other address."""
+    """Requests to an endpoint that can be cancelled. It follows no redirect, so the key goes to no other address."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._headers = {"Content-Type": "application/json"}
         if endpoint.api_key:
-            if not (endpoint.api_key.isascii() and endpoint.api_key.isprintable()):  # http.client would quote it
+            if not (endpoint.api_key.isascii() and endpoint.api_key.isprintable()):  # http.client's error would show it
                 raise BadInputError("The API key can't go into a header.", "Set it to one line of ASCII text.")
             self._headers["Authorization"] = f"Bearer {endpoint.api_key}"
         self._socket: socket.socket | None = None
@@ -62,7 +64,7 @@ class Call:
                 self._socket.shutdown(socket.SHUT_RDWR)
 
     def _connect(self, url: str) -> tuple[http.client.HTTPConnection, str]:
-        """The connection, and what to ask of it."""
+        """The connection, and the target for its request line, which is the whole URL for an HTTP proxy."""
         parts = urlsplit(url)
         host = parts.hostname or ""
         kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
@@ -72,7 +74,7 @@ class Call:
         try:
             proxy = urlsplit(address if "://" in address else f"http://{address}")
             connection = kind(proxy.hostname or "", proxy.port or 80, timeout=CONNECT_SECONDS)
-        except (ValueError, http.client.InvalidURL):  # whose text can be part of the password
+        except (ValueError, http.client.InvalidURL):  # their messages can quote the password
             fix = "Write it as http://HOST:PORT, and percent-encode any password."
             raise BadInputError(f"{parts.scheme}_proxy is not an address.", fix) from None
         login = base64.b64encode(unquote(f"{proxy.username}:{proxy.password or ''}").encode()).decode()

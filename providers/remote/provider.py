@@ -2,13 +2,13 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
-from llama_wizard.errors import BadInputError, BusyError, UserError
-from llama_wizard.generation import Json, Request
+from llama_wizard.errors import BadInputError, BusyError, ContextLengthError, UserError
+from llama_wizard.generation import Chunk, Json, Request
 from llama_wizard.providers.protocol import UNKNOWN_LENGTH, ProviderInfo, Reporter, Sink
 from llama_wizard.providers.remote import bodies
 from llama_wizard.providers.remote.config import RemoteConfig
@@ -44,7 +44,10 @@ def _dialect(endpoint: Endpoint, cards: dict[str, Json]) -> bodies.Dialect:
 
 
 class Client:
-    """With no `model`, takes the server's first. `info` is the server's own if it is one of ours."""
+    """A provider whose model runs on another server.
+
+    With no `model`, it takes the server's first. If the server is one of ours, `info` is that server's own.
+    """
 
     def __init__(self, endpoint: Endpoint, model: str | None = None) -> None:
         self._endpoint = endpoint
@@ -64,7 +67,8 @@ class Client:
         known |= {field.name: theirs[field.name] for field in fields(ProviderInfo) if field.name in theirs.keys() - own}
         self.info = ProviderInfo(**known)
         self._calls: set[Call] = set()
-        self._probed, self._fault = time.monotonic(), ""
+        self._probed = time.monotonic()
+        self._fault = ""
 
     def _card(self, cards: dict[str, Json]) -> Json:
         if card := cards.get(self._model) or cards.get(f"{self._model}:latest"):
@@ -77,19 +81,35 @@ class Client:
         raise BadInputError(f"{self._endpoint.base_url} has no model {self._model!r}.", choices + pull)
 
     def submit(self, request: Request, sink: Sink) -> Callable[[], None]:
-        """What only the server can refuse reaches the sink as its first event."""
+        """A refusal by the server comes later, as the first event that the sink receives."""
         route, body = bodies.write_request(request, self._model, self._dialect)
         if len(self._calls) >= _MOST_CALLS:
             raise BusyError(f"{_MOST_CALLS} requests are waiting for the remote server.", "Try again later.")
         call = Call(self._endpoint)
         self._calls.add(call)
-        threading.Thread(target=self._forward, args=(call, route, body, sink), daemon=True).start()
+        threading.Thread(target=self._forward, args=(call, request, route, body, sink), daemon=True).start()
         return call.cancel
 
-    def _forward(self, call: Call, route: str, body: Json, sink: Sink) -> None:
+    def _chunks(self, call: Call, route: str, body: Json) -> Iterator[Chunk]:
+        chunks = read_chunks(call.events(route, body))
         try:
-            for chunk in read_chunks(call.events(route, body)):
-                sink(chunk)
+            first = next(chunks)
+        except BadInputError as refusal:
+            if (simpler := bodies.relaxed(body, refusal, self._dialect)) is None:
+                raise
+            try:
+                yield from self._chunks(call, route, simpler)
+            except BadInputError as second:
+                # A prompt that is itself too long is refused again, by some servers for another reason.
+                raise refusal if isinstance(refusal, ContextLengthError) else second from None
+        else:
+            yield first
+            yield from chunks
+
+    def _forward(self, call: Call, request: Request, route: str, body: Json, sink: Sink) -> None:
+        try:
+            for chunk in self._chunks(call, route, body):
+                sink(chunk if request.parallel_tool_calls else replace(chunk, tool_calls=chunk.tool_calls[:1]))
         except UserError as error:
             sink(error)  # after a cancel too: `close` must not leave anyone waiting
         except (LookupError, TypeError, ValueError, AttributeError):
@@ -113,5 +133,7 @@ class Client:
 
 
 class RemoteProvider(Client):
+    """The provider of `type: remote`."""
+
     def __init__(self, config: RemoteConfig, reporter: Reporter) -> None:
         super().__init__(Endpoint(config.base_url, config.read_api_key()), config.model)

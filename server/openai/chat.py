@@ -1,25 +1,21 @@
 """The body of OpenAI's chat completions."""
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
 from llama_wizard.errors import OptionError
-from llama_wizard.generation import Json, Message, Request, Tool, ToolCall
-from llama_wizard.server.openai.completions import OpenAiBody
+from llama_wizard.generation import Json, Message, Request, Tool
+from llama_wizard.server.bodies import MOST_MESSAGES, MOST_TOOLS, TOOL_NAME, Body, Returned, text_as, text_part
+from llama_wizard.server.chats import earlier_call, offered, thinking_options
+from llama_wizard.server.openai.options import OpenAiBody
 from llama_wizard.server.order import Order
-from llama_wizard.server.reading import Body
-
-MOST_TOOLS = 128
-
-
-class Returned(Body):
-    """Clients send back what they were given, with notes that they or other servers added."""
-
-    model_config = ConfigDict(extra="ignore")
 
 
 class Part(Returned):
+    """One piece of a message's content."""
+
     type: str
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
@@ -31,24 +27,26 @@ class Part(Returned):
         return data
 
 
-def _as_parts(content: object) -> object:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
 class CalledFunction(Returned):
+    """The name and arguments of an earlier call."""
+
     name: str
     arguments: str = "{}"
 
 
 class Call(Returned):
+    """A tool call in the chat's history."""
+
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
 class ChatMessage(Returned):
+    """One message of the chat."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[Part], Field(fail_fast=True), BeforeValidator(_as_parts)] | None = None
+    content: Annotated[list[Part], Field(fail_fast=True), text_as(text_part)] | None = None
     name: str | None = None
     tool_calls: list[Call] = Field([], fail_fast=True)
     tool_call_id: str | None = None
@@ -71,7 +69,7 @@ class ChatMessage(Returned):
         return Message(
             "system" if self.role == "developer" else self.role,
             "\n".join(part.text for part in self.content or ()) or self.refusal,
-            tuple(ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls),
+            tuple(earlier_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls),
             self.tool_call_id,
             self.name,
             self.reasoning,
@@ -79,13 +77,17 @@ class ChatMessage(Returned):
 
 
 class Function(Body):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    """The definition of a tool."""
+
+    name: str = Field(pattern=TOOL_NAME)
     description: str = ""
     parameters: Json | None = None
     strict: bool = False
 
 
 class FunctionTool(Body):
+    """An entry of `tools`."""
+
     type: Literal["function"]
     function: Function
 
@@ -94,11 +96,15 @@ class FunctionTool(Body):
 
 
 class AllowedTools(Body):
+    """Which tools the model may call, and whether it must call one."""
+
     mode: Literal["none", "auto", "required"]
     tools: Annotated[list[FunctionTool], Field(max_length=MOST_TOOLS)] | None = None  # None allows all
 
 
 class ToolChoice(Body):
+    """`tool_choice`, given as a word, as one function, or as a list of allowed tools."""
+
     type: Literal["function", "allowed_tools"]
     function: Function | None = None
     allowed_tools: AllowedTools | None = None
@@ -118,59 +124,93 @@ class ToolChoice(Body):
         raise OptionError("tool_choice", f"tool_choice has no field {self.type}.", "Add it.")
 
 
-class ChatBody(OpenAiBody):
-    harmless: ClassVar = {
-        "store": [False],
+class Reasoning(Body):
+    """`reasoning`, as OpenRouter's clients send it."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+
+
+class Thinking(Body):
+    """`thinking`, as Anthropic's and DeepSeek's clients send it."""
+
+    type: str
+
+
+class TemplateBody(Body):
+    """The fields that decide how a chat is written as a prompt."""
+
+    messages: list[ChatMessage] = Field([], max_length=MOST_MESSAGES, fail_fast=True)
+    tools: list[FunctionTool] = Field([], max_length=MOST_TOOLS)
+    chat_template_kwargs: Json = Field({})
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    # Each server has its own way to ask for reasoning. The first that is given counts.
+    reasoning_effort: str | None = None
+    reasoning: Reasoning | None = None
+    think: bool | str | None = None
+    enable_thinking: bool | None = None
+    thinking: Thinking | bool | None = None
+
+    def _think(self) -> bool | str | None:
+        asked = (
+            self.reasoning_effort,
+            self.reasoning.effort if self.reasoning else None,
+            self.reasoning.enabled if self.reasoning else None,
+            self.think,
+            self.enable_thinking,
+            self.thinking.type != "disabled" if isinstance(self.thinking, Thinking) else self.thinking,
+        )
+        return next((each for each in asked if each not in (None, "")), None)
+
+    def chat(self) -> Request:
+        if not self.add_generation_prompt and not self.continue_final_message:
+            problem = "add_generation_prompt can be false only with continue_final_message."
+            raise OptionError("add_generation_prompt", problem, "Set that too, or leave this out.")
+        return Request(
+            [message.message() for message in self.messages],
+            tools=[tool.tool() for tool in self.tools],
+            template_options=thinking_options(self._think()) | self.chat_template_kwargs,
+            continue_final_message=self.continue_final_message,
+        )
+
+
+class ChatBody(OpenAiBody, TemplateBody):
+    """Asks for the next message of a chat."""
+
+    lacking: ClassVar = {
+        **OpenAiBody.lacking,
+        "add_special_tokens": [False],  # the template writes them
+        "audio": [],
+        "echo": [False],
+        "best_of": [1],
         "modalities": [["text"]],
-        "service_tier": ["auto", "default"],
-        "verbosity": ["medium"],
         "functions": [[]],
-        "function_call": ["none"],
+        "function_call": ["none", "auto"],
+        "web_search_options": [],
+        "suffix": [""],
     }
-    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
-    max_completion_tokens: int | None = Field(None, ge=0)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
+    max_completion_tokens: int | None = Field(None, ge=-1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    tools: list[FunctionTool] = Field([], max_length=MOST_TOOLS)
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
-    chat_template_kwargs: Json = Field({})
-
-    def _offered(self, allowed: AllowedTools) -> list[Tool]:
-        """The model is shown only the tools that it may call."""
-        tools = {tool.function.name: tool.tool() for tool in self.tools}
-        if len(tools) < len(self.tools):
-            raise OptionError("tools", "Two tools have the same name.", "Rename one.")
-        names = list(tools) if allowed.tools is None else [tool.function.name for tool in allowed.tools]
-        for name in names:
-            if name not in tools:
-                raise OptionError("tool_choice", f"tool_choice names {name}, which is not in tools.", "Add it there.")
-        return [] if allowed.mode == "none" else [tool for name, tool in tools.items() if name in names]
-
-    def _template_options(self) -> Json:
-        if self.reasoning_effort is None:
-            return self.chat_template_kwargs
-        effort = (
-            {"enable_thinking": False}
-            if self.reasoning_effort == "none"
-            else {"reasoning_effort": self.reasoning_effort}
-        )
-        return effort | self.chat_template_kwargs
 
     def order(self) -> Order:
         if self.top_logprobs and not self.logprobs:
             raise OptionError("top_logprobs", "top_logprobs needs logprobs.", "Set logprobs to true.")
-        max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        limit = {} if self.max_completion_tokens is None else {"max_tokens": self.max_completion_tokens}
         choice = self.tool_choice
         allowed = choice.allowed() if choice else AllowedTools(mode="auto")
-        request = Request(
-            [message.message() for message in self.messages],
-            self.sampling(self.top_logprobs if self.logprobs else None, max_tokens=max_tokens),
+        chat = self.chat()
+        tools = offered(chat.tools, None if allowed.tools is None else [tool.function.name for tool in allowed.tools])
+        request = replace(
+            chat,
+            sampling=self.sampling(self.top_logprobs if self.logprobs else None, **limit),
             json_schema=self.response_format.rules(),
-            tools=self._offered(allowed),
+            tools=[] if allowed.mode == "none" else tools,
             tool_choice="required" if allowed.mode == "required" else "auto",
             parallel_tool_calls=self.parallel_tool_calls and not (choice and choice.type == "function"),
-            template_options=self._template_options(),
         )
-        return Order([request], self.stream, self.n)
+        return Order([request], self.stream, self.n, hints=self.hints)

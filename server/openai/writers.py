@@ -1,32 +1,18 @@
 """Chunks, written in the shapes of OpenAI's two completion routes."""
 
-import json
 import time
 import uuid
 from collections import Counter
 from collections.abc import Sequence
-from typing import Protocol
 
 from llama_wizard.generation import Chunk, Json, TokenScore, Usage
+from llama_wizard.server.encoding import event
+from llama_wizard.server.exchange import Writer
+from llama_wizard.server.failures import ApiError, error_body
 from llama_wizard.server.openai.chat import ChatBody
-from llama_wizard.server.openai.completions import OpenAiBody
+from llama_wizard.server.openai.options import OpenAiBody
 
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-
-
-class Writer(Protocol):
-    last_event: str
-
-    def whole(self, answers: list[Chunk], usage: Usage) -> Json: ...
-
-    def piece(self, index: int, chunk: Chunk) -> Json: ...
-
-    def summary(self, usage: Usage) -> Json | None:
-        """What follows a stream's pieces."""
-
-
-def event(payload: Json) -> str:
-    return f"data: {_encode(payload)}\n\n"
+_DONE = "data: [DONE]\n\n"
 
 
 def _usage_json(usage: Usage) -> Json:
@@ -43,9 +29,7 @@ def _bytes(score: TokenScore) -> bytes:
     return score.raw or score.text.encode(errors="replace")
 
 
-class _OpenAiWriter:
-    last_event = "data: [DONE]\n\n"
-
+class _OpenAiWriter(Writer):
     def __init__(self, prefix: str, kind: str, model: str, body: OpenAiBody, with_logprobs: bool) -> None:
         self._envelope: Json = {
             "id": f"{prefix}-{uuid.uuid4().hex}",
@@ -53,7 +37,8 @@ class _OpenAiWriter:
             "created": int(time.time()),
             "model": model,
         }
-        self._streams, self._with_logprobs = body.stream, with_logprobs
+        self._streams = body.stream
+        self._with_logprobs = with_logprobs
         self._with_cumulative = with_logprobs or (body.beam_width or 1) > 1
         self._with_usage = body.stream_options.include_usage
         if self._with_usage:
@@ -78,17 +63,22 @@ class _OpenAiWriter:
         return choice
 
     def whole(self, answers: list[Chunk], usage: Usage) -> Json:
-        choices = [self._choice(index, answer) for index, answer in enumerate(answers)]
+        choices = (self._choice(index, answer) for index, answer in enumerate(answers))
         return {**self._envelope, "choices": choices, "usage": _usage_json(usage)}
 
-    def piece(self, index: int, chunk: Chunk) -> Json:
-        return {**self._envelope, "choices": [self._choice(index, chunk)]}
+    def events(self, index: int, chunk: Chunk) -> str:
+        return event({**self._envelope, "choices": [self._choice(index, chunk)]})
 
-    def summary(self, usage: Usage) -> Json | None:
-        return self.whole([], usage) if self._with_usage else None
+    def closing(self, usage: Usage) -> str:
+        return (event(self.whole([], usage)) if self._with_usage else "") + _DONE
+
+    def failure(self, error: ApiError) -> str:
+        return event(error_body(error, "/v1/")) + _DONE
 
 
 class CompletionWriter(_OpenAiWriter):
+    """Writes a text completion."""
+
     def __init__(self, model: str, body: OpenAiBody, with_logprobs: bool) -> None:
         super().__init__("cmpl", "text_completion", model, body, with_logprobs)
         self._offsets: Counter[int] = Counter()
@@ -105,7 +95,7 @@ class CompletionWriter(_OpenAiWriter):
         return {
             "tokens": [score.text for score in scores],
             "token_logprobs": [score.logprob for score in scores],
-            "top_logprobs": [None if score.logprob is None else self._top(score) for score in scores],
+            "top_logprobs": (None if score.logprob is None else self._top(score) for score in scores),
             "text_offset": offsets,
         }
 
@@ -118,6 +108,8 @@ class CompletionWriter(_OpenAiWriter):
 
 
 class ChatWriter(_OpenAiWriter):
+    """Writes a chat completion."""
+
     def __init__(self, model: str, body: ChatBody, with_logprobs: bool) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__("chatcmpl", kind, model, body, with_logprobs)
@@ -143,11 +135,11 @@ class ChatWriter(_OpenAiWriter):
         return {"delta": message} if self._streams else {"message": {**message, "refusal": None}}
 
     def _logprobs(self, index: int, scores: Sequence[TokenScore]) -> Json:
-        content = [
+        content = (
             {**self._token(score), "top_logprobs": [self._token(other) for other in score.alternatives]}
             for score in scores
             if not score.hidden
-        ]
+        )
         return {"content": content, "refusal": None}
 
     @staticmethod

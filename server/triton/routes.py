@@ -1,18 +1,21 @@
 """Triton's generate extension and health routes, with the option names of its language-model back ends."""
 
-from typing import Any
+from dataclasses import replace
 
-from fastapi import APIRouter, Request
-from pydantic import model_validator
+from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
 from llama_wizard import generation
 from llama_wizard.generation import Chunk, Json, Usage
-from llama_wizard.server.exchange import Exchange
-from llama_wizard.server.failures import ApiError
-from llama_wizard.server.openai.completions import SamplingBody
+from llama_wizard.server import foreign_options
+from llama_wizard.server.bodies import unsupported
+from llama_wizard.server.encoding import event
+from llama_wizard.server.exchange import Exchange, Writer
+from llama_wizard.server.failures import ApiError, error_body
 from llama_wizard.server.order import Order
 from llama_wizard.server.reading import parse_json, read_body
+from llama_wizard.server.sampling import SamplingBody
 from llama_wizard.server.service import Service
 
 MODEL_VERSION = "1"
@@ -30,6 +33,8 @@ _OUR_NAMES = {
 
 
 class GenerateBody(SamplingBody):
+    """Asks for the continuation of `text_input`."""
+
     id: str | None = None
     text_input: str
     end_id: int = -1
@@ -38,36 +43,37 @@ class GenerateBody(SamplingBody):
     pad_id: int | None = None  # nothing is padded
     stream: bool = False  # the route decides
 
-    @model_validator(mode="before")
     @classmethod
-    def _flatten(cls, data: Any) -> Any:
+    def translate(cls, given: Json) -> Json:
         """Options may stand beside the text, in `parameters`, or in `sampling_parameters` as JSON text."""
-        if not isinstance(data, dict):
-            return data
-        data = dict(data)
         for group in ("parameters", "sampling_parameters"):
-            options = data.pop(group, None) or {}
+            options = given.pop(group, None) or {}
             options = parse_json(options) if isinstance(options, str) else options
             if not isinstance(options, dict):
                 raise ValueError(f"{group} must be an object")
-            data |= options
-        # NVIDIA's examples send an empty word to mean none.
-        given = {key: value for key, value in data.items() if value is not None}
-        flat = {_OUR_NAMES.get(key, key): value for key, value in given.items()}
-        return {key: value for key, value in flat.items() if not (key in ("stop", "bad_words") and value in ("", [""]))}
+            given |= options
+        return super().translate({_OUR_NAMES.get(key, key): value for key, value in given.items() if value is not None})
+
+    @classmethod
+    def take_unknown(cls, name: str, given: Json) -> None:
+        """Triton's back ends have many more inputs, such as `lora_task_id`, and nearly all change the answer."""
+        if name not in foreign_options.HARMLESS:
+            raise unsupported(name)
+        super().take_unknown(name, given)
 
     def order(self, stream: bool) -> Order:
         sampling = self.sampling(
             0 if self.return_log_probs else None,
             max_tokens=self.completion_tokens,
             stop_token_ids=self.stop_token_ids + ([self.end_id] if self.end_id != -1 else []),
-            top_p=1.0 if self.top_p == 0 and self.top_k else self.top_p,  # beside top_k, FasterTransformer's 0 is off
         )
-        return Order([generation.Request(self.text_input, sampling)], stream, self.n)
+        if self.top_p == 0 and self.top_k:  # FasterTransformer's way to say that only top_k applies
+            sampling = replace(sampling, top_p=1.0)
+        return Order([generation.Request(self.text_input, sampling)], stream, self.n, hints=self.hints)
 
 
-class TritonWriter:
-    last_event = ""
+class TritonWriter(Writer):
+    """Writes answers as Triton's named outputs."""
 
     def __init__(self, model: str, body: GenerateBody) -> None:
         self._envelope = {"model_name": model, "model_version": MODEL_VERSION} | ({"id": body.id} if body.id else {})
@@ -89,39 +95,37 @@ class TritonWriter:
     def piece(self, index: int, chunk: Chunk) -> Json:
         return self._envelope | self._outputs(index, chunk) | ({"sequence_index": index} if self._body.n > 1 else {})
 
-    def summary(self, usage: Usage) -> None:
-        return None
+    def events(self, index: int, chunk: Chunk) -> str:
+        return event(self.piece(index, chunk))
+
+    def failure(self, error: ApiError) -> str:
+        return event(error_body(error, "/v2/"))
 
 
-def triton_routes(service: Service) -> APIRouter:
-    router = APIRouter()
+def triton_routes(service: Service) -> list[Route]:
+    def served_name(request: Request) -> str:
+        return service.served_name(request.path_params["model"].removesuffix(f"/versions/{MODEL_VERSION}"))
 
-    def served_name(model: str) -> str:
-        return service.served_name(model.removesuffix(f"/versions/{MODEL_VERSION}"))
+    async def generate(request: Request) -> Response:
+        name = served_name(request)
+        body = await read_body(request, GenerateBody)
+        order = body.order(stream=request.scope["path"].endswith("/generate_stream"))
+        return Exchange(service.dispatcher, order, TritonWriter(name, body))
 
-    async def exchange(request: Request, model: str, stream: bool) -> Response:
-        name, body = served_name(model), await read_body(request, GenerateBody)
-        return Exchange(service.dispatcher, body.order(stream), TritonWriter(name, body))
-
-    @router.post("/models/{model:path}/generate")
-    async def generate(request: Request, model: str) -> Response:
-        return await exchange(request, model, stream=False)
-
-    @router.post("/models/{model:path}/generate_stream")
-    async def generate_stream(request: Request, model: str) -> Response:
-        return await exchange(request, model, stream=True)
-
-    # A dead engine never recovers, so it fails liveness too, and the server gets restarted.
-    @router.get("/health/live")
-    @router.get("/health/ready")
-    async def health() -> Response:
+    async def health(request: Request) -> Response:
         if fault := await service.fault():
             raise ApiError(503, fault)
         return Response()
 
-    @router.get("/models/{model:path}/ready")
-    async def model_health(model: str) -> Response:
-        served_name(model)
-        return await health()
+    async def model_health(request: Request) -> Response:
+        served_name(request)
+        return await health(request)
 
-    return router
+    return [
+        Route("/v2/models/{model:path}/generate", generate, methods=["POST"]),
+        Route("/v2/models/{model:path}/generate_stream", generate, methods=["POST"]),
+        Route("/v2/models/{model:path}/ready", model_health),
+        Route("/v2/health/ready", health),
+        # A dead engine never recovers, so it fails liveness too, and the server gets restarted.
+        Route("/v2/health/live", health),
+    ]

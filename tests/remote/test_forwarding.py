@@ -15,6 +15,7 @@ from llama_wizard.providers.remote.config import RemoteConfig
 from llama_wizard.providers.remote.connection import Call, Endpoint
 from llama_wizard.providers.remote.replies import read_chunks
 from support.cli import llama
+from support.serving import serving_provider
 from support.upstream import MODEL, Upstream, delta
 
 CHAT = [Message("user", "Hi")]
@@ -36,6 +37,8 @@ REQUEST = {
     "tool_choice": "required",
     "parallel_tool_calls": False,
     "template_options": {"enable_thinking": False},
+    "continue_final_message": True,
+    "suffix": "end",
 }
 DIALECTS = [bodies.OURS, bodies.OLLAMA, bodies.OTHER, *bodies.BY_OWNER.values()]
 
@@ -73,7 +76,7 @@ def test_an_option_is_forwarded_or_refused_and_never_dropped(dialect):
             )
         except OptionError as error:
             refused.add(error.option)
-    assert refused == {"echo"} if dialect is bodies.OURS else {"beam_width"} <= refused
+    assert refused == {"echo", "suffix"} if dialect is bodies.OURS else {"beam_width"} <= refused
     assert "temperature" not in refused
 
 
@@ -86,6 +89,55 @@ def test_an_extension_goes_only_to_a_server_that_has_it(upstream, owner, is_take
     else:
         with pytest.raises(OptionError, match="top_k"):
             answer(upstream, Request(CHAT, Sampling(top_k=3)))
+
+
+def test_ollama_is_asked_in_its_own_words_and_held_to_one_call(upstream):
+    upstream.is_ollama = True
+    calls = [{"index": at, "id": name, "function": {"name": name, "arguments": "{}"}} for at, name in enumerate("ab")]
+    upstream.events = [delta(tool_calls=calls), delta("tool_calls")]
+    chat = [*CHAT, Message("assistant", "Hello", reasoning="Hm."), *CHAT]
+    off = Sampling(top_k=0, min_p=0, repetition_penalty=1)
+    options = {"tools": [Tool("a"), Tool("b")], "template_options": {"enable_thinking": False}}
+    [last] = answer(upstream, Request(chat, off, parallel_tool_calls=False, **options))
+    assert last.tool_calls == (ToolCall("a", "a", "{}"),)
+    [sent] = upstream.bodies
+    assert (sent["reasoning_effort"], sent["messages"][1]["reasoning"]) == ("none", "Hm.")
+    assert not sent.keys() & {"top_k", "min_p", "repetition_penalty", "chat_template_kwargs"}
+    assert len(answer(upstream, Request(chat, **options))[0].tool_calls) == 2
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("reasoning_effort", '"tiny" does not support thinking'),
+        ("reasoning_effort", "Unrecognized request argument supplied: reasoning_effort"),
+        ("max_tokens", "This model's maximum context length is 512 tokens. However, you requested 65540 tokens."),
+        ("max_tokens", "max_tokens is too large: 65535. This model supports at most 4096 completion tokens."),
+    ],
+)
+def test_a_ceiling_or_an_effort_that_the_server_refuses_is_left_out(upstream, option, message):
+    upstream.refusal = (400, {"error": {"message": message}})
+    upstream.refuses = lambda body: option in body
+    request = Request(CHAT, Sampling(max_tokens=65535), template_options={"reasoning_effort": "high"})
+    assert answer(upstream, request)[-1].finish_reason == "stop"
+    first, second = upstream.bodies
+    assert second == {name: value for name, value in first.items() if name != option}
+
+
+def test_a_prompt_that_is_too_long_by_itself_stays_refused(upstream):
+    upstream.refusal = (400, {"error": {"message": "This model's maximum context length is 512 tokens."}})
+    with pytest.raises(ContextLengthError):
+        answer(upstream, Request(CHAT, Sampling(max_tokens=9)))
+    assert len(upstream.bodies) == 2
+
+
+def test_a_client_of_ollama_is_served_through_a_server_that_lacks_its_options(upstream):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "options": {"top_k": 40, "seed": 3}, "repeat_penalty": 1.1}
+    with serving_provider(connect(upstream)) as server:
+        assert server.request("/v1/chat/completions", body)[0] == 200
+        assert server.request("/v1/chat/completions", body | {"top_k": 5})[1]["error"]["param"] == "top_k"
+    [sent] = upstream.bodies
+    assert sent["seed"] == 3 and not sent.keys() & {"top_k", "repetition_penalty"}
 
 
 def test_an_answer_ends_with_its_reason_and_usage(upstream):

@@ -44,7 +44,7 @@ def test_answers_and_refusals_are_those_of_the_provider_itself(tiny_llama, tmp_p
         assert client.info == direct.info
         for request in REQUESTS:
             assert whole(client, request) == whole(direct, request)
-        with pytest.raises(ContextLengthError, match="must fit in 512"):
+        with pytest.raises(ContextLengthError, match="512"):
             whole(client, Request([Message("user", "x" * 600)]))
         with pytest.raises(OptionError) as caught:
             whole(client, Request(CHAT, Sampling(stop_token_ids=(9999,))))

@@ -15,6 +15,10 @@ KEY = {"Authorization": "Bearer sk-hush"}
         ({"Host": "localhost:8321"}, 200),
         ({"Host": "[::1]:8321"}, 200),
         ({"Origin": "http://localhost:3000"}, 200),
+        ({"Host": "host.docker.internal:8321"}, 200),
+        ({"Host": "llm.localhost", "Origin": "http://app.localhost:3000"}, 200),
+        ({"Origin": "http://host.docker.internal"}, 403),
+        ({"Host": "localhost.other.example"}, 403),
         ({"Host": "other.example"}, 403),
         ({"Host": "127.0.0.1.other.example"}, 403),
         ({"Origin": "https://other.example"}, 403),
@@ -33,6 +37,7 @@ def test_a_key_guards_all_but_health_and_is_never_written(tiny_llama, tmp_path):
             client.models.list()
         assert server.request("/v1/models")[0] == 401
         assert server.request("/v1/models", Authorization="Bearer é")[0] == 401
+        assert [server.request("/v1/models", **{"X-Api-Key": key})[0] for key in ("sk-hush", "sk-hus")] == [200, 401]
         assert server.request("/health")[0] == 200
     assert not any(b"sk-hus" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 

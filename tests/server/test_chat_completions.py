@@ -103,8 +103,6 @@ def test_options_that_ask_for_nothing_are_accepted(client):
         ("audio", {"voice": "alloy", "format": "wav"}),
         ("modalities", ["text", "audio"]),
         ("functions", [{"name": "add"}]),
-        ("store", True),
-        ("service_tier", "flex"),
         ("web_search_options", {}),
     ],
 )
@@ -120,7 +118,6 @@ def test_an_option_that_we_lack_is_refused_by_name(client, name, value):
         ({"content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}, "messages.0.content.0", "no image_url"),
         ({"content": None}, "messages.0", "needs content"),
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
-        ({"reasoning_effort": "high"}, "reasoning_effort", "no setting"),
         ({"presence_penalty": 3}, "presence_penalty", "from -2 to 2"),
         ({"n": 0}, "n", "greater than or equal to 1"),
     ],

@@ -49,6 +49,16 @@ def test_echo_scores_the_prompt_as_generation_scored_it(client, tokenizer):
     assert all(text.startswith(token, offset) for token, offset in zip(scores.tokens, scores.text_offset, strict=True))
 
 
+def test_choices_that_share_an_echo_equal_those_that_score_it_alone(client):
+    options = {"echo": True, "logprobs": 1, "max_tokens": 2, "temperature": 1.5}
+    shared = complete(client, [DAYS, "1, 2,"], n=2, seed=5, **options)
+    alone = [complete(client, prompt, seed=seed, **options) for prompt in (DAYS, "1, 2,") for seed in (5, 6)]
+    for choice, [expected] in zip(shared.choices, (each.choices for each in alone), strict=True):
+        assert (choice.text, choice.logprobs.text_offset) == (expected.text, expected.logprobs.text_offset)
+        assert choice.logprobs.token_logprobs[1:] == pytest.approx(expected.logprobs.token_logprobs[1:], abs=0.01)
+    assert shared.usage.prompt_tokens == alone[0].usage.prompt_tokens + alone[2].usage.prompt_tokens
+
+
 def test_echo_puts_the_prompt_first(client):
     assert both_ways(client, echo=True, max_tokens=1)[0] == f"{DAYS} Thursday"
 
@@ -142,7 +152,7 @@ def test_a_long_prompt_is_refused_with_both_counts(client, stream):
         ({"n": 129}, "n: .*128"),
         ({"n": 3, "best_of": 2}, "best_of is less"),
         ({"best_of": 2, "stream": True}, "best_of can.*t be streamed"),
-        ({"stop": list("abcdefghijklmnopq")}, "stop: .*at most 16"),
+        ({"stop": ["a"] * 65}, "stop: .*at most 64"),
         ({"suffix": "end"}, "not support suffix"),
         ({"logit_bias": {"49152": 1}}, "logit_bias has token id 49152"),
         ({"logit_bias": {"x": 1}}, "logit_bias.x: "),
@@ -153,9 +163,10 @@ def test_a_long_prompt_is_refused_with_both_counts(client, stream):
         ({"extra_body": {"beam_width": 2}, "n": 3}, "only 2 beams"),
         ({"temperature": -1}, "temperature is -1"),
         ({"max_tokens": "many"}, "max_tokens: "),
-        ({"max_tokens": 10**400}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens is -2"),
         ({"logprobs": 99}, "from 0 to 20"),
-        ({"stop": ""}, "stop.0: "),
+        ({"prompt": [5] * 400, "echo": True, "logprobs": 20, "n": 128}, "would score 400 tokens.*372"),
+        ({"prompt": " a" * 400, "echo": True, "logprobs": 20, "n": 128}, "would score 400 tokens.*372"),
     ],
 )
 def test_a_bad_value_is_named(client, options, reason):

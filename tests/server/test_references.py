@@ -1,14 +1,8 @@
-"""The unquantized server against transformers, directly and through lm-eval; and the load script."""
-
-import json
-import subprocess
-import sys
-from pathlib import Path
+"""The unquantized server against transformers, directly and through lm-eval."""
 
 import pytest
 import torch
 
-from support.cli import environment
 from support.engine import transformers_model
 from support.models import SMOL
 from support.serving import serving
@@ -97,12 +91,3 @@ def test_lm_eval_scores_the_server_as_it_scores_transformers(exact, smol_folder,
     assert 0.5 <= scores["choosing"]["acc,none"] <= 1 and scores["writing"]["exact_match,none"] > 0
     assert [is_greedy for _, is_greedy in likelihoods] == [is_greedy for _, is_greedy in their_likelihoods]
     assert [total for total, _ in likelihoods] == pytest.approx([total for total, _ in their_likelihoods], abs=2e-3)
-
-
-def test_a_short_run_of_the_load_script_misses_no_target(smol_folder):
-    command = [sys.executable, "-m", "benchmarks.load", "--requests=160", "--clients=24", "--rounds=0"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment(), capture_output=True, text=True)
-    report = json.loads(done.stdout)
-    # So few requests can't fill the cache, and memory is flat only once they have.
-    assert set(report["missed"]) <= {"memory is flat"}, done.stdout
-    assert report["statuses"]["whole 200"] == 112 and report["cancelled_answers"] > 0

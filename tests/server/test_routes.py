@@ -74,7 +74,6 @@ def test_another_model_is_not_answered_by_ours(client):
         ("/tokenize", b"{}", 400),
         ("/detokenize", b'{"tokens": [-1]}', 400),
         ("/v1/completions", b'{"prompt": "\xff"}', 400),
-        ("/v1/completions", b'{"prompt": "\\ud800"}', 400),
         ("/v1/completions", b'{"prompt": "a", "temperature": NaN}', 400),
         ("/v1/chat/completions", b'{"messages": []}', 400),
         ("/v1/chat/completions", b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', 400),

@@ -11,13 +11,13 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import openai
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from llama_wizard.generation import Chunk
 from llama_wizard.providers.protocol import UNKNOWN_LENGTH, ProviderInfo
 from llama_wizard.server.app import create_app
 from llama_wizard.server.config import ServerConfig
+from llama_wizard.server.connections import HttpServer
 from llama_wizard.server.listener import open_port
 from support.cli import PROGRAM, environment
 from support.processes import HANG_SECONDS
@@ -91,11 +91,7 @@ def serving(folder, *arguments, program=PROGRAM, may_fail=False, **variables):
 def serving_provider(provider, key=None, **settings):
     """In this process, and on loopback whatever `host` says."""
     config = ServerConfig(**settings, api_key=key and "${env.UNREAD}")
-    server = uvicorn.Server(
-        uvicorn.Config(
-            create_app(provider, "demo", key, config), log_config=None, lifespan="off", loop="asyncio", http="h11"
-        )
-    )
+    server = HttpServer(create_app(provider, "demo", key, config), drain_seconds=1)
     with open_port("127.0.0.1", 0) as port:
         thread = threading.Thread(target=server.run, args=([port],))
         running = Server(None, port.getsockname()[1], None)

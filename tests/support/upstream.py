@@ -32,7 +32,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         upstream = self.server
         upstream.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-        if upstream.refusal:
+        if upstream.refusal and upstream.refuses(upstream.bodies[-1]):
             self._start(*upstream.refusal)
             return
         self._start(200)
@@ -51,6 +51,7 @@ class Upstream(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.cards = [{"id": MODEL, "owned_by": "someone"}]
         self.is_ollama, self.refusal = False, None
+        self.refuses = lambda body: True
         self.keys, self.bodies = [], []
         usage = {"choices": [], "usage": {"prompt_tokens": 3, "completion_tokens": 2}}
         self.events = [delta(content="Par"), delta(content="is"), delta("stop"), usage]
