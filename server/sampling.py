@@ -75,7 +75,7 @@ class OllamaOptions(GenerationBody):
 
 def make_sampling(settings: Json) -> Sampling:
     """From fields of `Sampling`, in which `max_tokens` may be `UNLIMITED`."""
-    return Sampling(**settings | ({"max_tokens": None} if settings.get("max_tokens") == UNLIMITED else {}))
+    return Sampling(**{name: value for name, value in settings.items() if (name, value) != ("max_tokens", UNLIMITED)})
 
 
 def hints_in(settings: Json) -> frozenset[str]:
