@@ -47,7 +47,7 @@ def test_a_chat_ends_by_itself_and_its_next_turn_reuses_the_cache(smol):
 
 def test_a_stop_string_across_tokens_never_leaks(smol):
     text, last = answer(smol, "1, 2, 3, 4,", greedy(30, stop=("6, 7",)))
-    assert (text, last.finish_reason) == (" 5, ", "stop")
+    assert (text, last.finish_reason, last.stop_string) == (" 5, ", "stop", "6, 7")
 
 
 def test_echo_scores_the_prompt(smol):
@@ -65,17 +65,22 @@ def test_the_default_length_never_exceeds_the_context(start):
 @pytest.mark.parametrize(
     ("prompt", "max_tokens", "error", "cause"),
     [
-        ([5] * 64, None, ContextLengthError, "64 tokens.*fit in 64"),
-        ([5] * 60, 5, ContextLengthError, "60 tokens and max_tokens is 5"),
+        ([5] * 64, None, ContextLengthError, "maximum context length is 64 .* has 64 tokens"),
+        ("a" * 10**6, 5, ContextLengthError, r"has at least \d{5} tokens"),
         ([], 1, BadInputError, "empty"),
         ([263], 1, BadInputError, "0 to 262"),
         ([-1], 1, BadInputError, "token id -1"),
-        ("\udc80", 1, BadInputError, "Unicode"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_a_bad_prompt_is_refused_at_once(start, prompt, max_tokens, error, cause):
     with pytest.raises(error, match=cause):
         start(max_seq_len=64).submit(Request(prompt, greedy(max_tokens)), print)
+
+
+def test_max_tokens_is_a_ceiling_that_the_context_may_lower(start):
+    _, last = answer(start(max_seq_len=64), [5] * 60, greedy(65535, ignore_eos=True))
+    assert (last.finish_reason, last.usage.completion_tokens) == ("length", 4)
 
 
 def test_a_cancelled_answer_frees_its_slot_at_the_next_step(start):
@@ -121,8 +126,18 @@ def test_a_base_model_continues_the_text_of_a_chat(start, tiny_llama, tmp_path):
     assert answer(provider, [Message("user", "Once")], greedy(8))[0] == answer(provider, "Once", greedy(8))[0]
 
 
-def test_the_engine_imports_neither_transformers_nor_a_framework():
-    code = "import sys, llama_wizard.providers.reference.engine.loop; print(*sys.modules)"
-    modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "torch" in modules
-    assert not modules & {"transformers", "pydantic", "fastapi", "questionary", "typer"}
+def test_a_chat_is_read_and_scheduled_without_importing_a_framework(tiny_llama):
+    code = """
+import pathlib, sys
+import llama_wizard.providers.reference.worker
+from llama_wizard.generation import Message, Request
+from llama_wizard.providers.reference.model.limits import Limits
+from llama_wizard.providers.reference.text.model_text import ModelText
+from llama_wizard.providers.reference.text.prompts import PromptReader
+
+PromptReader(ModelText(pathlib.Path(sys.argv[1])), Limits(64, 1), 263).read(Request([Message("user", "Hi")]))
+print(*sys.modules)
+"""
+    modules = set(subprocess.check_output([sys.executable, "-c", code, tiny_llama], text=True).split())
+    assert "tokenizers" in modules
+    assert not modules & {"torch", "transformers", "llguidance", "pydantic", "fastapi", "questionary", "typer"}

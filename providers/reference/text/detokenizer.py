@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 INCOMPLETE = "\ufffd"
 _LONGEST_CONTEXT = 8
+_MOST_PENDING = 64
 
 
 class Detokenizer:
@@ -15,17 +16,27 @@ class Detokenizer:
         whole = (suffix for suffix in suffixes if (text := decode(suffix)) and INCOMPLETE not in text)
         self._context = list(next(whole, ()))
         self._pending: list[int] = []
+        self._sent = len(decode(self._context))  # characters of the context and the pending tokens
 
     def _new_text(self) -> str:
-        return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
+        return self._decode(self._context + self._pending)[self._sent :]
 
     def push(self, token: int) -> str:
         self._pending.append(token)
         text = self._new_text()
-        if not text or text.endswith(INCOMPLETE):  # the next token may complete the character
-            return ""
-        self._context, self._pending = self._pending, []
-        return text
+        if text and not text.endswith(INCOMPLETE):
+            self._context, self._pending = self._pending, []
+            self._sent = len(self._decode(self._context))
+            return text
+        if len(self._pending) < _MOST_PENDING:
+            return ""  # the next token may complete the character
+        # An endless run of broken characters would take quadratic time. Only the last can still be completed.
+        if text:
+            self._context, self._pending = [], self._pending[-_LONGEST_CONTEXT:]
+            self._sent = len(self._decode(self._pending)) - 1
+        else:
+            self._pending = []
+        return text[:-1]
 
     def flush(self) -> str:
         text, self._pending = self._new_text(), []
@@ -38,7 +49,11 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.stopped = False
+        self.matched: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.matched is not None
 
     def push(self, piece: str) -> str:
         if not self._stops:
@@ -47,8 +62,10 @@ class StopFilter:
         # The stop that is completed first wins, so the result doesn't depend on where tokens split.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.matched = text[start:end]
+            self._held = ""
+            return text[:start]
         undecided = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         safe = next(undecided, len(text))
         self._held = text[safe:]

@@ -4,15 +4,19 @@ from pathlib import Path
 
 from llama_wizard.checkpoint.containers import meta_folder
 from llama_wizard.providers.reference.text.tokenizer import read_tokenizer, reading
-from llama_wizard.providers.reference.text.vocabularies.meta_text import implied_files
-from llama_wizard.text_files import SENTENCEPIECE_FILE, TOKENIZER_FILE, TextFiles
+from llama_wizard.providers.reference.text.vocabularies.implied import implied_by_meta, implied_by_tekken
+from llama_wizard.text_files import SENTENCEPIECE_FILE, TEKKEN_FILE, TOKENIZER_FILE, TextFiles
 
 
 def open_text_files(folder: Path, adapter: Path | None = None) -> TextFiles:
     implied = {}
-    if meta_folder(folder) and (file := TextFiles(folder).path(SENTENCEPIECE_FILE)):
+    vocabulary = TextFiles(folder).vocabulary
+    if (file := vocabulary.get(TEKKEN_FILE)) and TOKENIZER_FILE not in vocabulary:
         with reading(file):
-            implied = implied_files(file.read_bytes())
+            implied = implied_by_tekken(file.read_bytes())
+    elif (file := vocabulary.get(SENTENCEPIECE_FILE)) and meta_folder(folder):
+        with reading(file):
+            implied = implied_by_meta(file.read_bytes())
     return TextFiles(folder, adapter, implied)
 
 

@@ -1,73 +1,141 @@
 """Splits an answer's text into reasoning, content and tool calls, alike however the text arrives in pieces."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Collection
 
 from llama_wizard.generation import ToolCall
-from llama_wizard.providers.reference.text.tool_formats import ToolFormat, read_calls
+from llama_wizard.providers.reference.text.calls.formats import HARMONY
+from llama_wizard.providers.reference.text.calls.patterns import fill
+from llama_wizard.providers.reference.text.calls.reading import Calling, read_calls
+from llama_wizard.providers.reference.text.reasoning import Channels, Enclosure, Thinking
 
 
-@dataclass(frozen=True)
-class Thinking:
-    opener: str
-    closer: str
-    has_begun: bool = False  # the prompt ends with the opener
-
-
-@dataclass(frozen=True)
-class Calling:
-    format: ToolFormat
-    names: frozenset[str]
-    parallel: bool
+def _find_mark(text: str, marks: Collection[str]) -> tuple[int, str]:
+    """Where the first mark starts, and which it is. With none, where the text's end could be the start of one."""
+    if found := [(at, mark) for mark in marks if (at := text.find(mark)) >= 0]:
+        return min(found)
+    for at in range(max(len(text) - max(map(len, marks), default=0), 0), len(text)):
+        if any(mark.startswith(text[at:]) for mark in marks):
+            return at, ""
+    return len(text), ""
 
 
 def _before_mark(text: str, mark: str) -> int:
-    """How much of the text comes before the mark, or what could become it, and the white space leading to that."""
-    at = text.find(mark)
-    if at < 0:
-        starts = range(max(len(text) - len(mark), 0), len(text) + 1)
-        at = next(start for start in starts if mark.startswith(text[start:]))
-    return len(text[:at].rstrip())
+    """The length of the text that surely precedes the mark, without the white space that may lead up to it."""
+    return len(text[: _find_mark(text, [mark])[0]].rstrip())
 
 
-class ReasoningSplitter:
-    """Only an answer's start can be reasoning. White space around the marks is dropped."""
+class EnclosureSplitter:
+    """Splits off an enclosure that starts the text. White space around its marks is dropped."""
 
-    def __init__(self, thinking: Thinking) -> None:
-        self.is_thinking = thinking.has_begun
-        self._thinking = thinking
-        self._is_decided = self._trims = thinking.has_begun
+    def __init__(self, enclosure: Enclosure) -> None:
+        self.is_inside = enclosure.is_open
+        self._enclosure = enclosure
+        self._is_decided = enclosure.is_open
+        self._drops_space = enclosure.is_open
         self._held = ""
 
     def push(self, piece: str) -> tuple[str, str]:
-        """The reasoning and the content that are now certain."""
-        text, self._held, reasoning = self._held + piece, "", ""
-        opener, closer = self._thinking.opener, self._thinking.closer
+        """What is now known to lie inside the enclosure, and what outside it."""
+        text = self._held + piece
+        self._held = inside = ""
+        opener, closer = self._enclosure.opener, self._enclosure.closer
         if not self._is_decided:
             if text.lstrip().startswith(opener):
-                text, self.is_thinking, self._trims = text.lstrip().removeprefix(opener), True, True
+                text = text.lstrip().removeprefix(opener)
+                self.is_inside = self._drops_space = True
             elif opener.startswith(text.lstrip()):
                 self._held = text
                 return "", ""
             self._is_decided = True
-        if self.is_thinking:
+        if self.is_inside:
             text = self._trimmed(text)
             safe = _before_mark(text, closer)
+            inside = text[:safe]
             if closer not in text:
                 self._held = text[safe:]
-                return text[:safe], ""
-            reasoning, text = text[:safe], text.partition(closer)[2]
-            self.is_thinking, self._trims = False, True
-        return reasoning, self._trimmed(text)
+                return inside, ""
+            text = text.partition(closer)[2]
+            self.is_inside = False
+            self._drops_space = True
+        return inside, self._trimmed(text)
 
     def _trimmed(self, text: str) -> str:
-        if self._trims:
+        if self._drops_space:
             text = text.lstrip()
-            self._trims = not text
+            self._drops_space = not text
         return text
 
     def flush(self) -> tuple[str, str]:
         text, self._held = self._held, ""
-        return (text.rstrip(), "") if self.is_thinking else ("", text)
+        return (text.rstrip(), "") if self.is_inside else ("", text)
+
+
+_HEADER_STARTS = ("<|start|>", "<|channel|>", "<|message|>", "to=")
+_HEADER_END = "<|message|>"
+_MESSAGE_ENDS = ("<|end|>", "<|eom|>", "<|call|>", "<|return|>")
+_RECIPIENT = re.compile(r"\bto=(?:functions\.)?([\w.-]+)")
+
+
+class ChannelSplitter:
+    """Sorts messages by their headers. A Harmony call goes on as content, with its header in one standard form."""
+
+    def __init__(self) -> None:
+        self.is_inside = False  # a message of reasoning
+        self._is_in_header = True
+        self._held = ""
+        self._has_reasoned = False
+
+    def _read_header(self, header: str) -> tuple[str, str]:
+        found = _RECIPIENT.search(header)
+        recipient = found[1] if found else None
+        if recipient and "<|channel|>" in header:
+            return "", HARMONY.opener + fill(HARMONY.heads[0], name=recipient)
+        if recipient != "self" and "<|channel|>analysis" not in header:
+            return "", ""
+        gap = "\n" if self._has_reasoned else ""
+        self.is_inside = self._has_reasoned = True
+        return gap, ""
+
+    def _step(self) -> tuple[str, str] | None:
+        """Takes a header, or some of a message, from the held text. None if that has to wait for more."""
+        text = self._held
+        if self._is_in_header:
+            start = text.lstrip()
+            if start.startswith(_HEADER_STARTS):
+                if _HEADER_END not in text:
+                    return None
+                header, _, self._held = text.partition(_HEADER_END)
+                self._is_in_header = False
+                return self._read_header(header)
+            if any(mark.startswith(start) for mark in _HEADER_STARTS):
+                return None
+            self._is_in_header = False  # text with no header is content
+        at, mark = _find_mark(text, _MESSAGE_ENDS)
+        if not at and not mark:
+            return None
+        self._held = text[at + len(mark) :]
+        parts = (text[:at], "") if self.is_inside else ("", text[:at])
+        if mark:
+            self.is_inside = False
+            self._is_in_header = True
+        return parts
+
+    def push(self, piece: str) -> tuple[str, str]:
+        """The reasoning and the content that are now certain."""
+        self._held += piece
+        steps = list(iter(self._step, None))
+        return "".join(step[0] for step in steps), "".join(step[1] for step in steps)
+
+    def flush(self) -> tuple[str, str]:
+        text, self._held = self._held, ""
+        if self._is_in_header and text.lstrip().startswith(_HEADER_STARTS):
+            return "", ""
+        return (text, "") if self.is_inside else ("", text)
+
+
+def reasoning_splitter(thinking: Thinking) -> EnclosureSplitter | ChannelSplitter:
+    return ChannelSplitter() if isinstance(thinking, Channels) else EnclosureSplitter(thinking)
 
 
 class CallCollector:
@@ -92,5 +160,27 @@ class CallCollector:
         return content
 
     def flush(self) -> tuple[str, list[ToolCall]]:
-        calls, content = read_calls(self._held, self._calling.format, self._calling.names)
+        calls, content = read_calls(self._held, self._calling)
         return content, calls if self._calling.parallel else calls[:1]
+
+
+class MarkRemover:
+    """Removes the special tokens that were decoded only to split the answer by."""
+
+    def __init__(self, marks: Collection[str]) -> None:
+        self._marks = marks
+        self._held = ""
+
+    def push(self, piece: str) -> str:
+        kept = ""
+        self._held += piece
+        while True:
+            at, mark = _find_mark(self._held, self._marks)
+            kept += self._held[:at]
+            self._held = self._held[at + len(mark) :]
+            if not mark:
+                return kept
+
+    def flush(self) -> str:
+        text, self._held = self._held, ""
+        return text

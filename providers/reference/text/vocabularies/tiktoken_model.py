@@ -1,10 +1,10 @@
 """Llama 3's tokenizer.model: ranks of byte strings. Its split pattern and special tokens are not in the file."""
 
-import base64
 import re
 
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, models
 
+from llama_wizard.providers.reference.text.vocabularies.byte_level import byte_level_tokenizer, spelling_of, start_with
 from llama_wizard.providers.reference.text.vocabularies.merges import merges_for
 
 BEGIN = "<|begin_of_text|>"
@@ -33,33 +33,20 @@ def is_tiktoken(data: bytes) -> bool:
 
 
 def special_ids(data: bytes) -> dict[str, int]:
-    """They follow the ranks."""
+    """The special tokens are numbered after the last rank."""
     first, reserved = len(data.split()) // 2, iter(range(_SPECIAL_COUNT))
     names = (_NAMED.get(index) or f"<|reserved_special_token_{next(reserved)}|>" for index in range(_SPECIAL_COUNT))
     return {name: first + index for index, name in enumerate(names)}
 
 
-def _byte_symbols() -> dict[int, int]:
-    """The tokenizers library spells a byte as itself if that is visible, and else as the next letter past 255."""
-    hidden = [*range(33), *range(127, 161), 173]
-    return {byte: 256 + index for index, byte in enumerate(hidden)}
-
-
 def read_tiktoken(data: bytes) -> Tokenizer:
-    symbols, fields = _byte_symbols(), data.split()
-    spelled = (base64.b64decode(token, validate=True).decode("latin-1").translate(symbols) for token in fields[::2])
-    ranks = dict(zip(spelled, map(int, fields[1::2]), strict=True))
+    fields = data.split()
+    ranks = dict(zip(map(spelling_of, fields[::2]), map(int, fields[1::2]), strict=True))
     if sorted(ranks.values()) != list(range(len(fields) // 2)):
         raise ValueError("its ranks have gaps or repeats")
     special = special_ids(data)
-    tokenizer = Tokenizer(models.BPE(ranks, merges_for(sorted(ranks, key=ranks.__getitem__)), ignore_merges=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
+    model = models.BPE(ranks, merges_for(sorted(ranks, key=ranks.__getitem__)), ignore_merges=True)
+    tokenizer = byte_level_tokenizer(model, SPLIT_PATTERN)
     tokenizer.add_special_tokens(list(special))
-    tokenizer.post_processor = processors.TemplateProcessing(f"{BEGIN} $A", special_tokens=[(BEGIN, special[BEGIN])])
+    start_with(tokenizer, BEGIN)
     return tokenizer

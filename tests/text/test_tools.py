@@ -16,12 +16,13 @@ from llama_wizard.generation import Message, Request, Sampling, Tool, ToolCall
 from llama_wizard.providers.protocol import generate
 from llama_wizard.providers.reference import provider as provider_module
 from llama_wizard.providers.reference.config import ReferenceConfig
-from llama_wizard.providers.reference.text.chat_template import ChatTemplate
+from llama_wizard.providers.reference.text.chat.template import ChatTemplate
 from llama_wizard.providers.reference.text.model_text import ModelText
 from llama_wizard.providers.registry import start_provider
 from llama_wizard.server.order import join_chunks
 from support.chat_formats import FAMILIES, as_family
 from support.models import edit_json
+from support.prompts import prompt_ids
 
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 TERMS = {"properties": {"a": DIGIT, "b": {"$ref": "#/$defs/digit"}}, "required": ["a", "b"], "$defs": {"digit": DIGIT}}
@@ -173,17 +174,17 @@ def test_messages_of_one_role_are_joined_only_for_a_template_that_refuses_them()
     check = "{% if loop.previtem and loop.previtem.role == m.role %}{{ raise_exception('alternate') }}{% endif %}"
     strict = ChatTemplate(lenient.replace("<", check + "<"), {})
     chat = [Message("system", "a"), Message("system", "b"), Message("user", "c"), Message("user", "d")]
-    assert ChatTemplate(lenient, {}).render(chat) == "<a><b><c><d>"
-    assert strict.render(chat) == "<a\n\nb><c\n\nd>"
+    assert ChatTemplate(lenient, {}).render(chat).text == "<a><b><c><d>"
+    assert strict.render(chat).text == "<a\n\nb><c\n\nd>"
     chat = [*CHAT, Message("assistant", "", (ToolCall("1", "now", ""),)), Message("tool", "noon", (), "1"), *CHAT]
-    assert strict.render(chat).endswith("{}}\n</tool_call>><<tool_response>\nnoon\n</tool_response>\n\nHi>")
+    assert strict.render(chat).text.endswith("{}}\n</tool_call>><<tool_response>\nnoon\n</tool_response>\n\nHi>")
 
 
 def test_a_template_takes_only_the_settings_that_it_has(puppet):
     def ask(**options):
         return puppet.answer("Four</s>", template_options=options)
 
-    for options in ({"reasoning_effort": "high"}, {"messages": []}):
+    for options in ({"verbosity": "high"}, {"messages": []}):
         with pytest.raises(OptionError, match=next(iter(options))):
             ask(**options)
     if puppet.name == "r1":
@@ -196,7 +197,7 @@ def test_a_template_takes_only_the_settings_that_it_has(puppet):
 def test_a_template_without_tools_is_told_of_them_in_text(tiny_llama):
     calls = (ToolCall("1", "add", '{"a": 1}'), ToolCall("2", "now", "{}"))
     chat = [*CHAT, Message("assistant", "", calls), *(Message("tool", call.id, (), call.id) for call in calls)]
-    user, assistant, results, _ = ModelText(tiny_llama).template().render(chat, TOOLS).split("</s>\n")
+    user, assistant, results, _ = ModelText(tiny_llama).template().render(chat, TOOLS).text.split("</s>\n")
     assert "Adds two digits." in user and user.endswith("\n\nHi")
     assert assistant.startswith('assistant: <tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>')
     assert results == "user: <tool_response>\n1\n</tool_response>\n<tool_response>\n2\n</tool_response>"
@@ -210,8 +211,7 @@ def test_a_prompt_with_tools_has_the_ids_that_transformers_gives(tiny_llama, tmp
         {"type": "function", "function": {"name": "add", "description": TOOLS[0].description, "parameters": TERMS}}
     ]
     expected = AutoTokenizer.from_pretrained(folder).apply_chat_template([{"role": "user", "content": "Hi"}], tools)
-    text = ModelText(folder)
-    assert text.encode(text.template(True).render(CHAT, TOOLS[:1]), False) == expected.input_ids
+    assert prompt_ids(folder, CHAT, tools=TOOLS[:1]) == expected.input_ids
 
 
 def test_a_schema_holds_with_a_tokenizer_whose_spaces_belong_to_words(tiny_llama, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from llama_wizard.generation import Tool
-from llama_wizard.providers.reference.text.schemas import arguments_schema, closed
+from llama_wizard.providers.reference.text.constraints.narrowing import arguments_schema, narrowed
 
 A, B = ({"type": "object", "properties": {name: {"type": "integer"}}} for name in "ab")
 TO_A = {"$ref": "#/$defs/a"}
@@ -16,7 +16,7 @@ def fits(value, schema):
 
 @pytest.mark.parametrize("inner", [A, TO_A, {"anyOf": [TO_A, {"type": "null"}]}, {"anyOf": [A, B]}])
 def test_a_nested_object_gets_no_invented_properties(inner):
-    schema = closed({"properties": {"x": inner}, "$defs": {"a": A}})
+    schema = narrowed({"properties": {"x": inner}, "$defs": {"a": A}})
     assert fits({"x": {"a": 1}}, schema)
     assert not fits({"x": {"a": 1, "invented": 2}}, schema)
 
@@ -33,7 +33,7 @@ def test_a_nested_object_gets_no_invented_properties(inner):
     ],
 )
 def test_an_object_that_may_need_other_properties_keeps_them(inner):
-    assert fits({"x": {"a": 1, "b": 2}}, closed({"properties": {"x": inner}, "$defs": {"a": A}}))
+    assert fits({"x": {"a": 1, "b": 2}}, narrowed({"properties": {"x": inner}, "$defs": {"a": A}}))
 
 
 @pytest.mark.parametrize(

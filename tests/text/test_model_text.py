@@ -13,6 +13,7 @@ from llama_wizard.generation import Message, Sampling
 from llama_wizard.providers.reference.text.detokenizer import Detokenizer, StopFilter
 from llama_wizard.providers.reference.text.model_text import ModelText
 from support.models import edit_json
+from support.prompts import prompt_ids
 
 MIXED = "Héllo  wörld 👩‍👩‍👧 你好，世界 🎉\n\tend . 12345"  # noqa: RUF001
 CHAT = [
@@ -32,25 +33,23 @@ def folder(tiny_llama, tmp_path):
 def test_token_ids_are_those_of_transformers(request, model):
     folder = request.getfixturevalue(model)
     ours, theirs = ModelText(folder), AutoTokenizer.from_pretrained(folder)
-    assert ours.encode(MIXED) == theirs(MIXED).input_ids
+    assert prompt_ids(folder, MIXED) == theirs(MIXED).input_ids
     assert ours.has_chat_template == bool(theirs.chat_template)
     for chat in (CHAT, CHAT[1:2]) if ours.has_chat_template else ():
         expected = theirs.apply_chat_template(
             [{"role": m.role, "content": m.content} for m in chat], add_generation_prompt=True
         )
-        assert ours.encode_chat(chat) == expected.input_ids
+        assert prompt_ids(folder, chat) == expected.input_ids
 
 
 def test_a_template_that_writes_bos_gets_no_second(tiny_llama):
-    text = ModelText(tiny_llama)
-    assert text.encode("a").count(0) == text.encode_chat(CHAT).count(0) == 1
+    assert prompt_ids(tiny_llama, "a").count(0) == prompt_ids(tiny_llama, CHAT).count(0) == 1
 
 
 def test_a_template_file_wins_and_has_the_usual_helpers(folder):
-    template = "{% generation %}{{ messages[1].content | tojson }}{% endgeneration %}{{ strftime_now('%%') }}"
+    template = "{% generation %}{{ messages[0].content | tojson }}{% endgeneration %}{{ strftime_now('%%') }}"
     (folder / "chat_template.jinja").write_text(template)
-    text = ModelText(folder)
-    assert text.decode(text.encode_chat(CHAT)) == json.dumps(MIXED, ensure_ascii=False) + "%"
+    assert ModelText(folder).decode(prompt_ids(folder, CHAT[1:2])) == json.dumps(MIXED, ensure_ascii=False) + "%"
 
 
 @pytest.mark.parametrize(
@@ -60,7 +59,7 @@ def test_a_template_file_wins_and_has_the_usual_helpers(folder):
 def test_a_template_that_fails_is_a_clear_error(folder, template, cause):
     (folder / "chat_template.jinja").write_text(template)
     with pytest.raises(BadInputError, match=f"chat template.*{cause}"):
-        ModelText(folder).encode_chat(CHAT)
+        prompt_ids(folder, CHAT)
 
 
 def test_older_tokenizer_files_are_converted(smol_folder, tmp_path):

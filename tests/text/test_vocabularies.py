@@ -15,6 +15,7 @@ from llama_wizard.providers.reference.text.model_text import ModelText
 from llama_wizard.providers.reference.text.tokenizer import load_tokenizer
 from llama_wizard.providers.reference.text.vocabularies.tiktoken_model import SPLIT_PATTERN
 from support.exports import save_ranks
+from support.prompts import prompt_ids
 
 PROSE = resources.files("llama_wizard.templates").joinpath("prose.txt").read_text()
 PIECES = [
@@ -93,7 +94,7 @@ def test_llama_3s_dialogue_and_end_tokens(folder, ranks):
         return [first + 6, *ranks.encode(role), first + 7, *ranks.encode("\n\n")]
 
     turns = [token for turn in CHAT for token in (*header(turn.role), *ranks.encode(turn.content), first + 9)]
-    assert text.encode_chat(CHAT) == [first, *turns, *header("assistant")]
+    assert prompt_ids(folder, CHAT) == [first, *turns, *header("assistant")]
     assert text.end_tokens == {first + 1, first + 8, first + 9}
 
 
@@ -113,7 +114,7 @@ def test_sentencepiece_models_encode_as_sentencepiece_does(folder, options):
 def test_llama_2s_dialogue_and_end_token(folder):
     reference, text = train(folder, **LLAMA_2), ModelText(folder)
     first = reference.encode("[INST] <<SYS>>\nBe brief.\n<</SYS>>\n\nHi [/INST] Yes ", add_bos=True, add_eos=True)
-    assert text.encode_chat(CHAT) == first + reference.encode("[INST] Go on [/INST]", add_bos=True)
+    assert prompt_ids(folder, CHAT) == first + reference.encode("[INST] Go on [/INST]", add_bos=True)
     assert text.end_tokens == {2}
 
 

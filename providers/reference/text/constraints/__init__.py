@@ -1,0 +1,1 @@
+"""Constrained decoding: holds an answer to a JSON Schema or to tool calls, with llguidance."""
