@@ -156,7 +156,7 @@ def read_model_json(path: Path, *, required: bool = True) -> dict[str, Any]:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """For a large file that nobody changes."""
+    """Makes a hard link where it can, so use it only for a file that nobody changes."""
     try:
         os.link(source.resolve(), target)
     except OSError:
@@ -164,7 +164,7 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def write_record(path: Path, fields: dict[str, Any]) -> None:
-    """A small file of our own state."""
+    """Writes a record: a small, versioned JSON file of our own state."""
     write_text(path, json.dumps({"version": _RECORD_VERSION, **fields}, indent=2))
 
 

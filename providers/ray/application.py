@@ -37,7 +37,7 @@ class Application:
     name: str
     handle: Any
     notes: Any
-    starts: int = 0  # of replicas, as far as the notes have been read
+    starts: int = 0  # how many times a replica has begun to load, by the notes read so far
     _told: set[str] = field(default_factory=set)
 
     def running_replicas(self) -> int:
@@ -57,9 +57,9 @@ class Application:
 def deployment_options(config: RayConfig, share: Share) -> dict[str, Any]:
     options: dict[str, Any] = {
         "ray_actor_options": {"num_cpus": share.cpus, "num_gpus": share.gpus},
-        # Ray's own five would starve a batch. Beyond a full one, some wait in the engine to take a place at once.
+        # Ray's default of 5 would never fill a batch. Extra requests wait in the engine, ready for a free place.
         "max_ongoing_requests": max(2 * config.max_batch_size, _FEWEST_IN_FLIGHT),
-        "max_constructor_retry_count": 1,  # of the first start; a replica that has run is replaced without limit
+        "max_constructor_retry_count": 1,  # applies to the first start; a replica that has run is always replaced
         "health_check_period_s": _SECONDS_BETWEEN_CHECKS,
         "graceful_shutdown_wait_loop_s": 0.2,
         "graceful_shutdown_timeout_s": 600,  # for the answers of a replica that autoscaling removes
@@ -82,7 +82,7 @@ def _checked_places(config: RayConfig, share: Share, nodes: list[dict[str, float
 
 
 def _wait_until_loaded(application: Application, wanted: int, deployed: int, reporter: Reporter) -> None:
-    """Ray's own wait has no end once one replica runs and another keeps failing, or finds no room."""
+    """Ray's own wait would never end if one replica runs while another keeps failing, or finds no room."""
     while True:
         status = serve.status().applications[application.name]
         for note in application.new_notes():
@@ -101,7 +101,7 @@ def _wait_until_loaded(application: Application, wanted: int, deployed: int, rep
 
 
 def _withdraw(name: str, has_started_serve: bool) -> None:
-    """A Serve that we started has no HTTP proxies, and would deny them to whoever deploys next."""
+    """We start Serve without HTTP proxies. Left running, it would leave the next application without them too."""
     with suppress(RayError, RuntimeError):
         if has_started_serve and serve.status().applications.keys() <= {name}:
             serve.shutdown()
@@ -114,7 +114,7 @@ def deployed(config: RayConfig, reporter: Reporter) -> Iterator[Application]:
     """Waits until every replica that has room has loaded the model."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     share, name = share_of(config, nodes), f"llama-wizard-{uuid.uuid4().hex[:8]}"
-    if config.address:  # other jobs may hold some, and a resource that is used up is not listed
+    if config.address:  # other jobs may hold resources, and Ray does not list one that is used up
         nodes = list(available_resources_per_node().values())
     places = _checked_places(config, share, nodes, reporter)
     engine = config.engine().model_dump(mode="json") | {"threads": share.threads, "device": share.device}

@@ -43,7 +43,7 @@ _EVERYWHERE = {"RAY_USAGE_STATS_ENABLED": "0"}
 
 @dataclass(frozen=True)
 class Share:
-    """What one replica gets."""
+    """The resources that one replica gets."""
 
     cpus: int  # as Ray counts them
     gpus: float
@@ -109,7 +109,7 @@ def _start_reaper(others: set[psutil.Process]) -> "subprocess.Popen[bytes]":
 
 @contextmanager
 def private_cluster(cpus: int) -> Iterator[str]:
-    """Yields its address. Whoever reaches Ray can run code, so it stays on loopback and takes a token."""
+    """Starts a cluster, and yields its address. Whoever reaches Ray can run code, so it stays on loopback and takes a token."""
     variables = _EVERYWHERE | {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for loopback, on every system
         "RAY_worker_niceness": "0",  # at Ray's 15, any other busy program starves the replicas
@@ -117,12 +117,12 @@ def private_cluster(cpus: int) -> Iterator[str]:
         "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
     }
     with ExitStack() as cleanup:
-        os.environ.update(variables)  # for good: Ray keeps the first token that a process reads
+        os.environ.update(variables)  # never restored, since Ray keeps the first token that a process reads
         ray = _import_ray()
         cleanup.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
         others, last = set(psutil.Process().children()), cleanup.enter_context(ExitStack())
         cleanup.callback(ray.shutdown)
-        # Without the dashboard, that server only runs the usage module. Even with reporting off, the module asks
+        # Without the dashboard, Ray's API server only runs the usage module. Even with reporting off, the module asks
         # the metadata addresses of three clouds where it is, and no option stops it.
         with mock.patch("ray._private.node.Node.start_api_server", lambda node, **_: setattr(node, "_webui_url", "")):
             _start_here(ray, cpus, others)

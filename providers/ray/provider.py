@@ -33,6 +33,8 @@ def _explained(error: Exception) -> Exception:
 
 
 class RayProvider:
+    """Deploys replicas of the bundled engine, and streams each request's answer from one of them."""
+
     def __init__(self, config: RayConfig, reporter: Reporter) -> None:
         config.download(reporter)
         reporter.progress("Starting the replicas", 0, None)
@@ -126,7 +128,7 @@ class RayProvider:
     def _watch(self) -> None:
         """Ray would keep a request waiting for ever while it has no replica."""
         while not self._closed.wait(_SECONDS_BETWEEN_PROBES):
-            with suppress(Exception):  # silence becomes a fault in time
+            with suppress(Exception):  # if the status stays unreadable, that is reported as a fault
                 if self._application.running_replicas():
                     self._fault = None
                 else:
@@ -145,7 +147,9 @@ class RayProvider:
             return
         self._closed.set()
         self._end_answers("The model has been unloaded.")
-        asyncio.run_coroutine_threadsafe(asyncio.sleep(0.05), self._loop).result()  # the cancels go out first
+        asyncio.run_coroutine_threadsafe(
+            asyncio.sleep(0.05), self._loop
+        ).result()  # lets the cancellations be sent before Ray shuts down
         self._loop.call_soon_threadsafe(self._loop.stop)
         for thread in self._threads:
             thread.join(5)

@@ -27,7 +27,7 @@ def is_last(event: Event) -> bool:
 
 
 def _portable(event: Event) -> Event:
-    """Another library's exception may not survive the journey."""
+    """Another library's exception may not survive pickling on its way to the server."""
     if isinstance(event, Chunk | UserError):
         return event
     logger.error("A request failed.", exc_info=event)
@@ -82,7 +82,7 @@ class Replica:
         return await asyncio.to_thread(self._provider.detokenize, tokens)
 
     async def generate(self, request: Request) -> AsyncIterator[list[Event]]:
-        """Each message costs a call between processes, so it holds all that came since the last."""
+        """Yields events in batches, since each message costs a call between processes."""
         loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
 
         def sink(event: Event) -> None:

@@ -39,16 +39,16 @@ def _new_log() -> Path:
 
 
 def _variables(config: VllmConfig, program: str, key: str) -> dict[str, str]:
-    # Alone, its workers meet on loopback. Otherwise they would listen on the machine's outward address.
+    # On one node, keep vLLM's workers on loopback. By default they listen on the machine's outward address.
     alone = {"VLLM_HOST_IP": LOOPBACK} if config.nnodes == 1 else {}
-    # It compiles kernels with the ninja that is installed beside it.
+    # vLLM compiles kernels with the ninja that is installed beside it.
     path = os.pathsep.join([str(Path(program).parent), *os.get_exec_path()])
     ours = {"VLLM_API_KEY": key, "VLLM_NO_USAGE_STATS": "1", "PYTHONUNBUFFERED": "1", "PATH": path}
     return {**alone, **os.environ, **ours}
 
 
 def _own_gpus(config: VllmConfig) -> list[hardware.Gpu]:
-    """Empty if we see none: vLLM has builds for devices that we don't know."""
+    """The GPUs that this node will use. Finding none is no error: vLLM has builds for devices that we don't know."""
     found, first, needed = hardware.gpus(), int(config.device.partition(":")[2] or 0), config.ranks // config.nnodes
     if found and len(found) < first + needed:
         raise MachineError(

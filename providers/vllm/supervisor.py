@@ -12,13 +12,14 @@ from llama_wizard.errors import UserError
 from llama_wizard.providers.vllm import keeper
 
 _POLL_SECONDS = 0.1
-_LAST_WORDS_SECONDS = 60  # only a stalled disk takes any
+_LAST_OUTPUT_SECONDS = 60  # the longest wait for a dead process's output to reach the log
 _LINES_SHOWN = 12
-_MOST_RESTARTS, _RESTART_WINDOW_SECONDS = 3, 3600
+_MOST_RESTARTS = 3
+_RESTART_WINDOW_SECONDS = 3600
 
 
 class Supervisor:
-    """`fault` is None while the program is ready."""
+    """Owns the vLLM process. `fault` says why it can't answer, and is None while it is ready."""
 
     def __init__(
         self, command: list[str], variables: Mapping[str, str], log: Path, is_ready: Callable[[], bool], secret: str
@@ -57,7 +58,7 @@ class Supervisor:
         copier.start()
         while not self._is_ready():
             if process.poll() is not None:
-                copier.join(_LAST_WORDS_SECONDS)
+                copier.join(_LAST_OUTPUT_SECONDS)
                 quoted = "".join(f"\n  {line}" for line in list(self._last_lines))
                 problem = f"vLLM ended with status {process.returncode} before it was ready:{quoted}"
                 raise UserError(problem, f"The whole log is {self._log}.")

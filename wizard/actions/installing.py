@@ -13,10 +13,8 @@ from llama_wizard.errors import UserError
 from llama_wizard.providers.protocol import Provider
 from llama_wizard.wizard import output
 from llama_wizard.wizard.actions import building
-from llama_wizard.wizard.actions.running import pid_of, running
+from llama_wizard.wizard.actions.running import running
 from llama_wizard.wizard.plan.fit import require_fit
-
-__all__ = ["pid_of", "running"]  # for the doctor
 
 
 def repair(distribution: Distribution) -> None:
@@ -85,7 +83,7 @@ def record_proof(distribution: Distribution) -> None:
 
 
 def finish_node(distribution: Distribution) -> None:
-    """One node of several can't be tried alone."""
+    """Installs one node of several, without generating a token: it can't do that until the others run."""
     if not build(distribution):
         building.download(distribution)
     output.say(f"Installed. Run `llama serve {distribution.name} --node-rank N` on every node.", "green")

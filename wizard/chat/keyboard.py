@@ -21,7 +21,7 @@ _LONGEST_REMEMBERED = 10_000
 
 
 class _History(FileHistory):
-    """A file that only its owner can read. A chat goes on without it."""
+    """Earlier messages, in a file that only its owner can read. If it can't be used, the chat goes on."""
 
     def __init__(self, is_kept: Callable[[], bool]) -> None:
         self._path, self._is_kept, self._fault = home() / "chat-history", is_kept, ""
@@ -44,7 +44,7 @@ class _History(FileHistory):
                 self._fault = str(error)
 
     def report_fault(self) -> None:
-        """Between prompts, since printing during one would tear it."""
+        """Call it between prompts: printing during one would garble the line being edited."""
         if self._fault:
             output.warn(f"Your messages won't be remembered after this chat: {self._fault}")
             self._fault, self._is_kept = "", lambda: False
@@ -58,6 +58,8 @@ class _Commands(Completer):
 
 
 class Keyboard:
+    """Reads messages on a capable terminal."""
+
     def __init__(self, is_unfinished: Callable[[str], bool], keeps_history: Callable[[], bool]) -> None:
         keys = KeyBindings()
 
@@ -76,7 +78,7 @@ class Keyboard:
 
         @keys.add("tab", filter=Condition(lambda: len(completions(self._session.default_buffer.text)) == 1))
         def complete(event: KeyPressEvent) -> None:
-            """At once, since the menu is filled in the background and a quick Enter would overtake it."""
+            """Completes a single match directly. The menu fills in the background, and a quick Enter would beat it."""
             line = event.current_buffer
             line.cursor_position = len(line.text)
             line.apply_completion(next(_Commands().get_completions(line.document, CompleteEvent())))

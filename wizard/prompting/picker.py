@@ -29,7 +29,7 @@ def _spelling(text: str) -> str:
 
 
 class Picker:
-    """Enter takes the suggestion that is pointed at, or else the text as it is."""
+    """One question on a terminal. Enter takes the suggestion that is pointed at, or else the text as it is."""
 
     def __init__(self, question: str, default: str, suggestions: Suggestions, screen: Output) -> None:
         self._question, self._default, self._suggestions = question, default, suggestions

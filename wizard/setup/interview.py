@@ -31,10 +31,14 @@ _LOCAL_PROVIDERS = {"reference", "ray", "vllm"}
 
 
 class Interview:
+    """Decides which question comes next, asks it, and puts the answer in the form."""
+
     def __init__(self, prompter: Prompter, form: Form, advisor: Advisor) -> None:
-        self._prompter, self._form, self._advisor = prompter, form, advisor
+        self._prompter = prompter
+        self._form = form
+        self._advisor = advisor
         self._state = form.state
-        # A script's lines must always meet the same questions, so only a person is asked any others.
+        # Piped answers rely on a fixed order of questions, so only a person is asked the optional ones.
         self._has_person = prompter.interactive or sys.stdin.isatty()
 
     def _main(self) -> tuple[str, ...]:
@@ -89,7 +93,7 @@ class Interview:
         return gated.gain_access(self._prompter, self._form, config.model, config.revision)
 
     def _keep_stored_quantization(self) -> None:
-        """Our default would round a quantized checkpoint a second time."""
+        """A quantized checkpoint defaults to auto, since fp8 would round its weights a second time."""
         plan, is_default = self._plan(), "quantization" not in self._state.asked and not self._state.replaces
         if plan and plan.facts.inventory.scheme and is_default:
             self._form.apply({"quantization": "auto"})
@@ -121,7 +125,7 @@ class Interview:
         return True
 
     def settle_flags(self, may_ask: bool) -> None:
-        """Does for a model that a flag named what its question would have done."""
+        """A model given by --model skips its question, so this runs the checks that follow that question."""
         if "model" in self._form.flags:
             self._keep_stored_quantization()
             if may_ask and not self._has_access():
@@ -168,7 +172,7 @@ class Interview:
                     fit.show_memory(plan)
                 self.ask_remaining()
             elif choice == "save":
-                if not accept and self._prompter.interactive:  # the menu has been wiped away
+                if not accept and self._prompter.interactive:  # the menu erased itself, so print the answers
                     self._show()
                 if self._fits(must_fit, may_ask=self._has_person and not accept) and (accept or self._may_save()):
                     return self._form.distribution()

@@ -18,6 +18,8 @@ _LARGEST_OF_UNKNOWN_SPEED = 9e9  # parameters
 
 @dataclass(frozen=True)
 class Offer:
+    """A model in the wizard's list."""
+
     model: str
     entry: CatalogueEntry | None
     plan: Plan  # with the default settings

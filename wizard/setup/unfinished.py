@@ -17,7 +17,7 @@ def _folder() -> Path:
 
 @dataclass
 class Unfinished:
-    """`subject` is the name that the wizard was started with, or empty."""
+    """A set-up to resume. `subject` is the name that the wizard was started with, or empty."""
 
     subject: str
     answers: dict[str, object] = field(default_factory=dict)
