@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 FloatFormat = Literal["bf16", "fp16", "fp32"]
-Format = Literal["e4m3", "e5m2", "int8", "int4", "bf16", "fp16", "fp32"]
+Format = Literal["e4m3", "e5m2", "int8", "int4", "e2m1", "bf16", "fp16", "fp32"]
 CacheFormat = Literal["e4m3", "bf16", "fp16", "fp32"]
 Granularity = Literal["row", "tensor", "block", "group"]
 
-BITS: dict[Format, int] = {"e4m3": 8, "e5m2": 8, "int8": 8, "int4": 4, "bf16": 16, "fp16": 16, "fp32": 32}
+BITS: dict[Format, int] = {"e4m3": 8, "e5m2": 8, "int8": 8, "int4": 4, "e2m1": 4, "bf16": 16, "fp16": 16, "fp32": 32}
 BLOCK_SIZE = 128
 GROUP_SIZES = (32, 64, 128, 256)
 SMALLEST_GROUP = 16  # that a checkpoint may bring
@@ -36,8 +36,8 @@ class Scheme:
         if not self.is_quantized:
             return self.format
         scales = f"groups of {self.group_size}" if self.granularity == "group" else f"by {self.granularity}"
-        if self.is_fp8:
-            return f"fp8 ({self.format} {scales})"
+        if self.is_fp8 or self.format == "e2m1":
+            return f"fp{BITS[self.format]} ({self.format} {scales})"
         return f"{self.format} ({scales}{', with zero points' * self.has_zeros})"
 
 

@@ -7,15 +7,16 @@ import pytest
 import torch
 
 from llama_wizard.providers.reference.kernels import torch_linear
-from llama_wizard.providers.reference.kernels.cpu import layout, library
+from llama_wizard.providers.reference.kernels.cpu import layout, library, matrices
 from llama_wizard.providers.reference.kernels.cpu.program import Program, Value, matmul
 from llama_wizard.providers.reference.model.batch import Batch, Span
 from llama_wizard.providers.reference.model.decoder import Linear
-from llama_wizard.providers.reference.model.matrix import DTYPES, Matrix, quantize
-from llama_wizard.schemes import Scheme
+from llama_wizard.providers.reference.model.matrix import DTYPES, Matrix, join_rows, quantize
+from llama_wizard.schemes import DEFAULT_INT4, DEFAULT_INT8, Scheme
 from support.engine import FP8, QUANTIZED, SIXTEEN_BIT
 
-SCHEMES = [*QUANTIZED, Scheme("int8", "group", 256), Scheme("int4", "group", 128), *SIXTEEN_BIT]
+E2M1 = Scheme("e2m1", "group", 32)
+SCHEMES = [*QUANTIZED, Scheme("int8", "group", 256), Scheme("int4", "group", 128), E2M1, *SIXTEEN_BIT]
 
 
 def multiply(isa, matrix, x, bias=None, threads=2):
@@ -30,8 +31,34 @@ def multiply(isa, matrix, x, bias=None, threads=2):
 
 
 def inputs(tokens, columns):
-    """Exact in bf16, to which one instruction set rounds them."""
-    return torch.randn(tokens, columns).bfloat16().float()
+    return torch.randn(tokens, columns) * 10.0 ** torch.randint(-3, 3, (tokens, 1))
+
+
+def random_matrix(rows, columns, scheme):
+    if scheme.format != "e2m1":
+        return quantize(torch.randn(rows, columns) * torch.rand(rows, 1), scheme)
+    scales = 2.0 ** torch.randint(-3, 3, (rows, -(-columns // scheme.group_size)))
+    return Matrix(scheme, torch.randint(0, 16, (rows, columns), dtype=torch.int8), scales)
+
+
+def rounding(isa, scheme):
+    """The most by which a kernel may miss, over the norms of a row of inputs and a row of weights."""
+    kernel = matrices.kernel_name(isa, scheme)
+    if kernel == "avx512-bf16":
+        return 4e-3
+    if kernel in ("neon", "portable") or not scheme.is_quantized:
+        return 1e-6
+    return {"int4": 6e-3, "e2m1": 6e-3, "int8": 3e-4}.get(scheme.format, 1e-3)
+
+
+def assert_close(result, x, weights, tolerance):
+    x, weights = x.double(), weights.double()
+    assert ((result - x @ weights.t()).abs() <= tolerance * x.norm(dim=1)[:, None] * weights.norm(dim=1)).all()
+
+
+@pytest.fixture
+def isa(any_isa):
+    return any_isa
 
 
 @pytest.fixture(autouse=True)
@@ -39,57 +66,127 @@ def _seed():
     torch.manual_seed(0)
 
 
+def skip_repeats(isa, scheme):
+    if matrices.kernel_name(isa, scheme) != isa:
+        pytest.skip(f"{matrices.kernel_name(isa, scheme)} multiplies these")
+
+
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_odd_shapes_match_float64(isa, scheme):
-    for tokens, rows, columns in [(1, 1, 1), (1, 97, 531), (2, 33, 255), (7, 31, 257), (13, 130, 70), (29, 65, 777)]:
-        matrix = quantize(torch.randn(rows, columns) * torch.rand(rows, 1), scheme)
-        x, bias, weights = inputs(tokens, columns), torch.randn(rows), matrix.dequantize().double()
-        error = multiply(isa, matrix, x, bias) - (x.double() @ weights.t() + bias)
-        assert (error.abs() <= 1e-6 * (x.double().abs() @ weights.abs().t() + bias.abs())).all()
+    shapes = [(1, 1, 1), (1, 97, 531), (2, 33, 255), (7, 31, 257), (13, 130, 70), (29, 33, 777)]
+    for tokens, rows, columns in shapes if matrices.kernel_name(isa, scheme) == isa else shapes[3:4]:
+        matrix, x = random_matrix(rows, columns, scheme), inputs(tokens, columns)
+        assert_close(multiply(isa, matrix, x), x, matrix.dequantize(), rounding(isa, scheme))
 
 
-@pytest.mark.parametrize(("format", "group"), [("int4", 16), ("int4", 128), ("int8", 32), ("int8", 0)])
+def test_the_bias_is_added():
+    matrix, bias = random_matrix(45, 70, FP8), torch.randn(45)
+    assert torch.equal(multiply(library.choose_isa(), matrix, torch.zeros(2, 70), bias), bias.expand(2, 45))
+
+
+@pytest.mark.parametrize(("format", "group"), [("int4", 16), ("int4", 128), ("int4", 0), ("int8", 32), ("int8", 0)])
 def test_zero_points_and_a_column_order(isa, format, group):
     scheme, limit = Scheme(format, "group" if group else "row", group, has_zeros=True), 8 if format == "int4" else 128
-    for tokens, rows, columns in [(1, 33, 40), (29, 65, 777)]:
+    skip_repeats(isa, scheme)
+    for tokens, rows, columns in [(2, 33, 90), (11, 65, 777)]:
         groups = torch.arange(columns) // scheme.columns_per_scale(columns)
         grid = (rows, int(groups[-1]) + 1)
         codes, zeros = (torch.randint(-limit, limit, shape, dtype=torch.int8) for shape in ((rows, columns), grid))
         scales = (torch.randn(grid) * 10.0 ** torch.randint(-7, 0, grid)).half()
         matrix, x = Matrix(scheme, codes, scales, zeros, torch.randperm(columns).int()), inputs(tokens, columns)
-        weights = (codes.double() - zeros[:, groups]) * scales[:, groups]
-        expected = x.double()[:, matrix.column_order] @ weights.t()
+        weights, ordered = (codes.double() - zeros[:, groups]) * scales[:, groups], x[:, matrix.column_order]
         layer = Linear(scheme, rows, columns, torch_linear.pack(matrix, False), None)
+        for result in (torch_linear.weight_only(x, layer, torch.float32), x @ matrix.dequantize().t()):
+            assert_close(result, ordered, weights, 1e-6)
         ours = multiply(isa, matrix, x)
-        for result in (ours, torch_linear.weight_only(x, layer, torch.float32), x @ matrix.dequantize().t()):
-            assert (result - expected).abs().max() < 1e-5 * expected.abs().max()
+        assert_close(ours, ordered, weights, rounding(isa, scheme))
         assert torch.equal(multiply(isa, matrix, x[:1]), ours[:1])
 
 
-@pytest.mark.parametrize(("format", "finite"), [("e4m3", 254), ("e5m2", 248), ("int8", 256), ("int4", 16)])
-@pytest.mark.parametrize("tokens", [1, 16])
-def test_every_finite_code_is_decoded_exactly(isa, format, finite, tokens):
+@pytest.mark.parametrize(
+    ("format", "finite"), [("e4m3", 254), ("e5m2", 248), ("int8", 256), ("int4", 16), ("e2m1", 16)]
+)
+def test_every_finite_code_is_decoded_exactly(isa, format, finite):
     if format in DTYPES:
         scheme, codes = Scheme(format), torch.arange(256, dtype=torch.uint8)
         codes = codes[codes.view(DTYPES[format]).double().isfinite()]
+        values = codes.view(DTYPES[format]).double()
+    elif format == "e2m1":
+        scheme, codes = Scheme(format, "group", 16), torch.arange(16, dtype=torch.int8)
+        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]).double()
     else:
         scheme, codes = Scheme(format, "group", 32), torch.arange(-finite // 2, finite // 2, dtype=torch.int8)
+        values = codes.double()
     assert len(codes) == finite
-    codes = torch.stack([codes.roll(column) for column in range(16)], dim=1)
-    values = (codes.view(DTYPES[format]) if scheme.is_fp8 else codes).double()
-    matrix = Matrix(scheme, codes, torch.ones(finite, 1, dtype=torch.float32 if scheme.is_fp8 else torch.float16))
+    skip_repeats(isa, scheme)
+    # A row holds codes of about one size, and each code stands in every column.
+    neighbours = (torch.arange(finite)[:, None] + torch.arange(8)) % finite
+    codes, values = (each[values.abs().argsort()][neighbours][: finite - 7] for each in (codes, values))
+    scales = torch.ones(len(codes), 1, dtype=torch.float16 if format.startswith("int") else torch.float32)
+    matrix = Matrix(scheme, codes, scales)
     assert torch.equal(matrix.dequantize().double(), values)
-    for first in range(0, max(tokens, 4), tokens):
-        x = torch.eye(16)[first : first + tokens]
-        assert torch.equal(multiply(isa, matrix, x).double(), values.t()[first : first + tokens])
+    for tokens in (1, 4, 16):
+        x = torch.eye(8).repeat(2, 1)[-tokens:]
+        torch.testing.assert_close(multiply(isa, matrix, x).double(), x.double() @ values.t(), rtol=3e-7, atol=0)
 
 
-@pytest.mark.parametrize("scheme", [FP8, *QUANTIZED[-2:], *SIXTEEN_BIT], ids=str)
+@pytest.mark.parametrize("format", ["e4m3", "e5m2"])
+def test_fp8_beside_a_far_larger_weight_is_rounded_by_a_2048th_of_that_at_most(isa, format):
+    skip_repeats(isa, Scheme(format))
+    largest = torch.arange(120, dtype=torch.uint8)[:, None]
+    codes = torch.minimum(torch.arange(0, 120, 3, dtype=torch.uint8), largest) | (largest % 2 * 128)
+    matrix = Matrix(Scheme(format), codes, torch.ones(120, 1))
+    error = multiply(isa, matrix, torch.eye(40)).t() - matrix.dequantize()
+    assert (error.abs() <= matrix.dequantize().abs().amax(1, keepdim=True) / 2047).all()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "code"),
+    [(FP8, 0x7E), (FP8, 0xF7), (Scheme("int8"), -128), (Scheme("int4"), -8), (Scheme("int4"), 7), (E2M1, 7)],
+    ids=str,
+)
+def test_the_largest_sums_do_not_overflow(isa, scheme, code):
+    skip_repeats(isa, scheme)
+    codes = torch.full((3, 512), code, dtype=torch.uint8 if scheme.is_fp8 else torch.int8)
+    scales = torch.ones(3, 512 // scheme.columns_per_scale(512))
+    matrix = Matrix(scheme, codes, scales.half() if scheme.format.startswith("int") else scales)
+    x = torch.tensor([[1.0], [-1.0], [2.0**70], [2.0**-70], [0]]).expand(5, 512)
+    torch.testing.assert_close(multiply(isa, matrix, x), x @ matrix.dequantize().t(), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("scheme", [FP8, DEFAULT_INT8], ids=str)
+def test_an_outlier_leaves_the_other_inputs_their_precision(isa, scheme):
+    skip_repeats(isa, scheme)
+    weight, x = torch.randn(40, 256), torch.randn(3, 256)
+    weight[:, 5], x[:, 5] = 0, 300
+    matrix = quantize(weight, scheme)
+    expected = x @ matrix.dequantize().t()
+    assert (multiply(isa, matrix, x) - expected).norm() < 0.004 * expected.norm()
+
+
+@pytest.mark.parametrize("scheme", [FP8, DEFAULT_INT8, DEFAULT_INT4], ids=str)
+def test_an_input_that_is_not_finite_spoils_its_own_row_alone(isa, scheme):
+    skip_repeats(isa, scheme)
+    x = torch.randn(3, 300)
+    x[0, 7], x[2, 290] = torch.nan, torch.inf
+    finite = multiply(isa, random_matrix(40, 300, scheme), x).isfinite()
+    assert finite.sum(1).tolist() == [0, 40, 0]
+
+
+@pytest.mark.parametrize("scheme", [FP8, DEFAULT_INT8, DEFAULT_INT4, E2M1, *SIXTEEN_BIT], ids=str)
 def test_a_row_is_the_same_to_the_bit_in_any_batch(isa, scheme):
-    matrix, x = quantize(torch.randn(100, 600), scheme), torch.randn(27, 600)
+    skip_repeats(isa, scheme)
+    matrix, x = random_matrix(40, 300, scheme), inputs(27, 300)
     together = multiply(isa, matrix, x)
     for tokens in range(1, 15):
-        assert torch.equal(multiply(isa, matrix, x[:tokens], threads=1 + tokens % 3), together[:tokens])
+        assert torch.equal(multiply(isa, matrix, x[-tokens:], threads=1 + tokens % 3), together[-tokens:])
+
+
+@pytest.mark.parametrize("scheme", [FP8, DEFAULT_INT4], ids=str)
+def test_packed_panels_can_be_joined_end_to_end(scheme):
+    parts = [random_matrix(rows, 100, scheme) for rows in (64, 40)]
+    first, second, whole = (layout.pack(matrix, "avx2") for matrix in (*parts, join_rows(parts)))
+    assert all(torch.equal(torch.cat([first[name], second[name]]), array) for name, array in whole.items())
 
 
 def test_the_pool_serves_many_callers_with_more_threads_than_cores():

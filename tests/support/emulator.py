@@ -1,4 +1,4 @@
-"""Runs the NEON kernels under qemu, in place of the call into the native library."""
+"""Runs kernels that this processor can't: Arm's under qemu, and the newer x86 ones on software_x86.h."""
 
 import ctypes
 import os
@@ -12,19 +12,39 @@ import pytest
 from llama_wizard.providers.reference.kernels.cpu import library, program
 
 COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+# Each lacks the next one's instructions, so a kernel that used them would stop.
+PROCESSORS = {"neon": "cortex-a72", "neon-dotprod": "neoverse-n1", "neon-i8mm": "max"}
 BASE = 1 << 36
+SOURCES = Path(library.__file__).resolve().parent / "csrc"
 
 
-def build(folder):
+def _compile(compiler, flags, files, folder):
+    for file in files:  # one at a time, or a compiler cache could not keep them
+        subprocess.run([compiler, *flags, "-Wall", "-Werror", f"-I{SOURCES}", "-c", file], cwd=folder, check=True)
+    return ["-pthread", *folder.glob("*.o"), "-lm"]
+
+
+def build_for_arm(folder):
     if not (shutil.which(COMPILER) and shutil.which(QEMU)):
         reason = "NEON needs Debian's qemu-user and gcc-aarch64-linux-gnu"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-    sources = Path(library.__file__).resolve().parent / "csrc"
-    files = [Path(__file__).with_suffix(".c"), *sources.glob("*.c")]
-    for file in files:  # one at a time, or a compiler cache could not keep them
-        subprocess.run([COMPILER, "-O3", "-Wall", "-Werror", f"-I{sources}", "-c", file], cwd=folder, check=True)
-    subprocess.run([COMPILER, "-static", "-pthread", *folder.glob("*.o"), "-lm", "-o", folder / "neon"], check=True)
-    return folder / "neon"
+    objects = _compile(COMPILER, ["-O2"], [Path(__file__).with_suffix(".c"), *SOURCES.glob("*.c")], folder)
+    subprocess.run([COMPILER, "-static", *objects, "-o", folder / "kernels"], check=True)
+    return folder / "kernels"
+
+
+def build_software_x86(folder):
+    """Unoptimized, which is by far the quickest to compile."""
+    header = Path(__file__).with_name("software_x86.h")
+    flags = ["-O0", "-fPIC", "-mavx2", "-mfma", "-mf16c", "-Wno-psabi", "-include", header]
+    objects = _compile("gcc", flags, SOURCES.glob("*.c"), folder)
+    subprocess.run(["gcc", "-shared", "-Wl,-Bsymbolic", *objects, "-o", folder / "kernels.so"], check=True)
+    return ctypes.CDLL(folder / "kernels.so")
+
+
+def install_software_x86(monkeypatch, software):
+    software.lw_run.argtypes = library._library().lw_run.argtypes
+    monkeypatch.setattr(library._library(), "lw_run", software.lw_run)
 
 
 def _relocated(struct, offsets):
@@ -33,7 +53,7 @@ def _relocated(struct, offsets):
     return np.array([BASE + offsets[word] if word in offsets else word for word in words], np.uint64).tobytes()
 
 
-def install(monkeypatch, executable):
+def install_arm(monkeypatch, executable):
     real_run = program.Program.run
     arrays = []
 
@@ -54,7 +74,8 @@ def install(monkeypatch, executable):
         addresses = [BASE, BASE + append(_relocated(batch, offsets)), BASE + append(_relocated(ops, offsets))]
         file = executable.with_name("image")
         file.write_bytes(image)
-        subprocess.run([QEMU, executable, file, *map(str, [*addresses, len(ops), isa, threads])], check=True)
+        arguments = map(str, [*addresses, len(ops), isa, threads])
+        subprocess.run([QEMU, "-cpu", PROCESSORS[isa], executable, file, *arguments], check=True)
         result = file.read_bytes()
         for address, size in sizes.items():
             changed = result[offsets[address] : offsets[address] + size]

@@ -27,11 +27,15 @@ _SLICE_ELEMENTS = 2**18  # float32 copies of this size stay in the processor's c
 
 @dataclass(frozen=True)
 class Matrix:
-    """value = (code - zero) * scale. Codes are uint8 for FP8, int8 for both integer formats, or plain floats."""
+    """value = (code - zero) * scale.
+
+    Codes are uint8 for FP8, int8 for both integer formats, or plain floats. An e2m1 code is the low
+    four bits of an int8, and its groups have 16 or 32 columns.
+    """
 
     scheme: Scheme
     codes: Tensor  # [rows, columns]
-    scales: Tensor | None  # [rows, groups of columns]: float32 for FP8, float16 for integers
+    scales: Tensor | None  # [rows, groups of columns]: float16 for integers, and float32 for the others
     zeros: Tensor | None = None  # int8, on the grid of the scales
     column_order: Tensor | None = None  # int32: the product is x[:, column_order] @ values.T
 
@@ -44,8 +48,7 @@ class Matrix:
         if self.scales is None:
             return self.codes.float()
         columns = self.codes.shape[1]
-        values = decode_fp8(self.codes, self.scheme.format) if self.scheme.is_fp8 else self.codes.float()
-        grouped = _grouped(values, self.scheme.columns_per_scale(columns))
+        grouped = _grouped(decode(self.codes, self.scheme.format), self.scheme.columns_per_scale(columns))
         if self.zeros is not None:
             grouped = grouped - self.zeros[:, :, None]
         values = (grouped * self.scales.float()[:, :, None]).flatten(1)[:, :columns]
@@ -75,6 +78,15 @@ def decode_fp8(codes: Tensor, format: Format) -> Tensor:
     if format == "e5m2":
         return bits.view(torch.float16).float()
     return ((bits >> 1) & ~0x4000).view(torch.float16).float() * 256
+
+
+def decode(codes: Tensor, format: Format) -> Tensor:
+    """What quantized codes stand for, before any zero point or scale."""
+    if format == "e2m1":
+        # Its sign, exponent and mantissa, in an fp16's places, make 2^-14 of the value.
+        bits = codes.to(torch.int16)
+        return ((bits & 8) << 12 | (bits & 7) << 9).view(torch.float16).float() * 2**14
+    return decode_fp8(codes, format) if format in DTYPES else codes.float()
 
 
 def encode_fp8(values: Tensor, format: Format) -> Tensor:

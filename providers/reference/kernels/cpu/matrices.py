@@ -2,17 +2,17 @@
 
 import ctypes
 from ctypes import c_int64, c_void_p
-from typing import Any
+from typing import Any, Literal
 
 from llama_wizard.memory import round_up
 from llama_wizard.schemes import Scheme
 
 PANEL_ROWS = 32
 COLUMN_MULTIPLE = 32
-FORMATS = ("e4m3", "e5m2", "int8", "int4", "bf16", "fp16", "fp32")
+FORMATS = ("e4m3", "e5m2", "int8", "int4", "bf16", "fp16", "fp32", "e2m1")
 
 # Part of the weight cache's key: raise it whenever packing or quantization changes its output.
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 
 
 class MatrixPart(ctypes.Structure):
@@ -27,17 +27,26 @@ class MatrixPart(ctypes.Structure):
     )
 
 
+def fp8_layout(isa: str) -> Literal["floats", "interleaved", "integers"]:
+    """The only part of the layout that depends on the instruction set."""
+    if isa == "avx512-bf16":
+        return "interleaved"
+    return "integers" if isa.startswith("avx") else "floats"
+
+
 def layout_name(isa: str) -> str:
-    return f"panels-{LAYOUT_VERSION}" + ("-interleaved" if interleaves(isa) else "")
-
-
-def interleaves(isa: str) -> bool:
-    return isa == "avx512-bf16"
+    return f"panels-{LAYOUT_VERSION}-{fp8_layout(isa)}"
 
 
 def kernel_name(isa: str, scheme: Scheme) -> str:
-    """The instruction set that multiplies such a matrix."""
-    return "avx512" if scheme.format == "fp16" and isa == "avx512-bf16" else isa
+    """The instruction set that multiplies such a matrix, which may be a part of `isa`."""
+    if isa == "avx512-bf16" and scheme.format != "bf16" and not scheme.is_fp8:
+        return "avx512-vnni" if scheme.is_quantized else "avx512"
+    if isa.startswith("neon") and (scheme.is_fp8 or not scheme.is_quantized):
+        return "neon"
+    if not scheme.is_quantized:
+        return {"avx-vnni": "avx2", "avx512-vnni": "avx512"}.get(isa, isa)
+    return isa
 
 
 def matrix_fields(scheme: Scheme, columns: int, arrays: dict[str, Any]) -> dict[str, Any]:

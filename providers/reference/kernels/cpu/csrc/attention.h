@@ -76,8 +76,7 @@ INLINE vec_pair load_cached(int format, const uint8_t *source) {
     if (format == FORMAT_FP32) return load_pair(source);
     if (format == FORMAT_FP16) return from_fp16(LOAD(shorts, source));
     if (format == FORMAT_E4M3) return from_e4m3((shorts)((ushorts)__builtin_convertvector(LOAD(bytes, source), shorts) << 8));
-    shorts bits = LOAD(shorts, source);
-    return (vec_pair){{(vec)((uvec)widen(bits, 0) << 16), (vec)((uvec)widen(bits, 1) << 16)}};
+    return from_bf16(LOAD(shorts, source));
 }
 
 /* Queries and scores are kept in slabs of [row][SLAB], so that the inner loop's offsets are constants. */

@@ -2,12 +2,32 @@
 #pragma once
 #include "kernels.h"
 
+#ifndef INLINE
 #define INLINE static inline __attribute__((always_inline))
+#endif
+#define NO_INLINE __attribute__((noinline))
+#if defined(__clang__)
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("nounroll")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+
+/* An older compiler leaves out the instruction sets that it doesn't know. */
+#if defined(__x86_64__) && __has_include(<avxvnniintrin.h>)
+#define BUILDS_AVX_VNNI 1
+#endif
+#if defined(__x86_64__) && __has_include(<avx512bf16intrin.h>)
+#define BUILDS_AVX512_BF16 1
+#endif
+#if defined(__aarch64__) && (__GNUC__ >= 10 || __clang_major__ >= 13)
+#define BUILDS_I8MM 1
+#endif
 
 /* Expand X(1) ... X(n), to specialise a kernel for each count of rows. */
 #define UP_TO_2(X) X(1) X(2)
@@ -28,29 +48,38 @@ enum {
 };
 
 INLINE int format_bits(int format) {
-    return format == FORMAT_INT4 ? 4 : format == FORMAT_FP32 ? 32 : format >= FORMAT_BF16 ? 16 : 8;
+    if (format == FORMAT_INT4 || format == FORMAT_E2M1) return 4;
+    return format == FORMAT_FP32 ? 32 : format == FORMAT_BF16 || format == FORMAT_FP16 ? 16 : 8;
 }
 
 INLINE int scale_bytes(int format) {
-    return format >= FORMAT_BF16 ? 0 : format >= FORMAT_INT8 ? 2 : 4;
+    return format_bits(format) > 8 ? 0 : format == FORMAT_E4M3 || format == FORMAT_E5M2 ? 4 : 2;
 }
 
 /* CHUNK or fewer columns of one panel, times every token. Each token's sum runs in the same
    order whatever the token count, so a result never depends on what it was batched with. */
 typedef struct {
     int format, tokens, columns;
-    int span; /* columns that share a scale */
+    int span; /* columns that share a scale: a power of two */
     const uint8_t *weights, *scales;
-    const void *inputs; /* [tokens][CHUNK], as pack_inputs wrote them */
-    float *totals;      /* [tokens][PANEL_ROWS], added to */
-    void *decoded;      /* scratch for CHUNK * PANEL_ROWS floats */
+    const int8_t *zeros; /* NULL, unless there are some and the kernel subtracts them */
+    const void *inputs;  /* a record for each token, as `prepare` wrote it */
+    float *totals;       /* [tokens][PANEL_ROWS], added to */
+    void *decoded;       /* scratch for CHUNK * PANEL_ROWS floats */
 } matmul_chunk;
 
 typedef struct {
-    int input_bytes;
-    void (*pack_inputs)(const float *source, void *packed, int count);
+    int record_bytes; /* a multiple of 64 */
+    /* Converts CHUNK inputs of one token, for weights of that format and span. */
+    void (*prepare)(const float *source, int format, int span, void *record);
     void (*multiply)(const matmul_chunk *chunk);
+    int subtracts_zeros;
 } matmul_kernel;
+
+/* By the format of the weights. */
+typedef struct {
+    const matmul_kernel *fp16, *bf16, *fp8, *int8, *four_bit;
+} matmul_kernels;
 
 /* Query rows that read the same keys: consecutive (token, head of the group) pairs. */
 typedef struct {
@@ -66,7 +95,7 @@ typedef struct {
 typedef struct {
     const char *name;
     int tile_rows;
-    const matmul_kernel *matmul, *matmul_fp16;
+    matmul_kernels matmul;
     void (*norm)(const lw_norm *op, const float *input, float *output);
     /* function(input) * multiplier, or function(input) alone if that is NULL. */
     void (*activate)(const lw_activate *op, const float *input, const float *multiplier, float *output, int64_t count);
@@ -78,7 +107,12 @@ typedef struct {
 /* The part of an isa_kernels that rowwise.h and attention.h define, for whatever vector width they were given. */
 #define VECTOR_KERNELS norm, activate, scale, store, attend
 
-extern const isa_kernels isa_portable, isa_neon, isa_avx2, isa_avx512, isa_avx512_bf16;
+extern const isa_kernels isa_portable, isa_neon, isa_neon_dotprod, isa_neon_i8mm;
+extern const isa_kernels isa_avx2, isa_avx_vnni, isa_avx512, isa_avx512_vnni, isa_avx512_bf16;
+
+/* The integer products take 16-bit inputs ("words") for 8-bit weights, and 8-bit ones for 4-bit weights. */
+extern const matmul_kernel words_avx2, words_avx_vnni, words_avx512, words_avx512_vnni, words_dotprod, words_i8mm;
+extern const matmul_kernel bytes_avx2, bytes_avx_vnni, bytes_avx512, bytes_avx512_vnni, bytes_dotprod, bytes_i8mm;
 extern const matmul_kernel matmul_bf16;
 
 /* NULL unless this processor runs the named instruction set. */

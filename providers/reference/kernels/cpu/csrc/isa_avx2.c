@@ -12,7 +12,8 @@ BEGIN_TARGET("avx2,fma,f16c")
 #define TILE_ROWS 6
 #define EACH_TILE_SIZE UP_TO_6
 #define EACH_DIRECT_SIZE UP_TO_2
-#include "vector.h"
+#define HAS_INTEGER_PRODUCTS
+#include "vector_math.h"
 
 INLINE __m128i half_of(shorts values, int part) {
     return part ? _mm256_extracti128_si256((__m256i)values, 1) : _mm256_castsi256_si128((__m256i)values);
@@ -32,5 +33,10 @@ INLINE ivec widen(shorts values, int part) { return (ivec)_mm256_cvtepi16_epi32(
 #include "rowwise.h"
 END_TARGET
 
-const isa_kernels isa_avx2 = {"avx2", TILE_ROWS, &matmul_f32, &matmul_f32, VECTOR_KERNELS};
+const isa_kernels isa_avx2 = {
+    "avx2", TILE_ROWS, {&matmul_f32, &matmul_f32, &words_avx2, &words_avx2, &bytes_avx2}, VECTOR_KERNELS};
+#if BUILDS_AVX_VNNI
+const isa_kernels isa_avx_vnni = {
+    "avx-vnni", TILE_ROWS, {&matmul_f32, &matmul_f32, &words_avx_vnni, &words_avx_vnni, &bytes_avx_vnni}, VECTOR_KERNELS};
+#endif
 #endif

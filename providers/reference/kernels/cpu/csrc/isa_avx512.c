@@ -12,7 +12,8 @@ BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw")
 #define TILE_ROWS 12
 #define EACH_TILE_SIZE UP_TO_12
 #define EACH_DIRECT_SIZE UP_TO_6
-#include "vector.h"
+#define HAS_INTEGER_PRODUCTS
+#include "vector_math.h"
 
 INLINE __m256i half_of(shorts values, int part) {
     return part ? _mm512_extracti64x4_epi64((__m512i)values, 1) : _mm512_castsi512_si256((__m512i)values);
@@ -24,22 +25,17 @@ INLINE vec_pair from_fp16(shorts bits) {
 INLINE halves to_fp16(vec values) { return (halves)_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT); }
 INLINE ivec widen(shorts values, int part) { return (ivec)_mm512_cvtepi16_epi32(half_of(values, part)); }
 
-/* With a few tokens, Intel's two vector ports are the limit. One multiply picks a lane's byte and shifts
-   it, and a trip through memory spares extracting a half. With more tokens, that is slower. */
-#define LEAN_E4M3_TOKENS 4
-INLINE vec_pair lean_e4m3(const uint8_t *pairs, int odd) {
-    __m512i times_128 = _mm512_set1_epi16((int16_t)(odd ? 0x8000 : 0x80));
-    shorts bits = (shorts)_mm512_maddubs_epi16(times_128, _mm512_loadu_si512(pairs)) & (int16_t)0xBF80;
-    __asm__("" : "+m"(bits));
-    const __m256i *stored = (const __m256i *)&bits;
-    return (vec_pair){{_mm512_cvtph_ps(_mm256_loadu_si256(stored)), _mm512_cvtph_ps(_mm256_loadu_si256(stored + 1))}};
-}
-
 #include "attention.h"
 #include "matmul_f32.h"
 #include "rowwise.h"
 END_TARGET
 
-const isa_kernels isa_avx512 = {"avx512", TILE_ROWS, &matmul_f32, &matmul_f32, VECTOR_KERNELS};
-const isa_kernels isa_avx512_bf16 = {"avx512-bf16", TILE_ROWS, &matmul_bf16, &matmul_f32, VECTOR_KERNELS};
+const isa_kernels isa_avx512 = {
+    "avx512", TILE_ROWS, {&matmul_f32, &matmul_f32, &words_avx512, &words_avx512, &bytes_avx512}, VECTOR_KERNELS};
+const isa_kernels isa_avx512_vnni = {
+    "avx512-vnni", TILE_ROWS, {&matmul_f32, &matmul_f32, &words_avx512_vnni, &words_avx512_vnni, &bytes_avx512_vnni}, VECTOR_KERNELS};
+#if BUILDS_AVX512_BF16
+const isa_kernels isa_avx512_bf16 = {
+    "avx512-bf16", TILE_ROWS, {&matmul_f32, &matmul_bf16, &matmul_bf16, &words_avx512_vnni, &bytes_avx512_vnni}, VECTOR_KERNELS};
+#endif
 #endif

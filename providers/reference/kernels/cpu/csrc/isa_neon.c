@@ -7,7 +7,7 @@
 #define TILE_ROWS 8
 #define EACH_TILE_SIZE UP_TO_8
 #define EACH_DIRECT_SIZE UP_TO_2
-#include "vector.h"
+#include "vector_math.h"
 
 INLINE vec multiply_add(vec a, vec b, vec c) { return (vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
 INLINE vec_pair from_fp16(shorts bits) {
@@ -23,5 +23,13 @@ INLINE ivec widen(shorts values, int part) {
 #include "matmul_f32.h"
 #include "rowwise.h"
 
-const isa_kernels isa_neon = {"neon", TILE_ROWS, &matmul_f32, &matmul_f32, VECTOR_KERNELS};
+/* FP8 stays on floats: its weights and its inputs would each need two bytes, and four byte products cost as much. */
+const isa_kernels isa_neon = {
+    "neon", TILE_ROWS, {&matmul_f32, &matmul_f32, &matmul_f32, &matmul_f32, &matmul_f32}, VECTOR_KERNELS};
+const isa_kernels isa_neon_dotprod = {
+    "neon-dotprod", TILE_ROWS, {&matmul_f32, &matmul_f32, &matmul_f32, &words_dotprod, &bytes_dotprod}, VECTOR_KERNELS};
+#if BUILDS_I8MM
+const isa_kernels isa_neon_i8mm = {
+    "neon-i8mm", TILE_ROWS, {&matmul_f32, &matmul_f32, &matmul_f32, &words_i8mm, &bytes_i8mm}, VECTOR_KERNELS};
+#endif
 #endif

@@ -9,7 +9,7 @@
 #define TILE_ROWS 6
 #define EACH_TILE_SIZE UP_TO_6
 #define EACH_DIRECT_SIZE(X) X(1)
-#include "vector.h"
+#include "vector_math.h"
 
 INLINE vec multiply_add(vec a, vec b, vec c) { return a * b + c; }
 
@@ -39,4 +39,5 @@ INLINE halves to_fp16(vec values) {
 #include "matmul_f32.h"
 #include "rowwise.h"
 
-const isa_kernels isa_portable = {"portable", TILE_ROWS, &matmul_f32, &matmul_f32, VECTOR_KERNELS};
+const isa_kernels isa_portable = {
+    "portable", TILE_ROWS, {&matmul_f32, &matmul_f32, &matmul_f32, &matmul_f32, &matmul_f32}, VECTOR_KERNELS};

@@ -6,27 +6,42 @@
 #include "job.h"
 
 static const matmul_kernel *kernel_of(const product *work) {
-    return work->matrix->format == FORMAT_FP16 ? work->isa->matmul_fp16 : work->isa->matmul;
+    const matmul_kernels *kernels = &work->isa->matmul;
+    switch (work->matrix->format) {
+    case FORMAT_FP16: return kernels->fp16;
+    case FORMAT_BF16: return kernels->bf16;
+    case FORMAT_INT8: return kernels->int8;
+    case FORMAT_INT4: case FORMAT_E2M1: return kernels->four_bit;
+    default: return kernels->fp8;
+    }
 }
 
-static uint8_t *packed_at(const product *work, int64_t column, int64_t row) {
-    return work->prepared + (column * work->rows + row * CHUNK) * kernel_of(work)->input_bytes;
+/* The prepared inputs are [chunk][row] records. */
+static uint8_t *record_at(const product *work, int64_t column, int64_t row) {
+    return work->prepared + (column / CHUNK * work->rows + row) * kernel_of(work)->record_bytes;
 }
+
+/* The columns of a chunk that share a scale. */
+static int span_of(const product *work) {
+    return work->matrix->group >= work->width ? CHUNK : MIN(work->matrix->group, CHUNK);
+}
+
+static int needs_group_sums(const product *work) { return work->matrix->zeros && !kernel_of(work)->subtracts_zeros; }
 
 static int64_t scale_groups(const product *work) {
     return CEIL_DIV(ROUND_UP(work->width, COLUMN_MULTIPLE), work->matrix->group);
 }
 
-static size_t packed_bytes(const product *work) {
-    return work->rows * ROUND_UP(work->width, CHUNK) * kernel_of(work)->input_bytes;
+static size_t records_bytes(const product *work) {
+    return work->rows * CEIL_DIV(work->width, CHUNK) * kernel_of(work)->record_bytes;
 }
 
-/* [rows][groups], after the packed rows. Only zero points need them. */
-static float *group_sums(const product *work) { return (float *)(work->prepared + packed_bytes(work)); }
+/* [rows][groups], after the records. */
+static float *group_sums(const product *work) { return (float *)(work->prepared + records_bytes(work)); }
 
 size_t prepared_bytes(const product *work) {
-    size_t sums = work->matrix->zeros ? work->rows * scale_groups(work) * sizeof(float) : 0;
-    return ROUND_UP(packed_bytes(work) + sums, 64);
+    size_t sums = needs_group_sums(work) ? work->rows * scale_groups(work) * sizeof(float) : 0;
+    return ROUND_UP(records_bytes(work) + sums, 64);
 }
 
 size_t product_scratch_bytes(const product *work) { return MAX(CHUNK * PANEL_ROWS, work->width) * sizeof(float); }
@@ -52,15 +67,16 @@ void prepare_row(const product *work, int64_t row, const float *source, void *sc
         for (int64_t column = 0; column < width; column++) gathered[column] = source[matrix->column_order[column]];
         source = gathered;
     }
-    if (matrix->zeros) sum_groups(work, source, group_sums(work) + row * scale_groups(work));
+    if (needs_group_sums(work)) sum_groups(work, source, group_sums(work) + row * scale_groups(work));
+    const matmul_kernel *kernel = kernel_of(work);
     for (int64_t column = 0; column < width; column += CHUNK) {
         if (width - column >= CHUNK) {
-            kernel_of(work)->pack_inputs(source + column, packed_at(work, column, row), CHUNK);
+            kernel->prepare(source + column, matrix->format, span_of(work), record_at(work, column, row));
             continue;
         }
         float tail[CHUNK] = {0};
         memcpy(tail, source + column, (width - column) * sizeof(float));
-        kernel_of(work)->pack_inputs(tail, packed_at(work, column, row), CHUNK);
+        kernel->prepare(tail, matrix->format, span_of(work), record_at(work, column, row));
     }
 }
 
@@ -70,7 +86,7 @@ INLINE float widen_fp16(uint16_t half) {
     return moved.value * 0x1p112f;
 }
 
-/* The kernels multiply by codes. A group's zero point takes off zero * scale * the sum of its inputs. */
+/* For kernels that multiply by codes alone. A group's zero point takes off zero * scale * the sum of its inputs. */
 static void subtract_zeros(const product *work, int64_t panel, float *restrict totals) {
     int64_t groups = scale_groups(work);
     const uint16_t *scales = (const uint16_t *)work->matrix->scales + panel * groups * PANEL_ROWS;
@@ -88,24 +104,26 @@ static void subtract_zeros(const product *work, int64_t panel, float *restrict t
 void multiply_panel(const product *work, int64_t panel, float *totals, void *scratch) {
     const lw_matrix *matrix = work->matrix;
     int64_t columns = ROUND_UP(work->width, COLUMN_MULTIPLE), groups = scale_groups(work);
+    const matmul_kernel *kernel = kernel_of(work);
     int64_t column_bytes = PANEL_ROWS * format_bits(matrix->format) / 8;
     matmul_chunk chunk = {
         .format = matrix->format,
         .tokens = work->rows,
-        .span = MIN(matrix->group, CHUNK),
+        .span = span_of(work),
         .decoded = scratch,
         .totals = totals,
     };
     memset(totals, 0, work->rows * PANEL_ROWS * sizeof(float));
     for (int64_t column = 0; column < columns; column += CHUNK) {
-        int64_t scale = (panel * groups + column / matrix->group) * PANEL_ROWS;
+        int64_t scale = (panel * groups + (uint32_t)column / (uint32_t)matrix->group) * PANEL_ROWS;
         chunk.columns = MIN(CHUNK, columns - column);
         chunk.weights = (const uint8_t *)matrix->codes + (panel * columns + column) * column_bytes;
         chunk.scales = matrix->scales ? (const uint8_t *)matrix->scales + scale * scale_bytes(matrix->format) : NULL;
-        chunk.inputs = packed_at(work, column, 0);
-        kernel_of(work)->multiply(&chunk);
+        chunk.zeros = matrix->zeros && kernel->subtracts_zeros ? matrix->zeros + scale : NULL;
+        chunk.inputs = work->prepared + column / CHUNK * work->rows * kernel->record_bytes;
+        kernel->multiply(&chunk);
     }
-    if (matrix->zeros) subtract_zeros(work, panel, totals);
+    if (needs_group_sums(work)) subtract_zeros(work, panel, totals);
 }
 
 typedef struct {

@@ -1,9 +1,9 @@
-/* Matrix products on vdpbf16ps. Every 8-bit and 4-bit code is exactly a bf16, found by table
-   look-up; only the inputs are rounded. The layouts are those of matmul_f32.h, except that the rows
-   of an 8-bit panel are stored in the order that the byte interleave below undoes. */
+/* Matrix products on vdpbf16ps, for FP8 and bf16 weights. Every FP8 code is exactly a bf16, found by table
+   look-up; only the inputs are rounded. matrix.h has the layouts, except that the rows of an FP8 panel
+   are stored in the order that the byte interleave below undoes. */
 #include "isa.h"
 
-#if defined(__x86_64__)
+#if BUILDS_AVX512_BF16
 #include <immintrin.h>
 #include <math.h>
 #include <string.h>
@@ -13,8 +13,7 @@
 enum { TILE_TOKENS = 12 };
 
 /* The bf16 of each 7-bit magnitude, by format: low bytes, then high bytes. */
-static _Alignas(64) uint8_t byte_tables[3][2][128];
-static _Alignas(64) uint16_t nibble_table[32];
+static _Alignas(64) uint8_t byte_tables[2][2][128];
 
 static uint16_t bf16_bits(float exact) {
     uint32_t bits;
@@ -29,14 +28,12 @@ static float fp8_value(int code, int mantissa_bits, int bias) {
 
 __attribute__((constructor)) static void fill_tables(void) {
     for (int code = 0; code < 128; code++) {
-        /* The magnitude of int8's -128 wraps to entry 0. Zero itself is masked out. */
-        float values[3] = {fp8_value(code, 3, 7), fp8_value(code, 2, 15), code ? code : 128};
-        for (int format = 0; format < 3; format++) {
+        float values[2] = {fp8_value(code, 3, 7), fp8_value(code, 2, 15)};
+        for (int format = 0; format < 2; format++) {
             byte_tables[format][0][code] = bf16_bits(values[format]) & 0xFF;
             byte_tables[format][1][code] = bf16_bits(values[format]) >> 8;
         }
     }
-    for (int index = 0; index < 32; index++) nibble_table[index] = bf16_bits(((index & 15) ^ 8) - 8);
 }
 
 BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vbmi,avx512bf16")
@@ -45,8 +42,8 @@ typedef struct { __m512i part[2]; } row_pairs; /* rows 0-15 and 16-31, two colum
 typedef struct { __m512i part[4]; } table;
 
 INLINE table load_table(int format) {
-    table loaded = {{_mm512_load_si512(nibble_table)}};
-    if (format <= FORMAT_INT8) UNROLL for (int i = 0; i < 4; i++)
+    table loaded = {{{0}}};
+    if (format != FORMAT_BF16) UNROLL for (int i = 0; i < 4; i++)
         loaded.part[i] = _mm512_load_si512((const uint8_t *)byte_tables[format] + 64 * i);
     return loaded;
 }
@@ -55,26 +52,15 @@ INLINE table load_table(int format) {
 INLINE row_pairs decode(int format, const table *values, const uint8_t *source, int pair) {
     if (format == FORMAT_BF16)
         return (row_pairs){{_mm512_loadu_si512(source + 128 * pair), _mm512_loadu_si512(source + 128 * pair + 64)}};
-    if (format == FORMAT_INT4) {
-        __m512i words = _mm512_loadu_si512(source);
-        return (row_pairs){{_mm512_permutexvar_epi16(pair ? _mm512_srli_epi16(words, 8) : words, values->part[0]),
-                            _mm512_permutexvar_epi16(_mm512_srli_epi16(words, pair ? 12 : 4), values->part[0])}};
-    }
     __m512i codes = _mm512_loadu_si512(source + 64 * pair);
-    __m512i index = format == FORMAT_INT8 ? _mm512_abs_epi8(codes) : codes;
-    __m512i low = _mm512_permutex2var_epi8(values->part[0], index, values->part[1]);
-    __m512i high = format == FORMAT_INT8
-        ? _mm512_maskz_permutex2var_epi8(_mm512_test_epi8_mask(codes, codes), values->part[2], index, values->part[3])
-        : _mm512_permutex2var_epi8(values->part[2], index, values->part[3]);
+    __m512i low = _mm512_permutex2var_epi8(values->part[0], codes, values->part[1]);
+    __m512i high = _mm512_permutex2var_epi8(values->part[2], codes, values->part[3]);
     high = _mm512_ternarylogic_epi32(high, codes, _mm512_set1_epi8((char)0x80), 0xF8); /* high | codes & sign */
     return (row_pairs){{_mm512_unpacklo_epi8(low, high), _mm512_unpackhi_epi8(low, high)}};
 }
 
 INLINE __m512 load_scales(int format, const uint8_t *scales, int at) {
-    if (scale_bytes(format) == 0) return _mm512_set1_ps(1);
-    if (scale_bytes(format) == 4) return _mm512_loadu_ps(scales + at * 4);
-    __builtin_prefetch(scales + at * 2 + 512);
-    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(scales + at * 2)));
+    return format == FORMAT_BF16 ? _mm512_set1_ps(1) : _mm512_loadu_ps(scales + at * 4);
 }
 
 /* Streams the chunk's own weights, or else reads them decoded, from `source`. */
@@ -158,19 +144,17 @@ static void multiply(const matmul_chunk *chunk) {
     switch (chunk->format) {
     case FORMAT_E4M3: multiply_format(chunk, FORMAT_E4M3); break;
     case FORMAT_E5M2: multiply_format(chunk, FORMAT_E5M2); break;
-    case FORMAT_INT8: multiply_format(chunk, FORMAT_INT8); break;
-    case FORMAT_INT4: multiply_format(chunk, FORMAT_INT4); break;
     case FORMAT_BF16: multiply_format(chunk, FORMAT_BF16); break;
     }
 }
 
-static void pack_inputs(const float *source, void *packed, int count) {
-    for (int i = 0; i < count; i += 32)
-        _mm512_storeu_si512((uint16_t *)packed + i,
+static void prepare(const float *source, int format, int span, void *record) {
+    for (int i = 0; i < CHUNK; i += 32)
+        _mm512_storeu_si512((uint16_t *)record + i,
                             (__m512i)_mm512_cvtne2ps_pbh(_mm512_loadu_ps(source + i + 16), _mm512_loadu_ps(source + i)));
 }
 
 END_TARGET
 
-const matmul_kernel matmul_bf16 = {sizeof(uint16_t), pack_inputs, multiply};
+const matmul_kernel matmul_bf16 = {CHUNK * sizeof(uint16_t), prepare, multiply, 0};
 #endif

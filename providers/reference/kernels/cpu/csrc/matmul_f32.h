@@ -1,22 +1,22 @@
-/* Matrix products on float32 multiply-adds, for any vector width.
-
-   A panel holds 32 output rows. Along its columns it is stored as:
-     8-bit, bf16  [column pair][row][2]
-     fp16         [column][row]
-     int4         [4 columns][16 words]: word j has rows j and j + 16, in nibbles
-                  (j, 0) (j+16, 0) (j, 2) (j+16, 2) (j, 1) (j+16, 1) (j, 3) (j+16, 3) */
+/* Matrix products on float32 multiply-adds, for any vector width. matrix.h has the layouts. */
 
 enum { STRIP = 2 * LANES, STRIPS = PANEL_ROWS / STRIP };
 
-/* The weights of one strip of rows in column `column` (0 to 3) of the four at `source`, for `tokens` tokens. */
-INLINE vec_pair decode(int format, const uint8_t *source, int strip, int column, int tokens) {
+INLINE int step_columns(int format) { return format_bits(format) == 4 ? 8 : 4; }
+
+/* Twice the value: 0 1 2 3 4 6 8 12, with a sign. A true comparison is -1. */
+INLINE vec from_e2m1(uvec codes) {
+    ivec size = (ivec)(codes & 7);
+    size += ((size - 4) & (size > 4)) - 2 * (size == 7);
+    return (vec)((uvec)to_float(size) | (codes & 8) << 28);
+}
+
+/* The weights of one strip of rows, in one column of the step at `source`. */
+INLINE vec_pair decode(int format, const uint8_t *source, int strip, int column) {
     int odd = column % 2, pair = column / 2 * PANEL_ROWS + strip * STRIP;
     vec_pair result;
     if (format == FORMAT_FP32) return load_pair(source + (column * PANEL_ROWS + strip * STRIP) * 4);
     if (format == FORMAT_FP16) return from_fp16(LOAD(shorts, source + (column * PANEL_ROWS + strip * STRIP) * 2));
-#ifdef LEAN_E4M3_TOKENS
-    if (format == FORMAT_E4M3 && tokens <= LEAN_E4M3_TOKENS) return lean_e4m3(source + pair * 2, odd);
-#endif
     if (format == FORMAT_E4M3 || format == FORMAT_E5M2) {
         ushorts both = LOAD(ushorts, source + pair * 2);
         if (format == FORMAT_E4M3) return from_e4m3((shorts)(odd ? both : both << 8));
@@ -26,13 +26,13 @@ INLINE vec_pair decode(int format, const uint8_t *source, int strip, int column,
         if (format == FORMAT_BF16) {
             uvec both = LOAD(uvec, source + (pair + part * LANES) * 4);
             result.part[part] = (vec)(odd ? both & 0xFFFF0000 : both << 16);
-        } else if (format == FORMAT_INT8) {
-            ivec both = widen(LOAD(shorts, source + pair * 2), part);
-            result.part[part] = to_float(odd ? both >> 8 : (ivec)((uvec)both << 24) >> 24);
-        } else {
-            int row = strip * STRIP + part * LANES, nibble = odd * 4 + column / 2 * 2 + row / 16;
-            result.part[part] = to_float((ivec)(LOAD(uvec, source + row % 16 * 4) << (28 - 4 * nibble)) >> 28);
+            continue;
         }
+        uvec codes = LOAD(uvec, source + (strip * STRIP + part * LANES) * 4);
+        uvec nibbles = codes >> (column % 4 * 8 + column / 4 * 4) & 15;
+        if (format == FORMAT_INT8) result.part[part] = to_float((ivec)(codes << (24 - column % 4 * 8)) >> 24);
+        else if (format == FORMAT_INT4) result.part[part] = to_float((ivec)nibbles - 8);
+        else result.part[part] = from_e2m1(nibbles);
     }
     return result;
 }
@@ -40,6 +40,7 @@ INLINE vec_pair decode(int format, const uint8_t *source, int strip, int column,
 INLINE vec_pair load_scales(int format, const uint8_t *scales, int span_index, int strip) {
     int at = span_index * PANEL_ROWS + strip * STRIP;
     if (scale_bytes(format) == 0) return (vec_pair){{splat(1), splat(1)}};
+    if (format == FORMAT_E2M1) return from_bf16(LOAD(shorts, scales + at * 2));
     if (scale_bytes(format) == 2) return from_fp16(LOAD(shorts, scales + at * 2));
     vec_pair stored = load_pair(scales + at * 4);
     float factor = format == FORMAT_E4M3 ? E4M3_FACTOR : 1;
@@ -50,7 +51,7 @@ INLINE vec_pair load_scales(int format, const uint8_t *scales, int span_index, i
 INLINE void multiply_tile(const matmul_chunk *chunk, int source_format, int first_token, int tokens,
                           int first_strip, int strips) {
     /* Unrolling the decoded loop would only make the compiler spill its sums. */
-    int streaming = source_format != FORMAT_FP32, unrolled = streaming ? 4 : 1;
+    int streaming = source_format != FORMAT_FP32, unrolled = streaming ? step_columns(source_format) : 1;
     int step = unrolled * PANEL_ROWS * format_bits(source_format) / 8;
     const uint8_t *source = streaming ? chunk->weights : chunk->decoded;
     const float *inputs = (const float *)chunk->inputs + first_token * CHUNK;
@@ -63,7 +64,7 @@ INLINE void multiply_tile(const matmul_chunk *chunk, int source_format, int firs
                 __builtin_prefetch(source + PREFETCH_BYTES + line);
             UNROLL for (int column = 0; column < unrolled; column++)
                 UNROLL for (int s = 0; s < strips; s++) {
-                    vec_pair weights = decode(source_format, source, first_strip + s, column, tokens);
+                    vec_pair weights = decode(source_format, source, first_strip + s, column);
                     UNROLL for (int t = 0; t < tokens; t++) {
                         vec input = splat(inputs[t * CHUNK + k + column]);
                         sums[t][s][0] = multiply_add(weights.part[0], input, sums[t][s][0]);
@@ -101,17 +102,19 @@ INLINE void multiply_format(const matmul_chunk *chunk, int format) {
         EACH_DIRECT_SIZE(CASE)
 #undef CASE
     }
-    if (chunk->tokens <= TILE_ROWS * 4 / 3) {
+    /* 4-bit steps are twice as long, and compiling one for every size of tile would slow the install. */
+    if (format_bits(format) > 4 && chunk->tokens <= TILE_ROWS * 4 / 3) {
         multiply_strips(chunk, format);
         return;
     }
-    int step = 4 * PANEL_ROWS * format_bits(format) / 8;
+    int columns = step_columns(format), step = columns * PANEL_ROWS * format_bits(format) / 8;
     const uint8_t *source = chunk->weights;
-    for (int k = 0; k < chunk->columns; k += 4, source += step) {
-        UNROLL for (int line = 0; line < step; line += 64) __builtin_prefetch(source + CHUNK / 4 * step + line, 0, 2);
-        UNROLL for (int column = 0; column < 4; column++)
+    for (int k = 0; k < chunk->columns; k += columns, source += step) {
+        UNROLL for (int line = 0; line < step; line += 64)
+            __builtin_prefetch(source + CHUNK / columns * step + line, 0, 2);
+        UNROLL for (int column = 0; column < columns; column++)
             UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-                vec_pair weights = decode(format, source, strip, column, MAX_TILE_ROWS);
+                vec_pair weights = decode(format, source, strip, column);
                 float *target = (float *)chunk->decoded + (k + column) * PANEL_ROWS + strip * STRIP;
                 STORE(target, weights.part[0]);
                 STORE(target + LANES, weights.part[1]);
@@ -122,17 +125,20 @@ INLINE void multiply_format(const matmul_chunk *chunk, int format) {
 
 static void multiply_f32(const matmul_chunk *chunk) {
     switch (chunk->format) {
+#ifndef HAS_INTEGER_PRODUCTS
     case FORMAT_E4M3: multiply_format(chunk, FORMAT_E4M3); break;
     case FORMAT_E5M2: multiply_format(chunk, FORMAT_E5M2); break;
     case FORMAT_INT8: multiply_format(chunk, FORMAT_INT8); break;
     case FORMAT_INT4: multiply_format(chunk, FORMAT_INT4); break;
+    case FORMAT_E2M1: multiply_format(chunk, FORMAT_E2M1); break;
+#endif
     case FORMAT_BF16: multiply_format(chunk, FORMAT_BF16); break;
     case FORMAT_FP16: multiply_format(chunk, FORMAT_FP16); break;
     }
 }
 
-static void pack_f32(const float *source, void *packed, int count) {
-    memcpy(packed, source, count * sizeof(float));
+static void prepare_f32(const float *source, int format, int span, void *record) {
+    memcpy(record, source, CHUNK * sizeof(float));
 }
 
-static const matmul_kernel matmul_f32 = {sizeof(float), pack_f32, multiply_f32};
+static const matmul_kernel matmul_f32 = {CHUNK * sizeof(float), prepare_f32, multiply_f32, 0};

@@ -1,0 +1,17 @@
+#include "isa.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#include "target.h"
+BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vnni")
+
+#define LANES 16
+#define TILE_TOKENS 8
+#define X86(name) _mm512_##name
+#define VNNI(name) _mm512_##name##_epi32
+#include "matmul_x86.h"
+END_TARGET
+
+INTEGER_KERNELS(avx512_vnni);
+#endif

@@ -1,0 +1,17 @@
+#include "isa.h"
+
+#if BUILDS_AVX_VNNI
+#include <immintrin.h>
+
+#include "target.h"
+BEGIN_TARGET("avx2,fma,f16c,avxvnni")
+
+#define LANES 8
+#define TILE_TOKENS 6
+#define X86(name) _mm256_##name
+#define VNNI(name) _mm256_##name##_avx_epi32
+#include "matmul_x86.h"
+END_TARGET
+
+INTEGER_KERNELS(avx_vnni);
+#endif

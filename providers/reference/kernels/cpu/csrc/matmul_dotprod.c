@@ -1,0 +1,12 @@
+#include "isa.h"
+
+#if defined(__aarch64__)
+#include <arm_neon.h>
+
+#include "target.h"
+BEGIN_ARM_TARGET("dotprod", "arch=armv8.2-a+dotprod")
+#include "matmul_arm.h"
+END_TARGET
+
+INTEGER_KERNELS(dotprod);
+#endif

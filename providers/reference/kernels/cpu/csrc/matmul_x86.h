@@ -1,0 +1,232 @@
+/* Integer matrix products for x86, at either vector width, with or without VNNI. matrix.h has the layouts.
+
+   The including file defines LANES, TILE_TOKENS and X86(name), which names an intrinsic at its width,
+   and VNNI(name) if it has that. A 32-bit lane of weights belongs to one output row. It decodes to two
+   lanes, and each of those meets 4 bytes of a token's inputs. */
+#include "vector.h"
+#include "integer_inputs.h"
+
+enum { VECTORS = PANEL_ROWS / LANES, STEP_BYTES = 4 * PANEL_ROWS, STREAM_TOKENS = 4 };
+
+/* As the intrinsics want them. */
+typedef long long integers __attribute__((vector_size(LANES * 4)));
+typedef long long half_integers __attribute__((vector_size(LANES * 2)));
+
+typedef struct { ivec part[2]; } decoded_step;
+
+/* Stops the compiler from reordering sums and reloading weights, which would run it out of registers. */
+#ifndef KEEP_IN_REGISTER
+#define KEEP_IN_REGISTER(value) __asm__("" : "+v"(value))
+#endif
+
+INLINE int step_columns(int format) { return 32 / format_bits(format); }
+
+/* Multiplies unsigned bytes by signed ones, and adds neighbours into 16 bits. */
+INLINE ivec multiply_bytes(ivec unsigned_bytes, ivec signed_bytes) {
+    return (ivec)X86(maddubs_epi16)((integers)unsigned_bytes, (integers)signed_bytes);
+}
+
+/* Multiplies 16-bit numbers, and adds neighbours into 32 bits. */
+INLINE ivec multiply_words(ivec a, ivec b) { return (ivec)X86(madd_epi16)((integers)a, (integers)b); }
+
+/* Looks each byte up in a table of 16 bytes, which is given in halves. */
+INLINE ivec look_up(uint64_t low, uint64_t high, ivec indices) {
+    integers table;
+    UNROLL for (int i = 0; i < LANES / 2; i++) table[i] = (long long)(i % 2 ? high : low);
+    return (ivec)X86(shuffle_epi8)(table, (integers)indices);
+}
+
+/* 4-bit weights become unsigned bytes. 8-bit ones become 16-bit: columns 0 and 2, then 1 and 3. */
+INLINE decoded_step decode_step(int format, ivec codes) {
+    if (format == FORMAT_INT8)
+        return (decoded_step){{multiply_bytes(repeat(0x00010001), codes), (ivec)((shorts)codes >> 8)}};
+    if (format == FORMAT_E4M3) {
+        ivec powers = look_up(0x8040201008040201, 0, codes & 0x07070707);
+        ivec even = codes & 0x00F800F8, odd = codes & (int32_t)0xF800F800;
+        return (decoded_step){{multiply_bytes(powers, even), multiply_bytes(powers, odd)}};
+    }
+    decoded_step nibbles = {{codes & 0x0F0F0F0F, (ivec)((uvec)codes >> 4) & 0x0F0F0F0F}};
+    if (format == FORMAT_E2M1)
+        UNROLL for (int i = 0; i < 2; i++) nibbles.part[i] = look_up(E2M1_POSITIVE, E2M1_NEGATIVE, nibbles.part[i]);
+    return nibbles;
+}
+
+#ifdef VNNI
+enum { SUMS_ARE_SPLIT = 0 };
+
+INLINE ivec accumulate(int four_bit, ivec sums, ivec weights, ivec inputs) {
+    if (four_bit) return (ivec)VNNI(dpbusd)((integers)sums, (integers)weights, (integers)inputs);
+    return (ivec)VNNI(dpwssd)((integers)sums, (integers)weights, (integers)inputs);
+}
+#else
+enum { SUMS_ARE_SPLIT = 1 };
+
+/* 4-bit products are summed in the two halves of a lane. Such a sum may wrap on the way, but it ends in
+   range: it has at most 32 products of an int4 (or 16 of a doubled e2m1) and an input within 127. */
+INLINE ivec accumulate(int four_bit, ivec sums, ivec weights, ivec inputs) {
+    if (four_bit) return (ivec)((ushorts)sums + (ushorts)multiply_bytes(weights, inputs));
+    return sums + multiply_words(weights, inputs);
+}
+#endif
+
+INLINE vec load_scales(int format, const uint8_t *scales, int at) {
+    if (scale_bytes(format) == 4) return LOAD(vec, scales + at * 4);
+    __builtin_prefetch(scales + at * 2 + PREFETCH_BYTES / 4);
+    if (format == FORMAT_E2M1) return (vec)((uvec)X86(cvtepu16_epi32)(LOAD(half_integers, scales + at * 2)) << 16);
+    return X86(cvtph_ps)(LOAD(half_integers, scales + at * 2));
+}
+
+INLINE vec load_zeros(const int8_t *zeros) {
+    __m128i loaded = {0};
+    __builtin_prefetch(zeros + PREFETCH_BYTES / 8);
+    memcpy(&loaded, zeros, LANES);
+    return to_float((ivec)X86(cvtepi8_epi32)(loaded));
+}
+
+/* Which part of a chunk a tile computes. */
+typedef struct {
+    const matmul_chunk *chunk;
+    int first_token, first_vector;
+    const uint8_t *ahead; /* weights to fetch meanwhile, when this tile reads decoded ones */
+    int ahead_step;
+} tile_place;
+
+/* Adds one vector of rows' sums over a span to the totals. `zeros` is NULL or those rows' zero points. */
+INLINE void add_span(int four_bit, int tokens, const ivec *sums, vec scales, const vec *zeros, const uint8_t *inputs,
+                     int span_index, float *totals) {
+    UNROLL for (int t = 0; t < tokens; t++, totals += PANEL_ROWS) {
+        vec value = to_float(four_bit && SUMS_ARE_SPLIT ? multiply_words(sums[t], repeat(0x00010001)) : sums[t]);
+        const byte_span *span = ((const byte_inputs *)inputs)[t].spans + span_index;
+        value *= four_bit ? span->scale : ((const word_inputs *)inputs)[t].scale;
+        if (zeros) value = X86(fmadd_ps)(*zeros, splat(span->negated_sum), value);
+        STORE(totals, X86(fmadd_ps)(value, scales, LOAD(vec, totals)));
+    }
+}
+
+/* `tokens` tokens by `vectors` vectors of rows. A streaming tile decodes the weights in registers.
+   Any other reads them decoded, and takes from `format` only how many bits they had. */
+INLINE void multiply_tile(int format, int streaming, int tokens, int vectors, const tile_place *place) {
+    const matmul_chunk chunk = *place->chunk;
+    int four_bit = format_bits(format) == 4, token_bytes = four_bit ? sizeof(byte_inputs) : sizeof(word_inputs);
+    int span = four_bit ? MIN(chunk.span, LONGEST_BYTE_SPAN) : chunk.span, span_shift = __builtin_ctz(chunk.span);
+    int spread = streaming ? 1 : 2; /* decoded weights take twice the room */
+    const uint8_t *source = streaming ? chunk.weights : chunk.decoded, *ahead = place->ahead;
+    source += place->first_vector * sizeof(ivec) * spread;
+    const uint8_t *inputs = (const uint8_t *)chunk.inputs + place->first_token * token_bytes, *input = inputs;
+    float *totals = chunk.totals + place->first_token * PANEL_ROWS + place->first_vector * LANES;
+
+    for (int first = 0, span_index = 0; first < chunk.columns; first += span, span_index++) {
+        ivec sums[VECTORS][TILE_TOKENS];
+        UNROLL for (int t = 0; t < tokens; t++)
+            UNROLL for (int v = 0; v < vectors; v++)
+                sums[v][t] = repeat(four_bit ? ((const byte_inputs *)inputs)[t].spans[span_index].start : 0);
+        const uint8_t *end = input + (unsigned)MIN(span, chunk.columns - first) / step_columns(format) * 8;
+        NO_UNROLL do {
+            decoded_step weights[VECTORS];
+            if (streaming) {
+                UNROLL for (int v = 0; v < vectors; v++) {
+                    if (v * sizeof(ivec) % 64 == 0) __builtin_prefetch(source + PREFETCH_BYTES + v * sizeof(ivec));
+                    weights[v] = decode_step(format, LOAD(ivec, source + v * sizeof(ivec)));
+                }
+            } else {
+                __builtin_prefetch(ahead, 0, 2);
+                if (VECTORS == 2) __builtin_prefetch(ahead + 64, 0, 2);
+                ahead += place->ahead_step;
+            }
+            UNROLL for (int part = 0; part < 2; part++) {
+                if (!streaming) UNROLL for (int v = 0; v < vectors; v++) {
+                    ivec loaded = LOAD(ivec, source + (2 * v + part) * sizeof(ivec));
+                    KEEP_IN_REGISTER(loaded);
+                    weights[v].part[part] = loaded;
+                }
+                UNROLL for (int t = 0; t < tokens; t++) {
+                    ivec repeated = repeat(LOAD(int32_t, input + t * token_bytes + 4 * part));
+                    UNROLL for (int v = 0; v < vectors; v++) {
+                        ivec sum = accumulate(four_bit, sums[v][t], weights[v].part[part], repeated);
+                        KEEP_IN_REGISTER(sum);
+                        sums[v][t] = sum;
+                    }
+                }
+            }
+            source += STEP_BYTES * spread;
+        } while ((input += 8) < end);
+
+        UNROLL for (int v = 0; v < vectors; v++) {
+            int at = (first >> span_shift) * PANEL_ROWS + (place->first_vector + v) * LANES;
+            vec scales = load_scales(streaming ? format : chunk.format, chunk.scales, at);
+            if (format == FORMAT_INT4 && chunk.zeros) {
+                vec zeros = load_zeros(chunk.zeros + at);
+                add_span(four_bit, tokens, sums[v], scales, &zeros, inputs, span_index, totals + v * LANES);
+            } else {
+                add_span(four_bit, tokens, sums[v], scales, NULL, inputs, span_index, totals + v * LANES);
+            }
+        }
+    }
+}
+
+/* Several tiles share one decoding, and between them they fetch the next chunk's weights. */
+INLINE void multiply_decoded(int format, const matmul_chunk *chunk) {
+    int steps = chunk->columns / step_columns(format), passes = CEIL_DIV(chunk->tokens, TILE_TOKENS) * VECTORS / 2;
+    tile_place place = {chunk, .ahead = chunk->weights + steps * STEP_BYTES, .ahead_step = CEIL_DIV(STEP_BYTES, passes)};
+    FOR_EACH_TILE(chunk->tokens, TILE_TOKENS) {
+        place.first_token = done;
+        for (place.first_vector = 0; place.first_vector < VECTORS; place.first_vector += 2) {
+            switch (tokens) { /* an even split leaves no tile under half full */
+#define CASE(n) case n: if (n <= TILE_TOKENS && 2 * n >= TILE_TOKENS) multiply_tile(format, 0, n, 2, &place); break;
+                UP_TO_8(CASE)
+#undef CASE
+            }
+            place.ahead += steps * place.ahead_step;
+        }
+    }
+}
+
+static NO_INLINE void multiply_decoded_words(const matmul_chunk *chunk) { multiply_decoded(FORMAT_INT8, chunk); }
+static NO_INLINE void multiply_decoded_bytes(const matmul_chunk *chunk) { multiply_decoded(FORMAT_INT4, chunk); }
+
+INLINE void multiply_format(int format, const matmul_chunk *chunk) {
+    tile_place place = {chunk};
+    if (chunk->tokens == 1) {
+        multiply_tile(format, 1, 1, VECTORS, &place);
+    } else if (chunk->tokens <= STREAM_TOKENS) {
+        NO_UNROLL for (; place.first_vector < VECTORS; place.first_vector += 2) switch (chunk->tokens) {
+#define CASE(n) case n: multiply_tile(format, 1, n, 2, &place); break;
+            CASE(2) CASE(3) CASE(4)
+#undef CASE
+        }
+    } else {
+        const uint8_t *weights = chunk->weights;
+        ivec *decoded = chunk->decoded;
+        for (int i = 0, count = chunk->columns / step_columns(format) * VECTORS; i < count; i++) {
+            decoded_step step = decode_step(format, LOAD(ivec, weights + i * sizeof(ivec)));
+            decoded[2 * i] = step.part[0];
+            decoded[2 * i + 1] = step.part[1];
+        }
+        (format_bits(format) == 4 ? multiply_decoded_bytes : multiply_decoded_words)(chunk);
+    }
+}
+
+static void multiply_integers(const matmul_chunk *chunk) {
+    switch (chunk->format) {
+    case FORMAT_INT8: multiply_format(FORMAT_INT8, chunk); break;
+    case FORMAT_INT4: multiply_format(FORMAT_INT4, chunk); break;
+    case FORMAT_E2M1: multiply_format(FORMAT_E2M1, chunk); break;
+    default: multiply_format(FORMAT_E4M3, chunk); /* both kinds of FP8 are packed alike */
+    }
+}
+
+/* In the order that the weights decode in: columns 0 and 2 of every four, then 1 and 3. */
+static void prepare_words(const float *source, int format, int span, void *prepared) {
+    int32_t codes[CHUNK];
+    uint32_t pairs[CHUNK / 2];
+    word_inputs *target = prepared;
+    target->scale = round_to_words(source, codes);
+    for (int i = 0; i < CHUNK / 4; i++)
+        for (int part = 0; part < 2; part++)
+            pairs[2 * i + part] = (codes[4 * i + part] & 0xFFFF) | (uint32_t)codes[4 * i + part + 2] << 16;
+    memcpy(target->codes, pairs, sizeof pairs);
+}
+
+static void prepare_bytes(const float *source, int format, int span, void *prepared) {
+    round_to_bytes(source, format, span, SUMS_ARE_SPLIT, prepared);
+}
