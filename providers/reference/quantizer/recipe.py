@@ -60,7 +60,7 @@ class Recipe:
         return replace(self.scheme, group_size=max(sizes)) if sizes else Scheme(self.scheme.format)
 
     def skipped(self, names: list[str], others: list[str]) -> set[str]:
-        """The `names` that a --skip pattern matches. A pattern may also name one of `others`, which are never quantized."""
+        """The `names` that --skip matches. A pattern may also name one of `others`, which are never quantized."""
         for pattern in self.skip:
             if not any(_matches(pattern, name) for name in names + others):
                 raise BadInputError(
