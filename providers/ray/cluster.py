@@ -109,7 +109,7 @@ def _start_reaper(others: set[psutil.Process]) -> "subprocess.Popen[bytes]":
 
 @contextmanager
 def private_cluster(cpus: int) -> Iterator[str]:
-    """Starts a cluster, and yields its address. Whoever reaches Ray can run code, so it stays on loopback and takes a token."""
+    """Yields a new cluster's address. Whoever reaches Ray can run code, so it stays on loopback and takes a token."""
     variables = _EVERYWHERE | {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for loopback, on every system
         "RAY_worker_niceness": "0",  # at Ray's 15, any other busy program starves the replicas

@@ -147,9 +147,8 @@ class RayProvider:
             return
         self._closed.set()
         self._end_answers("The model has been unloaded.")
-        asyncio.run_coroutine_threadsafe(
-            asyncio.sleep(0.05), self._loop
-        ).result()  # lets the cancellations be sent before Ray shuts down
+        # Let the cancellations be sent before Ray shuts down.
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0.05), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         for thread in self._threads:
             thread.join(5)

@@ -220,13 +220,14 @@ VERSION_1 = {
     [
         (json.dumps(VERSION_1), "other wrote the answers", ["q", "r"]),
         (json.dumps(VERSION_1).encode("utf-16"), "Loaded 1 turn", ["q", "r"]),
+        (json.dumps({**VERSION_1, "version": "1"}), "Loaded 1 turn", ["q", "r"]),
         (json.dumps({**VERSION_1, "version": 2}), "needs a newer llama-wizard", ["a", "A"]),
         (json.dumps({**VERSION_1, "turns": [{"question": 1}]}), "turns.0.question", ["a", "A"]),
         (json.dumps({**VERSION_1, "settings": {"top_p": 7}}), "from 0 to 1", ["a", "A"]),
         ("[]", "is not a saved chat", ["a", "A"]),
         ('{"version": 1, "mo', "not valid JSON", ["a", "A"]),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_loading_takes_a_whole_chat_or_nothing(chat, tmp_path, content, reason, history):
     (file := tmp_path / "chat.json").write_bytes(content if isinstance(content, bytes) else content.encode())

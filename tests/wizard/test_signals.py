@@ -17,9 +17,18 @@ from support.terminal import Terminal
 from support.upstream import MODEL, Upstream
 
 
+@pytest.fixture(autouse=True)
+def _not_under_nohup():
+    """The programs that these tests start would inherit an ignored SIGHUP."""
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, previous)
+
+
 @pytest.fixture
 def upstream():
     with Upstream() as server:
+        server.handle_error = lambda *_: None  # a killed client leaves a broken pipe
         yield server
 
 

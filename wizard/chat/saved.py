@@ -100,7 +100,7 @@ def load(name: str) -> SavedChat:
         raise BadInputError(f"There is no chat {name!r}.", advise(name, names()) if names() else "/save makes one.")
     try:
         content = json.loads(path.read_bytes())
-        if isinstance(content, dict) and content.get("version", VERSION) != VERSION:
+        if isinstance(content, dict) and str(content.get("version", VERSION)) != str(VERSION):
             raise BadInputError(f"{path} has version {content['version']!r}.", "It needs a newer llama-wizard.")
         return TypeAdapter(SavedChat).validate_python(content)
     except OSError as error:
