@@ -1,4 +1,8 @@
-"""Makes the checkout's .venv, and brings it up to date when the project changes. Standard library only."""
+"""Makes the checkout's .venv, and brings it up to date when the project changes.
+
+It uses only the standard library, and only syntax that Python 3.6 can parse: an old system's `python3` must get as far
+as the message that asks for a newer one.
+"""
 
 import hashlib
 import importlib.util
@@ -86,7 +90,8 @@ def _choose_torch():
     if hardware.may_have_nvidia_driver():
         _pip_install("nvidia-ml-py", "psutil")  # what it takes to ask the driver
         sys.path.append(str(_site_packages()))
-    cards = torch_choice.cards_to_serve("auto")
+    # macOS has only one build, and asking about its GPU would need psutil.
+    cards = [] if sys.platform == "darwin" else torch_choice.cards_to_serve("auto")
     release = re.search(r"(?m)^torch==(\S+)", (ROOT / "constraints.txt").read_text())[1]
     installed = InstalledTorch.read(_site_packages() / "torch")
     if installed and installed.release == release and not any(map(installed.why_not, cards)):
@@ -114,7 +119,8 @@ def _install(development: bool) -> None:
     _say(f"Installing llama-wizard into {VENV}. The first time takes a few minutes.")
     # Only the strict editable mode shows the mapped folders to mypy and import-linter.
     arguments = ["-e", ".[dev]" if development else ".", "--config-settings", "editable_mode=strict"]
-    if torch := _choose_torch():
+    torch = _choose_torch()
+    if torch:
         if torch.note:
             _say(f"Warning: {torch.note}")
         if torch.version != _installed_torch_version():
@@ -149,7 +155,9 @@ def ensure_installed(development: bool) -> None:
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)
-    _compile_bytecode()
+    # Otherwise Python keeps the bytecode of what it imports, which is a small part of all that is installed.
+    if sys.flags.dont_write_bytecode:
+        _compile_bytecode()
     STAMP.write_text(f"{_fingerprint()} {'dev' if development else ''}")
 
 
