@@ -51,7 +51,7 @@ def svg(results: Results) -> str:
     ]
     for row, engine in enumerate(engines):
         baseline = _TOP + row * _ROW_HEIGHT + 13
-        lines.append(_text(_LABELS_WIDTH - 10, baseline, ENGINES[engine].label, 'text-anchor="end"'))
+        lines.append(_text(_LABELS_WIDTH - 10, baseline, results.label(engine), 'text-anchor="end"'))
     for at, metric in enumerate(metrics):
         lines += _panel(results, metric, engines, _LABELS_WIDTH + at * _PANEL_WIDTH)
     return "\n".join([*lines, "</svg>\n"])

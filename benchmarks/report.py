@@ -13,6 +13,7 @@ _COLUMNS = {
     "long_prefill": ("Prefill, 3,000", "{:.1f}", 1),
     "start": ("First token", "{:.2f} s", 1),
     "memory": ("Peak memory", "{:.2f} GB", 10**9),
+    "weights": ("Weights", "{:,.0f} MiB", 2**20),
     "kl": ("KL", "{:.4f}", 1),
     "perplexity_change": ("Perplexity", "{:+.1%}", 1),
 }
@@ -35,7 +36,7 @@ def _engines(results: Results) -> str:
     for engine in REPORT_ORDER:
         cells = [_cell(results.median(metric, engine), *column[1:]) for metric, column in columns.items()]
         if any(cells):
-            rows.append([ENGINES[engine].label, *cells])
+            rows.append([results.label(engine), *cells])
     return _table(["Engine", *(column[0] for column in columns.values())], rows)
 
 
@@ -54,7 +55,7 @@ def _limits(results: Results) -> str:
         return ""
     text = f"Limits: {bandwidth / 1e9:.1f} GB/s read, and {rate / 1e9:.0f} GFLOP/s in torch's bf16 product."
     shares = [
-        f"{share:.0%} ({ENGINES[engine].label})"
+        f"{share:.0%} ({results.label(engine)})"
         for engine in REPORT_ORDER
         if engine in results.weights_bytes and (share := bandwidth_share(results, engine)) is not None
     ]
@@ -72,9 +73,7 @@ def _targets(results: Results) -> str:
         ]
         for verdict in judge(results)
     ]
-    table = _table(["Measure (FP8 unless named)", "Against", "Target", "Measured", "Result"], rows, 2)
-    scope = "These targets are for processors with AVX-512 BF16. On others, the target is to match the best peer."
-    return table and f"{scope}\n\n{table}"
+    return _table(["Measure", "Against", "Target", "Measured", "Result"], rows, 2)
 
 
 def markdown(results: Results) -> str:

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
 
+from benchmarks.names import ENGINES
+
 Series = tuple[str, str]  # metric, engine
 
 
@@ -16,6 +18,10 @@ class Results:
     notes: list[str] = field(default_factory=list)
     weights_bytes: dict[str, int] = field(default_factory=dict)
     samples: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # metric, engine, round
+    llama_bench_name: str = "llama-bench"
+
+    def label(self, engine: str) -> str:
+        return ENGINES[engine].label.replace("llama-bench", self.llama_bench_name)
 
     def add(self, metric: str, engine: str, value: float) -> None:
         self.samples.setdefault(metric, {}).setdefault(engine, []).append(value)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks import accuracy, limits
-from benchmarks.engines import ollama, ours
+from benchmarks.engines import llama_bench, ollama, ours
 from benchmarks.engines.base import FULL_CONTEXT, SHORT_CONTEXT, STREAMS, Engine, Setup
 from benchmarks.engines.launch import HAVE_FLASH_ATTENTION, flash_attention_is_faster, launch
 from benchmarks.names import DRAFT, ENGINES, FP8, INT8, LOOKUP, MACHINE, OLLAMA, PLAIN, SMALL_MODEL, TRANSFORMERS
@@ -23,6 +23,7 @@ _SHORT_PROMPT, _PREFILL_PROMPT, _LONG_PROMPT = 8, 256, 3000
 _DECODE_TOKENS, _BATCH_TOKENS, _TRANSFORMERS_TOKENS = 32, 20, 12
 _ANSWER_TOKENS, _BATCH_ANSWER_TOKENS = 100, 48
 _ATTEMPTS = 5
+_BATCH_REPETITIONS = 7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,7 @@ class Plan:
     long_rounds: int
     draft_model: str
     flash_attention: bool | None  # None tries both
+    llama_bench: Path | None
 
 
 class Comparison:
@@ -41,12 +43,15 @@ class Comparison:
         self._setup, self._plan, self._results = setup, plan, results
         self._prompts = Prompts(setup.folder)
         self._flash: dict[str, bool] = {}
-        self._engines: dict[str, Engine] = {}
+        self._llama_bench_usage = ""
+        self._engines: dict[str, Engine | llama_bench.LlamaBench] = {}
         self._speculators: dict[str, ours.Ours] = {}
 
     def run(self, save: Callable[[], None]) -> None:
         """Saves after each measure, so that a failure loses only its own."""
         self._describe()
+        if self._plan.llama_bench:
+            self._inspect_llama_bench(self._plan.llama_bench)
         if self._wants("accuracy"):
             self._accuracy()
             save()
@@ -95,12 +100,25 @@ class Comparison:
         notes = {
             "long": f"Rounds at 3,000 tokens: {min(plan.long_rounds, plan.rounds)}.",
             "speculation": f"The draft model is {plan.draft_model}. Each round asks another chat question.",
+            "start": "The first token is timed from starting `llama run`, with its weights cached, "
+            "and from a request to a running Ollama that has to load the model.",
             "memory": f"Peak memory is from one run, with {FULL_CONTEXT:,} tokens of context and one stream.",
             "accuracy": f"KL and perplexity are against transformers in float32, on {accuracy.TOKENS:,} tokens. "
-            "llama.cpp is scored without flash attention, and Ollama runs the same Q8_0 file.",
+            "llama.cpp is scored without flash attention, and the other peers run the same files.",
         }
         self._results.notes.append(f"Rounds: {plan.rounds}.")
         self._results.notes += [note for measure, note in notes.items() if self._wants(measure)]
+
+    def _inspect_llama_bench(self, program: Path) -> None:
+        self._llama_bench_usage = llama_bench.read_usage(program, self._setup.workspace.log("llama-bench"))
+        name, tuning = self._results.llama_bench_name, " ".join(llama_bench.tuning(self._llama_bench_usage))
+        settings = f"`{tuning}` and otherwise its defaults" if tuning else "its defaults"
+        self._results.notes.append(f"{name} is timed by its own llama-bench, with {settings}.")
+        if self._wants("batch"):
+            self._results.notes.append(
+                f"llama-bench has no streams. Its figure for {STREAMS} is for a prompt of {STREAMS} tokens, "
+                "which is less work: it computes one row of logits."
+            )
 
     def _choose_attention(self) -> None:
         for name in self._plan.engines:
@@ -123,8 +141,7 @@ class Comparison:
             speculates = self._wants("speculation") and name == FP8
             if long or speculates or self._wants("decode", "batch", "prefill"):
                 say(f"Loading {name}")
-                context, flash = FULL_CONTEXT if long else SHORT_CONTEXT // 2, self._flash_for(name)
-                self._engines[name] = stack.enter_context(launch(setup, ENGINES[name], context=context, flash=flash))
+                self._engines[name] = self._launch(stack, name, FULL_CONTEXT if long else SHORT_CONTEXT // 2)
         if self._wants("speculation") and isinstance(plain := self._engines.get(FP8), ours.Ours):
             self._speculators[PLAIN] = plain
             for way, draft_model in {LOOKUP: None, DRAFT: plan.draft_model}.items():
@@ -132,7 +149,15 @@ class Comparison:
                 server = ours.serve(setup, "fp8", speculation="auto", draft_model=draft_model)
                 self._speculators[way] = stack.enter_context(server)
         for engine in (*self._engines.values(), *self._speculators.values()):
-            engine.generate([self._prompts.passage(_SHORT_PROMPT)], 3)  # pages the weights in
+            if not isinstance(engine, llama_bench.LlamaBench):
+                engine.generate([self._prompts.passage(_SHORT_PROMPT)], 3)  # pages the weights in
+
+    def _launch(self, stack: ExitStack, name: str, context: int) -> Engine | llama_bench.LlamaBench:
+        setup, contender = self._setup, ENGINES[name]
+        if contender.family == "llama-bench" and self._plan.llama_bench:
+            gguf, log = setup.workspace.gguf(setup.model, contender.weights), setup.workspace.log(name)
+            return llama_bench.LlamaBench(self._plan.llama_bench, gguf, setup.threads, log, self._llama_bench_usage)
+        return stack.enter_context(launch(setup, contender, context=context, flash=self._flash_for(name)))
 
     def _flash_for(self, name: str) -> bool:
         return self._flash.get(ENGINES[name].family, False)
@@ -144,6 +169,10 @@ class Comparison:
     def _decode(self, metric: str, streams: int, tokens: int) -> None:
         prompts = [self._prompts.passage(_SHORT_PROMPT) for _ in range(streams)]
         for name, engine in self._engines.items():
+            if isinstance(engine, llama_bench.LlamaBench):
+                rate = engine.decode(tokens) if streams == 1 else engine.prefill(streams, _BATCH_REPETITIONS)
+                self._record(metric, name, rate)
+                continue
             wanted = _TRANSFORMERS_TOKENS if name == TRANSFORMERS else tokens
             own = list(prompts)
             for _ in range(_ATTEMPTS):
@@ -167,13 +196,21 @@ class Comparison:
     def _prefill(self) -> None:
         prompt = self._prompts.passage(_PREFILL_PROMPT)
         for name, engine in self._engines.items():
-            (stream,) = engine.generate([prompt], 1)
-            self._record("prefill", name, _PREFILL_PROMPT / stream.first_token_seconds)
+            if isinstance(engine, llama_bench.LlamaBench):
+                self._record("prefill", name, engine.prefill(_PREFILL_PROMPT))
+            else:
+                (stream,) = engine.generate([prompt], 1)
+                self._record("prefill", name, _PREFILL_PROMPT / stream.first_token_seconds)
 
     def _long(self) -> None:
         prompt = self._prompts.passage(_LONG_PROMPT)
         for name, engine in self._engines.items():
-            if name in self._plan.long_engines:
+            if name not in self._plan.long_engines:
+                continue
+            if isinstance(engine, llama_bench.LlamaBench):
+                self._record("long_prefill", name, engine.prefill(_LONG_PROMPT))
+                self._record("long_decode", name, engine.decode(_DECODE_TOKENS, depth=_LONG_PROMPT))
+            else:
                 (stream,) = engine.generate([prompt], _DECODE_TOKENS)
                 self._record("long_prefill", name, _LONG_PROMPT / stream.first_token_seconds)
                 self._record_rate("long_decode", name, [stream])
@@ -221,14 +258,21 @@ class Comparison:
                         server.generate([prompt], _DECODE_TOKENS)
                         self._record("memory", name, peak_resident_bytes(server.pid))
 
+    def _weights_bytes(self, name: str) -> int | None:
+        if ENGINES[name].family == "llama.cpp":
+            return self._setup.workspace.gguf(self._setup.model, ENGINES[name].weights).stat().st_size
+        return self._results.weights_bytes.get(name)
+
     def _accuracy(self) -> None:
         say("Measuring accuracy")
         for name in self._plan.engines:
             contender = ENGINES[name]
-            if name != OLLAMA and not contender.kernel:  # Ollama gives no logits, and AVX2 has FP8's weights
+            if contender.family not in ("ollama", "llama-bench"):  # these give no logits
                 kl, perplexity_change = accuracy.score(self._setup, contender, self._prompts.prose)
                 self._record("kl", name, kl)
                 self._record("perplexity_change", name, perplexity_change)
+                if size := self._weights_bytes(name):
+                    self._record("weights", name, size)
         if INT8 in self._plan.engines:
             small = self._small_setup()
             self._record("small_model_kl", INT8, accuracy.score(small, ENGINES[INT8], Prompts(small.folder).prose)[0])

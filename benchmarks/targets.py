@@ -3,23 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from benchmarks.names import (
-    AVX2,
-    DRAFT,
-    ENGINES,
-    FP8,
-    INT8,
-    LLAMA_Q8,
-    LOOKUP,
-    MACHINE,
-    OLLAMA,
-    PLAIN,
-    TRANSFORMERS,
-)
+from benchmarks.names import DRAFT, EIGHT_BIT_PEERS, FOUR_BIT_PEERS, FP8, INT4, INT8, LLAMA_Q4, LOOKUP, MACHINE, OLLAMA, PLAIN
 from benchmarks.results import Results
 
 PHASES = {"decode": "Decode, 1 stream", "batch": "Decode, 8 streams", "prefill": "Prefill, 256 tokens"}
-_PEERS = (OLLAMA, LLAMA_Q8, TRANSFORMERS)
+_SPEEDS = {**PHASES, "long_decode": "Decode at 3,000 tokens", "long_prefill": "Prefill, 3,000 tokens"}
+_EIGHT_BIT_GOALS = {"decode": 1.3, "batch": 1.5, "prefill": 1.15, "long_decode": 1, "long_prefill": 1}
+_FOUR_BIT_GOALS = {"decode": 1.4, "batch": 1.5, "prefill": 1.3, "long_decode": 1, "long_prefill": 1}
 
 
 @dataclass(frozen=True)
@@ -37,6 +27,7 @@ class Verdict:
 
 
 def bandwidth_share(results: Results, engine: str) -> float | None:
+    """How much of the machine's read limit decoding one stream uses."""
     tokens_per_byte = results.ratio(("decode", engine), ("bandwidth", MACHINE))
     return None if tokens_per_byte is None else tokens_per_byte * results.weights_bytes[engine]
 
@@ -54,30 +45,27 @@ def _versus(
     ratios = [(results.ratio((metric, engine), (metric, rival)), rival) for rival in rivals]
     if known := [(ratio, rival) for ratio, rival in ratios if ratio is not None]:
         ratio, rival = min(known)
-        against = "our plain rate" if rival == PLAIN else ENGINES[rival].label
+        against = "our plain rate" if rival == PLAIN else results.label(rival)
         yield Verdict(measure, f"best peer: {against}" if len(known) > 1 else against, ratio, goal, at_most)
 
 
 def judge(results: Results) -> Iterator[Verdict]:
-    decode, batch, prefill = PHASES.values()
-    yield from _versus(results, decode, "decode", FP8, _PEERS, 1.2)
-    yield from _versus(results, decode, "decode", FP8, (TRANSFORMERS,), 4)
-    if (share := bandwidth_share(results, FP8)) is not None:
-        yield Verdict(decode, "the bandwidth limit", share, 0.85, style="{:.1%}")
-    yield from _versus(results, batch, "batch", FP8, _PEERS, 3.5)
-    yield from _versus(results, prefill, "prefill", FP8, (LLAMA_Q8,), 3)
-    yield from _versus(results, prefill, "prefill", FP8, (TRANSFORMERS,), 1.2)
-    yield from _versus(results, "Decode at 3,000 tokens", "long_decode", FP8, (LLAMA_Q8,), 1)
-    yield from _versus(results, "Prefill, 3,000 tokens", "long_prefill", FP8, (LLAMA_Q8,), 1)
+    for name, engine, peers, goals in (
+        ("FP8", FP8, EIGHT_BIT_PEERS, _EIGHT_BIT_GOALS),
+        ("int8", INT8, EIGHT_BIT_PEERS, _EIGHT_BIT_GOALS),
+        ("int4", INT4, FOUR_BIT_PEERS, _FOUR_BIT_GOALS),
+    ):
+        for metric, goal in goals.items():
+            yield from _versus(results, f"{name}: {_SPEEDS[metric]}", metric, engine, peers, goal)
+        if engine != INT4 and (share := bandwidth_share(results, engine)) is not None:
+            yield Verdict(f"{name}: {PHASES['decode']}", "the read limit", share, 0.9, style="{:.1%}")
+    yield from _versus(results, "int4: KL", "kl", INT4, (LLAMA_Q4,), 1, at_most=True)
+    yield from _versus(results, "int4: bytes of weights", "weights", INT4, (LLAMA_Q4,), 1, at_most=True)
     yield from _versus(results, "Look-up, editing a text", "edit", LOOKUP, (PLAIN,), 2)
     yield from _versus(results, "Draft model, chat", "chat", DRAFT, (PLAIN,), 1.3)
     yield from _versus(results, "Look-up, chat", "chat", LOOKUP, (PLAIN,), 0.95)
     yield from _versus(results, "Look-up, 8 chats", "batch_chat", LOOKUP, (PLAIN,), 0.95)
-    yield from _versus(results, "Start to first token", "start", FP8, (OLLAMA,), 1, at_most=True)
+    yield from _versus(results, "Start to first token", "start", FP8, (OLLAMA,), 0.5, at_most=True)
     yield from _versus(results, "Peak resident memory", "memory", FP8, (OLLAMA,), 1, at_most=True)
     if (kl := results.median("small_model_kl", INT8)) is not None:
         yield Verdict("int8: KL on SmolLM2-135M-Instruct", "float32", kl, 0.003, True, "{:.4f}")
-    for metric, phase in PHASES.items():
-        yield from _versus(results, f"int8: {phase}", metric, INT8, (OLLAMA, LLAMA_Q8), 1)
-    for metric, phase in PHASES.items():
-        yield from _versus(results, f"AVX2 forced: {phase}", metric, AVX2, _PEERS, 1)

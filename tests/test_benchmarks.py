@@ -11,7 +11,9 @@ REPOSITORY = Path(__file__).parent.parent
 sys.path.append(str(REPOSITORY))  # benchmarks/ is not installed
 
 from benchmarks import chart, report  # noqa: E402
-from benchmarks.names import FP8, LLAMA_Q4, LLAMA_Q8, MACHINE, OLLAMA  # noqa: E402
+from benchmarks.engines import llama_bench  # noqa: E402
+from benchmarks.names import BENCH_Q4, BENCH_Q8, FP8, INT4, LLAMA_Q4, LLAMA_Q8, MACHINE, OLLAMA  # noqa: E402
+from benchmarks.processes import BenchmarkError  # noqa: E402
 from benchmarks.results import Results  # noqa: E402
 from benchmarks.targets import judge  # noqa: E402
 from benchmarks.timing import Stream, decode_rate  # noqa: E402
@@ -78,6 +80,37 @@ def test_bars_are_proportional() -> None:
     drawing = ElementTree.fromstring(chart.svg(results_of(decode={FP8: [30], OLLAMA: [15]})))
     ours, peer = (float(bar.attrib["width"]) for bar in drawing.findall("{*}rect"))
     assert ours == 2 * peer
+
+
+def test_int4_is_judged_against_four_bit_peers_under_the_name_given_to_a_llama_bench() -> None:
+    results = results_of(prefill={INT4: [70], LLAMA_Q4: [40], BENCH_Q4: [50], BENCH_Q8: [60]})
+    results.llama_bench_name = "a fork"
+    (verdict,) = judge(results)
+    assert (verdict.against, verdict.value, verdict.met) == ("best peer: a fork Q4_K_M", 1.4, True)
+
+
+@pytest.mark.parametrize(
+    ("usage", "ending"),
+    [
+        ("--n-prompt --n-depth", "-o json -p 0 -n 32 -d 3000 -r 1"),
+        ("--n-prompt --run-time-repack -gp", "-o json -rtr 1 -p 0 -n 0 -gp 3000,32 -r 1"),
+    ],
+)
+def test_a_llama_bench_gets_the_options_that_it_lists(tmp_path: Path, usage: str, ending: str) -> None:
+    program, log = tmp_path / "llama-bench", tmp_path / "log"
+    result = '[\n==== Repacked 2 tensors\n{"avg_ts": 4.0, "samples_ts": [ 1.5, 2.5, 8 ]\n}]'
+    program.write_text(f"#!/bin/sh\n[ $1 = --help ] && echo '{usage}' && exit\necho \"$@\" >&2\necho '{result}'\n")
+    program.chmod(0o755)
+    peer = llama_bench.LlamaBench(program, Path("a.gguf"), 2, log, llama_bench.read_usage(program, log))
+    assert peer.decode(32, depth=3000) == 2.5
+    assert log.read_text().strip().endswith(ending)
+
+
+def test_another_program_is_not_taken_for_a_llama_bench(tmp_path: Path) -> None:
+    with pytest.raises(BenchmarkError, match="not a llama-bench"):
+        llama_bench.read_usage(Path(sys.executable), tmp_path / "log")
+    with pytest.raises(BenchmarkError, match="no program"):
+        llama_bench.read_usage(tmp_path / "absent", tmp_path / "log")
 
 
 def test_saved_samples_render_again(tmp_path: Path) -> None:

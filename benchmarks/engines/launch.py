@@ -15,7 +15,7 @@ def launch(setup: Setup, contender: Contender, *, context: int, flash: bool) -> 
     """Only Ollama takes `context`: it fills every stream's whole cache with zeros as it loads."""
     match contender.family:
         case "ours":
-            return ours.serve(setup, contender.weights, kernel=contender.kernel)
+            return ours.serve(setup, contender.weights)
         case "ollama":
             return ollama.serve(setup, contender.weights, context=context, streams=STREAMS, flash=flash)
         case "llama.cpp":

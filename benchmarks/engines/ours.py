@@ -57,7 +57,6 @@ def serve(
     streams: int = STREAMS,
     speculation: str = "none",
     draft_model: str | None = None,
-    kernel: str | None = None,
     home: Path | None = None,
 ) -> Iterator[Ours]:
     port = free_port()
@@ -66,9 +65,7 @@ def serve(
     if draft_model:
         command += ["--draft-model", draft_model]
     env = {"LLAMA_WIZARD_HOME": str(home or setup.workspace.home)}
-    if kernel:
-        env["LLAMA_WIZARD_CPU_KERNEL"] = kernel
-    variant = (quantization, kernel, streams, speculation, draft_model and "draft")
+    variant = (quantization, streams, speculation, draft_model and "draft")
     url, log = f"http://127.0.0.1:{port}", setup.workspace.log("-".join(map(str, filter(None, variant))))
     with running(command, log, env) as server:
         wait_until_ready(f"{url}/health", server, log)
@@ -76,6 +73,7 @@ def serve(
 
 
 def seconds_to_first_token(setup: Setup, question: str) -> float:
+    """From starting `llama run` to the first byte of its answer."""
     command: list[str | int | Path] = [_LLAMA, "run", setup.model, question, *_flags(setup, "fp8")]
     command += ["--max-tokens", 1, "--temperature", 0]
     log, started = setup.workspace.log("run"), time.perf_counter()
