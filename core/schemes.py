@@ -42,6 +42,21 @@ class Scheme:
 
 
 DEFAULT_INT8 = Scheme("int8", "group", 64)
-DEFAULT_INT4 = Scheme("int4", "group", 32)
+# What `int4` means when no group size is given. `scheme_for` adds int8 where it pays most.
+DEFAULT_INT4 = Scheme("int4", "group", 64, has_zeros=True)
 # An FP8 output head costs up to ten times the KL of all the other layers together.
 QUANTIZED_HEAD = DEFAULT_INT8
+
+_LAYERS_FOR_EACH_WIDE_DOWN = 12
+
+
+def scheme_for(main: Scheme, role: str, layer: int, layers: int) -> Scheme:
+    """The scheme of one matrix, in a model that is quantized to `main` as it loads.
+
+    For their size, two kinds of matrix lose several times as much to 4 bits as the rest: attention's value
+    projection, and the last layers' down projection, whose error no later layer corrects.
+    """
+    is_among_last = layers - layer <= layers // _LAYERS_FOR_EACH_WIDE_DOWN
+    if main == DEFAULT_INT4 and (role == "value" or (role == "down" and is_among_last)):
+        return DEFAULT_INT8
+    return main

@@ -4,7 +4,8 @@ import torch
 from llama_wizard import memory
 from llama_wizard.providers.reference.kernels.cpu import layout
 from llama_wizard.providers.reference.model.matrix import join_rows, quantize
-from llama_wizard.schemes import Scheme
+from llama_wizard.providers.reference.quantizer.error_feedback import plan_feedback, round_with_feedback
+from llama_wizard.schemes import DEFAULT_INT4, DEFAULT_INT8, Scheme, scheme_for
 from support.engine import FP8, QUANTIZED, SIXTEEN_BIT
 
 RELATIVE_ERRORS = {"e4m3": 0.028, "e5m2": 0.055, "int8": 0.0065, "int4": 0.09}
@@ -50,3 +51,41 @@ def test_the_reported_size_is_what_is_packed(scheme):
 
 def test_fp8_is_a_byte_for_each_weight_and_a_scale_for_each_row():
     assert memory.matrix_bytes(96, 256, FP8) == 96 * (256 + 4)
+
+
+def test_zero_points_and_the_search_beat_rounding_over_the_whole_range():
+    weight = torch.randn(200, 10, 64) + torch.randn(200, 10, 1) / 2
+    low, step = weight.amin(2, keepdim=True), (weight.amax(2, keepdim=True) - weight.amin(2, keepdim=True)) / 15
+    zeros = (-low / step).round()
+    plain = (((weight / step).round() + zeros).clamp(0, 15) - zeros) * step
+    searched = quantize(weight.flatten(1), DEFAULT_INT4)
+    assert (searched.dequantize() - weight.flatten(1)).norm() < 0.97 * (plain - weight).norm()
+    assert searched.zeros.min() >= -8 and searched.zeros.max() <= 7, "files hold them in four bits"
+
+
+def test_only_the_default_int4_spends_more_bits_on_some_matrices():
+    roles = ("qkv", "value", "output", "up", "down")
+    wide = [(role, at) for role in roles for at in range(24) if scheme_for(DEFAULT_INT4, role, at, 24) == DEFAULT_INT8]
+    assert wide == [*(("value", at) for at in range(24)), ("down", 22), ("down", 23)]
+    for explicit in (FP8, Scheme("int4", "group", 32), Scheme("int4", "group", 64)):
+        assert scheme_for(explicit, "value", 23, 24) == explicit
+
+
+@pytest.mark.parametrize("scheme", [DEFAULT_INT4, Scheme("int4", "group", 32), Scheme("int8")], ids=str)
+def test_error_feedback_lowers_the_error_on_inputs_that_it_never_saw(scheme):
+    mixing = torch.randn(200, 200) * 0.97 ** torch.arange(200)[:, None]
+    seen, unseen = torch.randn(2, 1000, 200) @ mixing
+    weight = torch.randn(48, 200)
+    plain = quantize(weight, scheme)
+    better = round_with_feedback(weight, plain, plan_feedback(seen.t() @ seen))
+    errors = [(unseen @ (matrix.dequantize() - weight).t()).norm() for matrix in (plain, better)]
+    assert errors[1] < 0.65 * errors[0]
+
+
+@pytest.mark.parametrize("moments", [torch.zeros(70, 70), torch.eye(70), -torch.ones(70, 70) * 1e9])
+def test_error_feedback_is_plain_rounding_when_the_inputs_say_nothing(moments):
+    weight = torch.randn(5, 70)
+    plain = quantize(weight, DEFAULT_INT4)
+    if moments.min() < 0:
+        moments = moments.fill_diagonal_(1)  # no inputs give this, and it has no Cholesky factor
+    assert torch.equal(round_with_feedback(weight, plain, plan_feedback(moments)).codes, plain.codes)

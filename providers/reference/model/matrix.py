@@ -21,6 +21,7 @@ DTYPES: dict[Format, torch.dtype] = {
 _SMALLEST_FP8_SCALE = 1e-30
 _SCALE_CANDIDATES = 8
 _WEIGHTS_PER_SAMPLE = 16
+_RANGE_STRETCHES = (-0.1, 0.5, 1.1)  # the steps added to a group's range, in the candidates for its scale
 _SMALLEST_FP16 = 2.0**-24
 _SLICE_ELEMENTS = 2**18  # float32 copies of this size stay in the processor's cache
 
@@ -114,7 +115,7 @@ def _grouped(values: Tensor, group: int) -> Tensor:
 def _best_stretch(sizes: Tensor, format: Format) -> Tensor:
     """For each row, the factor on its scale that best rounds its largest weights.
 
-    FP8's error is relative, so those few carry most of it. This takes a fifth off the KL.
+    FP8's error is relative, so the largest weights carry most of it. This takes a fifth off the KL.
     """
     factors = 2 ** (torch.arange(_SCALE_CANDIDATES) / _SCALE_CANDIDATES)
     scaled = sizes[:, None, :] / factors[:, None]
@@ -148,6 +149,31 @@ def _integer_scales(groups: Tensor, scheme: Scheme, signed: bool) -> Tensor:
     return ideal.abs().clamp(_SMALLEST_FP16, torch.finfo(torch.float16).max).copysign(ideal).half()
 
 
+def _scales_and_zeros(groups: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+    """For each group, the best of a few grids of codes. A finer grid clips the extremes and rounds the rest better.
+
+    Each grid is centred on the group's range, and its scale is then fitted to its codes by least squares.
+    """
+    steps = 2 ** BITS[format] - 1
+    highest = steps // 2
+    low, high = groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(min=0)
+    candidates = []
+    for stretch in _RANGE_STRETCHES:
+        scales = ((high - low) / (steps + stretch)).clamp_(min=_SMALLEST_FP16)
+        zeros = (-0.5 - (high + low) / 2 / scales).round_().clamp_(-highest - 1, highest)
+        multiples = (groups / scales).round_().clamp_(-highest - 1 - zeros, highest - zeros)
+        agreement = torch.linalg.vecdot(multiples, groups)
+        fitted = agreement / torch.linalg.vecdot(multiples, multiples).clamp_(min=1)
+        # The squared error is the group's own sum of squares, less this.
+        candidates.append((fitted * agreement, fitted, zeros[:, :, 0]))
+    explained, scales, zeros = candidates[0]
+    for other_explained, other_scales, other_zeros in candidates[1:]:
+        is_better = other_explained > explained
+        scales, zeros = other_scales.where(is_better, scales), other_zeros.where(is_better, zeros)
+        explained = torch.maximum(explained, other_explained)
+    return scales.clamp_(_SMALLEST_FP16, torch.finfo(torch.float16).max).half(), zeros.to(torch.int8)
+
+
 def encode(scaled: Tensor, format: Format) -> Tensor:
     """The nearest codes to values that are already divided by their scales."""
     if format in DTYPES:
@@ -170,17 +196,22 @@ def quantize(
     step = round_up(_SLICE_ELEMENTS // columns + 1, BLOCK_SIZE if scheme.granularity == "block" else 1)
     codes = torch.empty(rows, columns, dtype=torch.uint8 if scheme.is_fp8 else torch.int8)
 
-    def quantize_slice(start: int) -> Tensor:
-        groups = _grouped(weight[start : start + step].float(), scheme.columns_per_scale(columns))
+    def quantize_slice(start: int) -> Matrix:
+        groups, zeros = _grouped(weight[start : start + step].float(), scheme.columns_per_scale(columns)), None
         if scheme.is_fp8:
             scales = _fp8_scales(groups, scheme, tensor_peak)
+        elif scheme.has_zeros:
+            scales, zeros = _scales_and_zeros(groups, scheme.format)
         else:
             scales = _integer_scales(groups, scheme, signed=export_dtype is None)
         if export_dtype:
             scales = portable_scales(scales, export_dtype)
-        codes[start : start + step] = encode(groups / scales.float()[:, :, None], scheme.format).flatten(1)[:, :columns]
-        return scales
+        scaled = groups / scales.float()[:, :, None]
+        if zeros is not None:
+            scaled += zeros.float()[:, :, None]
+        codes[start : start + step] = encode(scaled, scheme.format).flatten(1)[:, :columns]
+        return Matrix(scheme, codes[:0], scales, zeros)
 
     starts = range(0, rows, step)
-    scales = threads.map(quantize_slice, starts) if threads else map(quantize_slice, starts)
-    return Matrix(scheme, codes, torch.cat(list(scales)))
+    slices = threads.map(quantize_slice, starts) if threads else map(quantize_slice, starts)
+    return replace(join_rows(list(slices)), codes=codes)
