@@ -34,7 +34,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--engines", nargs="+", choices=ENGINES, metavar="E", help="of: %(choices)s (all)")
     add("--measures", nargs="+", choices=MEASURES, default=MEASURES, metavar="M", help="of: %(choices)s")
     add("--long-rounds", type=_positive, default=1, help="the rounds that include 3,000 tokens (%(default)s)")
-    add("--long-engines", nargs="+", choices=ENGINES, default=[FP8, BENCH_Q8, LLAMA_Q8], metavar="E", help="%(default)s")
+    add(
+        "--long-engines", nargs="+", choices=ENGINES, default=[FP8, BENCH_Q8, LLAMA_Q8], metavar="E", help="%(default)s"
+    )
     add("--flash-attention", choices=("auto", "on", "off"), default="auto", help="for the peers; auto tries both")
     add("--llama-bench", type=Path, metavar="PATH", help="a further peer, whose engines are bench-q8 and bench-q4")
     add("--llama-bench-name", default="llama-bench", metavar="NAME", help="what the report calls that peer")

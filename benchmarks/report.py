@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from benchmarks.names import DRAFT, ENGINES, LOOKUP, MACHINE, PLAIN, REPORT_ORDER
+from benchmarks.names import DRAFT, LOOKUP, MACHINE, PLAIN, REPORT_ORDER
 from benchmarks.results import Results
 from benchmarks.targets import PHASES, bandwidth_share, judge
 

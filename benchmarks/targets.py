@@ -3,7 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from benchmarks.names import DRAFT, EIGHT_BIT_PEERS, FOUR_BIT_PEERS, FP8, INT4, INT8, LLAMA_Q4, LOOKUP, MACHINE, OLLAMA, PLAIN
+from benchmarks.names import (
+    DRAFT,
+    EIGHT_BIT_PEERS,
+    FOUR_BIT_PEERS,
+    FP8,
+    INT4,
+    INT8,
+    LLAMA_Q4,
+    LOOKUP,
+    MACHINE,
+    OLLAMA,
+    PLAIN,
+)
 from benchmarks.results import Results
 
 PHASES = {"decode": "Decode, 1 stream", "batch": "Decode, 8 streams", "prefill": "Prefill, 256 tokens"}

@@ -63,13 +63,13 @@ class Int8Quantization(Config):
 
 
 class Int4Quantization(Config):
-    """4-bit integers, with a scale for each group of columns."""
+    """4-bit integers in groups of columns. Without a group size: zero points too, and int8 where it pays most."""
 
     type: Literal["int4"] = "int4"
-    group_size: GroupSize = DEFAULT_INT4.group_size
+    group_size: GroupSize | None = None
 
     def scheme(self) -> Scheme:
-        return Scheme("int4", "group", self.group_size)
+        return DEFAULT_INT4 if self.group_size is None else Scheme("int4", "group", self.group_size)
 
 
 _TYPES: dict[str, type[Config]] = {

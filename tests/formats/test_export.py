@@ -22,6 +22,7 @@ from support.models import FAMILIES, PYTHIA, edit_tensors, save_adapter, save_ti
 
 PROSE = resources.files("llama_wizard.templates").joinpath("prose.txt").read_text()
 TOKENS = random_tokens(48)
+INT4_TENSORS = {"weight_packed": (384, 32), "weight_scale": (384, 8), "weight_shape": (2,)}
 EVEN = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4}
 
 
@@ -57,7 +58,9 @@ def assert_transformers_agrees(folder):
     ours = logits_of(load(folder, None, kv_cache_format="fp16", warn=lambda message: None).forward, TOKENS)
     assert mean_kl(ours, model(inputs).logits[0]) < 0.05
     model.apply(disable_quantization)
-    assert mean_kl(ours, model(inputs).logits[0]) < 1e-4
+    # For 4-bit weights, our kernels round the inputs to 8 bits.
+    has_four_bits = settings_of(folder)["config_groups"]["group_0"]["weights"]["num_bits"] == 4
+    assert mean_kl(ours, model(inputs).logits[0]) < (1e-3 if has_four_bits else 1e-4)
     return ours
 
 
@@ -69,7 +72,8 @@ def assert_transformers_agrees(folder):
         ("e4m3_e4m3_f16", {"weight": (384, 256), "weight_scale": (1,)}, 0.01),
         ("fp8_block", {"weight": (384, 256), "weight_scale": (3, 2)}, 0.01),
         ("int8", {"weight_packed": (384, 64), "weight_scale": (384, 4), "weight_shape": (2,)}, 0.001),
-        ("int4", {"weight_packed": (384, 32), "weight_scale": (384, 8), "weight_shape": (2,)}, 0.12),
+        ("int4", {**INT4_TENSORS, "weight_zero_point": (48, 8)}, 0.1),
+        ("{type: int4, group_size: 32}", INT4_TENSORS, 0.12),
     ],
 )
 def test_each_quantization_loads_in_transformers(even_llama, output, quantization, tensors, limit):
@@ -111,6 +115,19 @@ def test_calibration_measures_what_transformers_computes(even_llama, output, tex
         assert 0.9999 < written[f"{name}_scale"].item() * 448 / peak < 1.01
     assert "model.layers.1.self_attn.q_scale" in written
     assert load(output).cache.format == "e4m3"
+    assert_transformers_agrees(output)
+
+
+@pytest.mark.slow
+def test_calibration_makes_int4_more_exact_on_other_text(even_llama, output, text_file):
+    text_file.write_text(PROSE[:4000])
+    tokens = load_tokenizer(even_llama).encode(PROSE[4000:4200]).ids
+    exact, losses = transformers_logits(even_llama, tokens), []
+    for flags in ((), ("--calibration", text_file)):
+        quantize(even_llama, output, "--force", "--quantization", "int4", "--skip", "layers.1.mlp", *flags)
+        losses.append(mean_kl(exact, logits_of(load(output, None).forward, tokens)))
+    assert losses[1] < 0.6 * losses[0]
+    assert not list(output.glob("*.rounded"))
     assert_transformers_agrees(output)
 
 
@@ -225,7 +242,7 @@ def test_a_failure_leaves_nothing_new_and_harms_nothing_old(tiny, output, monkey
         (["--quantization", "e5m2"], "no quantization to e5m2"),
         (["--kv-cache-dtype", "fp8"], "--calibration FILE"),
         (["--calibration", "absent.txt"], "Can't read absent.txt"),
-        (["--calibration", __file__, "--quantization", "int8"], "does nothing"),
+        (["--calibration", __file__, "--quantization", "fp8_block"], "does nothing"),
         (["--skip", "layers.7"], "matches no layer"),
         (["--skip", "re:("], "no regular expression"),
         (["--feed-forward-only"], "No layer is left"),

@@ -55,7 +55,7 @@ def quantize(
     target: Target,
     folder: Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")],
     calibration: Annotated[
-        str | None, typer.Option(metavar="FILE", help="A text to measure static FP8 scales on.")
+        str | None, typer.Option(metavar="FILE", help="A text to fit integer weights to, or to measure FP8 scales on.")
     ] = None,
     attention_scales: Annotated[
         bool, typer.Option("--attention-scales", help="Calibrate scales for queries, keys and values.")

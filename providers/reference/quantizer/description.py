@@ -14,7 +14,7 @@ def _weights(scheme: Scheme) -> dict[str, Any]:
     return {
         "type": "float" if scheme.is_fp8 else "int",
         "num_bits": BITS[scheme.format],
-        "symmetric": True,
+        "symmetric": not scheme.has_zeros,
         "strategy": "channel" if scheme.granularity == "row" else scheme.granularity,
         "group_size": scheme.group_size or None,
         "block_structure": [BLOCK_SIZE, BLOCK_SIZE] if scheme.granularity == "block" else None,

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from llama_wizard.checkpoint.matrices import StoredMatrix
 from llama_wizard.errors import BadInputError
-from llama_wizard.schemes import BLOCK_SIZE, GROUP_SIZES, Scheme
+from llama_wizard.schemes import BLOCK_SIZE, DEFAULT_INT4, GROUP_SIZES, Scheme
 
 
 def exportable(scheme: Scheme | None) -> Scheme:
@@ -15,7 +15,8 @@ def exportable(scheme: Scheme | None) -> Scheme:
             f"The compressed-tensors format has no quantization to {scheme.format if scheme else 'none'}.",
             "Set --quantization to fp8, fp8_tensor, fp8_block, int8 or int4.",
         )
-    return scheme
+    # vLLM needs one scheme for q, k and v, so the bytes that loading spends on int8 go to smaller groups.
+    return replace(scheme, group_size=32) if scheme == DEFAULT_INT4 else scheme
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +24,7 @@ class Recipe:
     """The options of `llama quantize` that decide what is written."""
 
     scheme: Scheme
-    calibration: str | None = None  # the text to measure static scales on
+    calibration: str | None = None  # the text to measure static scales or rounding errors on
     kv_scales: bool = False
     query_scales: bool = False
     skip: tuple[str, ...] = ()
@@ -35,10 +36,10 @@ class Recipe:
                 "Scales for attention and an FP8 KV cache are measured on a text.",
                 "Add `--calibration FILE`, with text like that which the model will see.",
             )
-        if self.calibration is not None and not (self.static_activations or self.kv_scales):
+        if self.calibration is not None and not (self.static_activations or self.feeds_errors_back or self.kv_scales):
             raise BadInputError(
                 f"--calibration does nothing for {self.scheme}, which has no static activation scales.",
-                "Leave it out, add `--kv-cache-dtype fp8`, or use `--quantization fp8` or `fp8_tensor`.",
+                "Leave it out, add `--kv-cache-dtype fp8`, or use `--quantization fp8`, `int8` or `int4`.",
             )
         for pattern in self.skip:
             try:
@@ -49,6 +50,10 @@ class Recipe:
     @property
     def static_activations(self) -> bool:
         return self.calibration is not None and self.scheme.is_fp8 and self.scheme.granularity != "block"
+
+    @property
+    def feeds_errors_back(self) -> bool:
+        return self.calibration is not None and not self.scheme.is_fp8
 
     def scheme_for(self, matrix: StoredMatrix) -> Scheme:
         """Other programs need groups and blocks that divide a row."""

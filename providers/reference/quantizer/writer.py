@@ -7,6 +7,7 @@ from concurrent.futures import Executor
 from pathlib import Path
 
 import torch
+from safetensors.torch import load, save
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -17,22 +18,37 @@ from llama_wizard.checkpoint.matrices import StoredMatrix
 from llama_wizard.hub import Progress
 from llama_wizard.providers.reference.formats.opened import Checkpoint
 from llama_wizard.providers.reference.formats.sources import TORCH_TYPES
-from llama_wizard.providers.reference.model.matrix import DTYPES, portable_scales, quantize
+from llama_wizard.providers.reference.model.matrix import DTYPES, Matrix, portable_scales, quantize
 from llama_wizard.providers.reference.quantizer.calibration import Peaks
 from llama_wizard.providers.reference.quantizer.description import describe
+from llama_wizard.providers.reference.quantizer.error_feedback import plan_feedback, round_with_feedback
 from llama_wizard.providers.reference.quantizer.recipe import Recipe
 from llama_wizard.providers.reference.quantizer.selection import Selection
 from llama_wizard.providers.reference.quantizer.tensor_files import Named, write_tensors
 from llama_wizard.providers.reference.text.files import write_text_files
 from llama_wizard.schemes import BITS, BLOCK_SIZE, Scheme
 
-_EXTRAS_PER_MATRIX = 2  # its scales, and its shape or its input's scale
+_EXTRAS_PER_MATRIX = 3  # at most: its scales, its zero points and its shape
 
 
 def _words(codes: Tensor, bits: int) -> Tensor:
     """The codes, offset to be unsigned and packed into 32-bit words, low bits first."""
     unsigned = pad(codes.view(torch.uint8) + 2 ** (bits - 1), (0, -codes.shape[1] % (32 // bits)))
     return (unsigned if bits == 8 else unsigned[:, 0::2] | unsigned[:, 1::2] << 4).contiguous().view(torch.int32)
+
+
+def _tensors_of(stored: StoredMatrix, matrix: Matrix) -> Iterator[Named]:
+    scheme = matrix.scheme
+    assert matrix.scales is not None
+    if scheme.is_fp8:
+        yield f"{stored.name}.weight", matrix.codes.view(DTYPES[scheme.format])
+    else:
+        yield f"{stored.name}.weight_packed", _words(matrix.codes, BITS[scheme.format])
+        yield f"{stored.name}.weight_shape", torch.tensor([stored.rows, stored.columns])
+    if matrix.zeros is not None:  # packed down the rows
+        yield f"{stored.name}.weight_zero_point", _words(matrix.zeros.t(), BITS[scheme.format]).t().contiguous()
+    distinct = {"tensor": matrix.scales[0], "block": matrix.scales[::BLOCK_SIZE]}
+    yield f"{stored.name}.weight_scale", distinct.get(scheme.granularity, matrix.scales)
 
 
 class Writer:
@@ -44,6 +60,7 @@ class Writer:
         self._chosen = {each[0].weight.name: each for each in selection.chosen.values()}
         self._tensors = {name: each for name, each in checkpoint.source.tensors.items() if not is_harmless(name)}
         self._config = dict(checkpoint.config)
+        self._rounded: dict[str, Path] = {}  # where each matrix that calibration has rounded waits, by its name
         self._own_head: StoredMatrix | None = None
         if (model := checkpoint.inventory.model) and checkpoint.spec.tied_head:
             self._tensors.pop(f"{model.head.name}.weight", None)
@@ -68,16 +85,24 @@ class Writer:
     def _activation_scale(self, peak: float) -> Tensor:
         return portable_scales(torch.tensor([peak / torch.finfo(DTYPES["e4m3"]).max]), self._dtype)
 
+    def round_ahead(self, folder: Path, matrices: list[StoredMatrix], moments: Tensor) -> None:
+        """Rounds matrices that share an input with error feedback. They wait in `folder`, to spare memory."""
+        chosen = [self._chosen[each.weight.name] for each in matrices if each.weight.name in self._chosen]
+        if not chosen:
+            return
+        feedback = plan_feedback(moments)
+        for stored, scheme in chosen:
+            weight = self._checkpoint.weight(stored)
+            matrix = round_with_feedback(weight, quantize(weight, scheme, None, self._dtype), feedback)
+            file = self._rounded[stored.name] = folder / f"{len(self._rounded)}.rounded"
+            file.write_bytes(save({name: each.contiguous() for name, each in _tensors_of(stored, matrix)}))
+
     def _quantized(self, stored: StoredMatrix, scheme: Scheme, threads: Executor) -> Iterator[Named]:
-        matrix = quantize(self._checkpoint.weight(stored), scheme, threads, self._dtype)
-        assert matrix.scales is not None
-        if scheme.is_fp8:
-            yield f"{stored.name}.weight", matrix.codes.view(DTYPES[scheme.format])
+        if file := self._rounded.get(stored.name):
+            yield from load(file.read_bytes()).items()
+            file.unlink()
         else:
-            yield f"{stored.name}.weight_packed", _words(matrix.codes, BITS[scheme.format])
-            yield f"{stored.name}.weight_shape", torch.tensor([stored.rows, stored.columns])
-        distinct = {"tensor": matrix.scales[0], "block": matrix.scales[::BLOCK_SIZE]}
-        yield f"{stored.name}.weight_scale", distinct.get(scheme.granularity, matrix.scales)
+            yield from _tensors_of(stored, quantize(self._checkpoint.weight(stored), scheme, threads, self._dtype))
 
     def _stream(self, peaks: Peaks, threads: Executor, progress: Progress) -> Iterator[Named]:
         done, total = 0, sum(tensor.size for tensor in self._tensors.values())
