@@ -1,4 +1,4 @@
-"""Runs llama-wizard beside Ollama, llama.cpp, any llama-bench and transformers, and prints the comparison as Markdown."""
+"""Runs llama-wizard beside Ollama, llama.cpp, any llama-bench and transformers, and reports in Markdown."""
 
 import argparse
 import os

@@ -1,6 +1,7 @@
 """Every instruction set's matrix product, against float64."""
 
 import os
+import platform
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +14,7 @@ from llama_wizard.providers.reference.model.batch import Batch, Span
 from llama_wizard.providers.reference.model.decoder import Linear
 from llama_wizard.providers.reference.model.matrix import DTYPES, Matrix, join_rows, quantize
 from llama_wizard.schemes import DEFAULT_INT4, DEFAULT_INT8, Scheme
+from support import emulator
 from support.engine import FP8, QUANTIZED, SIXTEEN_BIT
 
 E2M1 = Scheme("e2m1", "group", 32)
@@ -180,6 +182,16 @@ def test_a_row_is_the_same_to_the_bit_in_any_batch(isa, scheme):
     together = multiply(isa, matrix, x)
     for tokens in range(1, 15):
         assert torch.equal(multiply(isa, matrix, x[-tokens:], threads=1 + tokens % 3), together[-tokens:])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the other tests run this processor's optimized build")
+def test_the_optimized_arm_build_agrees_too(tmp_path, monkeypatch):
+    emulator.install_arm(monkeypatch, emulator.build_for_arm(tmp_path, ["-O3"]))
+    for name in emulator.PROCESSORS:
+        for scheme in (FP8, DEFAULT_INT8, DEFAULT_INT4, E2M1):
+            matrix, x = random_matrix(40, 300, scheme), inputs(15, 300)
+            assert_close(multiply(name, matrix, x), x, matrix.dequantize(), rounding(name, scheme))
 
 
 @pytest.mark.parametrize("scheme", [FP8, DEFAULT_INT4], ids=str)

@@ -15,6 +15,8 @@ COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 # Each lacks the next one's instructions, so a kernel that used them would stop.
 PROCESSORS = {"neon": "cortex-a72", "neon-dotprod": "neoverse-n1", "neon-i8mm": "max"}
 BASE = 1 << 36
+# Specializing every tile takes a minute to compile, and the tests' inputs are small.
+QUICK_BUILD = ("-O0", "-DINLINE=static inline")
 SOURCES = Path(library.__file__).resolve().parent / "csrc"
 
 
@@ -24,19 +26,18 @@ def _compile(compiler, flags, files, folder):
     return ["-pthread", *folder.glob("*.o"), "-lm"]
 
 
-def build_for_arm(folder):
+def build_for_arm(folder, flags=QUICK_BUILD):
     if not (shutil.which(COMPILER) and shutil.which(QEMU)):
         reason = "NEON needs Debian's qemu-user and gcc-aarch64-linux-gnu"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-    objects = _compile(COMPILER, ["-O2"], [Path(__file__).with_suffix(".c"), *SOURCES.glob("*.c")], folder)
+    objects = _compile(COMPILER, flags, [Path(__file__).with_suffix(".c"), *SOURCES.glob("*.c")], folder)
     subprocess.run([COMPILER, "-static", *objects, "-o", folder / "kernels"], check=True)
     return folder / "kernels"
 
 
 def build_software_x86(folder):
-    """Unoptimized, which is by far the quickest to compile."""
     header = Path(__file__).with_name("software_x86.h")
-    flags = ["-O0", "-fPIC", "-mavx2", "-mfma", "-mf16c", "-Wno-psabi", "-include", header]
+    flags = [*QUICK_BUILD, "-fPIC", "-mavx2", "-mfma", "-mf16c", "-Wno-psabi", "-include", header]
     objects = _compile("gcc", flags, SOURCES.glob("*.c"), folder)
     subprocess.run(["gcc", "-shared", "-Wl,-Bsymbolic", *objects, "-o", folder / "kernels.so"], check=True)
     return ctypes.CDLL(folder / "kernels.so")

@@ -12,8 +12,6 @@
 #define __builtin_cpu_supports(feature) 1
 #define __get_cpuid_count(leaf, subleaf, a, b, c, d) (*(a) = *(b) = *(c) = *(d) = ~0u)
 
-#define INLINE static inline /* not forced, which would take minutes to compile */
-
 typedef union {
     __m512i whole;
     __m512 floats;
