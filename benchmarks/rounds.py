@@ -15,7 +15,7 @@ from benchmarks.processes import BenchmarkError, peak_resident_bytes, say
 from benchmarks.results import Results
 from benchmarks.timing import Stream, decode_rate
 from benchmarks.workload import EDIT, QUESTIONS, Prompts
-from llama_wizard import hub, memory
+from llama_wizard import footprint, hub
 from llama_wizard.architecture import read_spec
 from llama_wizard.schemes import QUANTIZED_HEAD
 
@@ -96,7 +96,7 @@ class Comparison:
         plan, spec = self._plan, read_spec(self._setup.folder, self._setup.model)
         for name in plan.engines:
             if scheme := accuracy.SCHEMES.get(ENGINES[name].weights):
-                self._results.weights_bytes[name] = memory.weights_bytes(spec, scheme, QUANTIZED_HEAD)
+                self._results.weights_bytes[name] = footprint.weights_bytes(spec, scheme, QUANTIZED_HEAD)
         notes = {
             "long": f"Rounds at 3,000 tokens: {min(plan.long_rounds, plan.rounds)}.",
             "speculation": f"The draft model is {plan.draft_model}. Each round asks another chat question.",

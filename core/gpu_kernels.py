@@ -1,12 +1,16 @@
 """Which kernels a card gets and what they need, known without torch. The planner and the engine both ask here."""
 
 from llama_wizard.architecture import ModelSpec
+from llama_wizard.footprint import token_widths
 from llama_wizard.hardware import Gpu
 from llama_wizard.schemes import FloatFormat, Scheme
+
+KERNEL_VARIABLE = "LLAMA_WIZARD_GPU_KERNEL"
 
 WEIGHT_ONLY = "triton-weight-only"
 FP8_CORES = "triton-fp8-cores"
 SIXTEEN_BIT = "triton-16-bit"
+TORCH_FP8_CORES = "torch-scaled-mm"
 
 # Fewer tokens are bound by reading the weights, so rounding activations would lose accuracy for nothing.
 FP8_CORES_FROM_TOKENS = 64
@@ -35,16 +39,24 @@ def suits_triton(gpu: Gpu, scheme: Scheme) -> bool:
     return gpu.platform != "mps" and gpu.capability >= (7, 5) and scheme.format != "fp32"
 
 
-def kernel_names(gpu: Gpu, scheme: Scheme) -> tuple[str, str]:
+def suits_torch_fp8(scheme: Scheme) -> bool:
+    """torch's own FP8 product takes no finer scales."""
+    return scheme.is_fp8 and scheme.granularity in ("row", "tensor")
+
+
+def kernel_names(gpu: Gpu, scheme: Scheme, has_triton: bool = True) -> tuple[str, str]:
     """For small batches, and for prefill and large ones."""
-    if not suits_triton(gpu, scheme):
-        return ("torch-weight-only",) * 2 if scheme.is_quantized else ("torch",) * 2
-    small = WEIGHT_ONLY if scheme.is_quantized else SIXTEEN_BIT
-    return small, FP8_CORES if scheme.is_fp8 and gpu.has_fp8_cores else small
+    if has_triton and suits_triton(gpu, scheme):
+        small = WEIGHT_ONLY if scheme.is_quantized else SIXTEEN_BIT
+        return small, FP8_CORES if scheme.is_fp8 and gpu.has_fp8_cores else small
+    if gpu.has_fp8_cores and suits_torch_fp8(scheme):
+        return TORCH_FP8_CORES, TORCH_FP8_CORES
+    name = "torch-weight-only" if scheme.is_quantized else "torch"
+    return name, name
 
 
 def graph_buckets(max_batch_size: int) -> list[int]:
-    """The token counts that get a CUDA graph: every batch, with room for some guessed tokens."""
+    """The token counts that get a CUDA graph: every batch, with room for some draft tokens."""
     wanted = max(2 * max_batch_size, 16)
     return list(_GRAPH_BUCKETS[: sum(bucket < wanted for bucket in _GRAPH_BUCKETS) + 1])
 
@@ -52,6 +64,6 @@ def graph_buckets(max_batch_size: int) -> list[int]:
 def workspace_bytes(spec: ModelSpec, max_batch_size: int) -> int:
     """An estimate of what a card holds besides weights and the KV cache."""
     bucket = graph_buckets(max_batch_size)[-1]
-    activations = (PREFILL_TOKENS + 2 * bucket) * 8 * sum(rows for rows, _ in spec.layer_matrices())
+    activations = (PREFILL_TOKENS + 2 * bucket) * 8 * sum(written for written, _ in token_widths(spec))
     logits = (2 * bucket + 8 * max_batch_size) * 4 * spec.vocab_size  # the graphs' own, and sampling's copies
     return _CONTEXT_BYTES + activations + logits

@@ -1,4 +1,4 @@
-"""Files of quantized weights, laid out for one family of kernels and mapped at the next start.
+"""Files that hold a whole quantized model, laid out for one family of kernels and mapped at the next start.
 
 A file is the arrays, each aligned, then a JSON index, then a trailer: the index's length, its
 CRC-32 and a magic word. Files are disposable: one that is stale or damaged is built again.
@@ -6,15 +6,17 @@ CRC-32 and a magic word. Files are disposable: one that is stale or damaged is b
 
 import hashlib
 import json
+import re
 import struct
 import zlib
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from llama_wizard.files import home
 
-VERSION = 1
+VERSION = 2
 ALIGNMENT = 4096
 
 _MAGIC = b"LWWEIGHT"
@@ -23,13 +25,16 @@ _TRAILER = struct.Struct("<QI8s")
 
 @dataclass(frozen=True)
 class Index:
+    """What a file holds."""
+
     model: str
     scheme: str
     layout: str
     fingerprint: str  # of the source files and the config
     data_bytes: int
     checksum: int
-    arrays: dict[str, tuple[int, int]]  # offset and size
+    description: dict[str, Any]  # what could otherwise be learned only by opening the checkpoint
+    entries: dict[str, dict[str, Any]]  # each part's facts, and its arrays as [offset, dtype, shape]
     version: int = VERSION
 
 
@@ -54,7 +59,7 @@ def model_folder(model: str) -> Path:
 
 
 def path_for(model: str, source: Path, scheme: str, layout: str) -> Path:
-    return model_folder(model) / f"{_digest(str(source), scheme, layout)}.weights"
+    return model_folder(model) / f"{_digest(VERSION, str(source), scheme, layout)}.weights"
 
 
 def fingerprint(files: list[Path], config: object) -> str:
@@ -63,7 +68,7 @@ def fingerprint(files: list[Path], config: object) -> str:
 
 
 def write_index(file: BinaryIO, index: Index) -> None:
-    text = json.dumps(asdict(index)).encode()
+    text = json.dumps(vars(index)).encode()
     file.write(text + _TRAILER.pack(len(text), zlib.crc32(text), _MAGIC))
 
 
@@ -80,6 +85,32 @@ def read_index(file: BinaryIO) -> Index | None:
     except (OSError, ValueError, TypeError):
         return None
     return index if index and index.version == VERSION and index.data_bytes == end - length else None
+
+
+def descriptions(model: str, fingerprint: str) -> list[dict[str, Any]]:
+    """Those of the files that were made from the same source, in whatever scheme."""
+    found = []
+    for path in model_folder(model).glob("*.weights"):
+        with suppress(OSError), path.open("rb") as file:
+            if (index := read_index(file)) and index.fingerprint == fingerprint:
+                found.append(index.description)
+    return found
+
+
+def remove_superseded(model: str, scheme: str, layout: str, fingerprint: str) -> None:
+    """Frees the model's files that an older release wrote, in another version of the format or of the layout."""
+    for path in model_folder(model).glob("*.weights"):
+        with suppress(OSError):
+            with path.open("rb") as file:
+                index = read_index(file)
+            if index and (index.scheme, index.fingerprint) != (scheme, fingerprint):
+                continue
+            if index is None or _version_of(index.layout) != _version_of(layout):
+                path.unlink()
+
+
+def _version_of(layout: str) -> list[str]:
+    return re.findall(r"\d+", layout)[:1]
 
 
 def name_folder(model: str) -> None:

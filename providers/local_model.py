@@ -116,7 +116,10 @@ class LocalModelConfig(ProviderConfig):
         return self.max_seq_len or min(DEFAULT_CONTEXT, context)
 
     def context_length(self, folder: Path) -> int:
-        spec = read_spec(folder, self.model)
+        return self.length_for(read_spec(folder, self.model))
+
+    def length_for(self, spec: ModelSpec) -> int:
+        """The max_seq_len to use. Left unset, it stays where the rotary embedding is as it was trained."""
         length = self.length_within(spec.context)
         return length if self.max_seq_len else min(length, spec.short_context)
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from llama_wizard.architecture.families import FAMILIES
 from llama_wizard.architecture.foreign import guess_spec, require_causal
-from llama_wizard.architecture.spec import Activation, ModelSpec, Rope, TensorNames
+from llama_wizard.architecture.spec import ModelSpec
 from llama_wizard.checkpoint import read_config
 from llama_wizard.checkpoint.values import UnimplementedError, Values
 
-__all__ = ["Activation", "ModelSpec", "Rope", "TensorNames", "read_spec", "spec_from"]
+__all__ = ["ModelSpec", "read_spec", "spec_from"]
 
 
 def spec_from(written: dict[str, Any], model: str) -> ModelSpec:

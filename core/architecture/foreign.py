@@ -2,8 +2,11 @@
 
 from typing import Any
 
-from llama_wizard.architecture.families import MOST_LAYERS
-from llama_wizard.architecture.spec import ModelSpec, Rope, TensorNames
+from llama_wizard.architecture.families.common import MOST_LAYERS
+from llama_wizard.architecture.feed_forward import MlpSpec
+from llama_wizard.architecture.mixers import AttentionSpec
+from llama_wizard.architecture.rope import Rope
+from llama_wizard.architecture.spec import LayerSpec, ModelSpec
 from llama_wizard.checkpoint.values import Values, is_positive
 
 _GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "LMHead", "Decoder", "ForConditionalGeneration")
@@ -33,19 +36,22 @@ def guess_spec(config: Values, reason: str) -> ModelSpec:
     heads = size("num_attention_heads", "n_head", "n_heads", "num_heads", default=1)
     head_dim = size("head_dim", default=max(hidden // heads, 1))
     inner = size("intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
+    layer = LayerSpec(
+        mixer=AttentionSpec(
+            heads=heads,
+            kv_heads=size("num_key_value_heads", "num_kv_heads", default=1 if config.get("multi_query") else heads),
+            head_dim=head_dim,
+            rope=Rope(head_dim, 1e4),
+        ),
+        mlp=MlpSpec(width=inner, gated=inner != 4 * hidden, up=("up",)),
+    )
+    layers = min(size("num_hidden_layers", "n_layer", "n_layers", "num_layers", default=1), MOST_LAYERS)
     return ModelSpec(
         family=config.text("model_type"),
-        names=TensorNames(),
         vocab_size=size("vocab_size", default=1),
         hidden_size=hidden,
-        intermediate_size=inner,
-        layers=min(size("num_hidden_layers", "n_layer", "n_layers", "num_layers", default=1), MOST_LAYERS),
-        heads=heads,
-        kv_heads=size("num_key_value_heads", "num_kv_heads", default=1 if config.get("multi_query") else heads),
-        head_dim=head_dim,
         context=size("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx", default=_UNSTATED_CONTEXT),
-        rope=Rope(head_dim, 1e4),
+        layers=(layer,) * layers,
         norm_epsilon=1e-5,
-        gated=inner != 4 * hidden,
         fallback=reason,
     )

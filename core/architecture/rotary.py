@@ -2,7 +2,7 @@
 
 import math
 
-from llama_wizard.architecture.spec import Llama3Scaling, LongScaling, Rope, YarnScaling
+from llama_wizard.architecture.rope import Llama3Scaling, LongScaling, Rope, YarnScaling
 from llama_wizard.checkpoint.values import UnimplementedError, Values
 from llama_wizard.errors import BadInputError
 

@@ -1,111 +1,135 @@
 """An architecture as data: all that the one decoder and its loader need to know."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Literal
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+from llama_wizard.architecture.feed_forward import Activation, ExpertsSpec, MlpSpec
+from llama_wizard.architecture.mixers import AttentionSpec, Mixer
+from llama_wizard.architecture.parts import ExpertsPart, MatrixPart, NormPart, Part, VectorPart, single
+from llama_wizard.architecture.rope import LongScaling
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerNorms:
+    """The modules that norm a layer's residual stream, by where they stand. The defaults are Llama's."""
+
+    mixer_input: str = "input_layernorm"
+    feed_forward_input: str = "post_attention_layernorm"
+    # On each branch's result, before it joins the residual stream.
+    mixer_result: str | None = None
+    feed_forward_result: str | None = None
+    # Gemma 4 norms its dense MLP and its experts apart.
+    mlp_result: str | None = None
+    experts_input: str | None = None
+    experts_result: str | None = None
 
 
 @dataclass(frozen=True)
-class Llama3Scaling:
-    low_frequency_factor: float
-    high_frequency_factor: float
-    original_context: int
+class LayerInputs:
+    """Gemma 4's per-layer embeddings: each layer ends by mixing in a second, narrow embedding of the token."""
+
+    width: int
+    activation: Activation
 
 
-@dataclass(frozen=True)
-class YarnScaling:
-    """Frequencies between these two indices pass from unchanged to slowed."""
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    """One layer, with its own sizes. If it has both an MLP and experts, their results are added."""
 
-    first: float
-    last: float
+    mixer: Mixer
+    mlp: MlpSpec | None = None
+    experts: ExpertsSpec | None = None
+    norms: LayerNorms = LayerNorms()
+    parallel_residual: bool = False  # the feed-forward reads the layer's input, not the mixer's result
+    branch_scale: float = 1.0  # multiplies each branch's result
+    router_norm: str | None = None  # the weight of a norm of the router's own, which is divided by the root of its size
+    inputs: LayerInputs | None = None
+    output_scale: str | None = None  # a tensor of one number, which multiplies the layer's whole output
 
-
-@dataclass(frozen=True)
-class LongScaling:
-    """A factor for each frequency: `short` for lengths within the original context, else `long`."""
-
-    short: tuple[float, ...]
-    long: tuple[float, ...]
-    original_context: int
-
-
-@dataclass(frozen=True)
-class Rope:
-    dimensions: int
-    theta: float
-    factor: float = 1.0  # slows every frequency, or those that `scaling` picks
-    scaling: Llama3Scaling | YarnScaling | LongScaling | None = None
-    magnitude: float = 1.0  # of the cosines and sines
+    def parts(self, hidden: int) -> list[Part]:
+        parts = [part for each in (self.mixer, self.mlp, self.experts) if each for part in each.parts(hidden)]
+        for role in (field.name for field in fields(self.norms)):
+            if module := getattr(self.norms, role):
+                parts.append(NormPart(role, f"{module}.weight", hidden))
+        if self.router_norm:
+            parts.append(NormPart("router_input", self.router_norm, hidden, factor=hidden**-0.5))
+        if self.inputs:
+            parts.append(single("input_gate", "per_layer_input_gate", self.inputs.width, hidden))
+            parts.append(single("input_projection", "per_layer_projection", hidden, self.inputs.width))
+            parts.append(NormPart("input_result", "post_per_layer_input_norm.weight", hidden))
+        if self.output_scale:
+            parts.append(VectorPart("output_scale", self.output_scale, (1,)))
+        return parts
 
 
 @dataclass(frozen=True, kw_only=True)
 class TensorNames:
-    """Module names in a checkpoint. The defaults are Llama's."""
+    """The names in a checkpoint of what lies outside the layers. The defaults are Llama's."""
 
     heads: tuple[str, ...] = ("lm_head",)  # spellings of the output head
     unused: tuple[str, ...] = ()  # prefixes of the parts that text never passes through
-    roots: tuple[str, ...] = ("model.", "")  # spellings of the prefix of the next three
+    roots: tuple[str, ...] = ("model.", "")  # spellings of the prefix of the rest
     embedding: str = "embed_tokens"
     final_norm: str = "norm"
     layer: str = "layers"
-    # The rest are relative to a layer.
-    attention: str = "self_attn"
-    attention_norm: str = "input_layernorm"
-    mlp_norm: str = "post_attention_layernorm"
-    result_norms: tuple[str, ...] = ()  # of the attention's result and the MLP's
-    head_norms: tuple[str, ...] = ()  # of queries and keys
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # joined by rows
-    attention_output: str = "self_attn.o_proj"
-    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # the gate first, if there is one
-    down: str = "mlp.down_proj"
-    qkv_by_head: bool = False  # rows run q, k, v of head 0, then of head 1, and so on
-    adjacent_pairs: bool = False  # the rotary embedding turns neighbours, not the two halves
-    norms_from_zero: bool = False  # a norm's weight is stored less one
+    layer_embedding: str = "embed_tokens_per_layer"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
+    """A causal language model: an embedding, layers, a norm and an output head."""
+
     family: str  # how transformers' class names begin
-    names: TensorNames
+    names: TensorNames = TensorNames()
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     context: int
-    rope: Rope
+    layers: tuple[LayerSpec, ...]
     norm_epsilon: float
     norm: Literal["rms", "layer"] = "rms"
-    activation: Activation = "silu"
-    gated: bool = True
-    parallel_residual: bool = False
-    qkv_bias: bool = False
-    attention_output_bias: bool = False
-    mlp_bias: bool = False
+    norms_from_zero: bool = False  # a norm's weight is stored less one
     head_bias: bool = False
     tied_head: bool = False
     embedding_scale: float = 1.0
-    score_scale: float | None = None  # by default, one over the root of head_dim
-    window: int | None = None
-    windowed_layers: tuple[int, ...] = ()
-    window_rope: Rope | None = None  # in place of `rope`, in those layers
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0  # if set, logits become tanh(x / cap) * cap
     needs_fp16_keys: bool = False  # its keys are large and alike, so bf16 or fp8 rounds their differences away
+    is_multimodal: bool = False  # the checkpoint also has an image or audio tower, which is not loaded
     fallback: str | None = None  # why transformers must run it. The sizes are then guesses, and the rest is unused.
 
-    def layer_matrices(self) -> list[tuple[int, int]]:
-        """The (rows, columns) of qkv, the attention output, up and down."""
-        return [
-            ((self.heads + 2 * self.kv_heads) * self.head_dim, self.hidden_size),
-            (self.hidden_size, self.heads * self.head_dim),
-            (self.intermediate_size * (2 if self.gated else 1), self.hidden_size),
-            (self.hidden_size, self.intermediate_size),
-        ]
+    @cached_property
+    def layer_parts(self) -> list[list[Part]]:
+        distinct = {layer: layer.parts(self.hidden_size) for layer in set(self.layers)}
+        return [distinct[layer] for layer in self.layers]
+
+    @property
+    def layer_inputs_width(self) -> int:
+        """Of the per-layer embeddings of all the layers together."""
+        return sum(layer.inputs.width for layer in self.layers if layer.inputs)
+
+    @property
+    def outer_parts(self) -> list[Part]:
+        """Those outside the layers, but for the embeddings and the head. Their names are relative to the root."""
+        parts: list[Part] = [NormPart("final", f"{self.names.final_norm}.weight", self.hidden_size)]
+        if inputs := self.layers[0].inputs:
+            parts.append(single("inputs", "per_layer_model_projection", self.layer_inputs_width, self.hidden_size))
+            parts.append(NormPart("inputs_norm", "per_layer_projection_norm.weight", inputs.width))
+        return parts
+
+    @cached_property
+    def products(self) -> list[tuple[int, MatrixPart | ExpertsPart]]:
+        """Every matrix product but the head, with the number of its layer. Those outside the layers count as 0."""
+        numbered = [(0, self.outer_parts), *enumerate(self.layer_parts)]
+        return [(at, part) for at, parts in numbered for part in parts if isinstance(part, MatrixPart | ExpertsPart)]
+
+    @cached_property
+    def attentions(self) -> list[AttentionSpec]:
+        """The distinct kinds of attention layer, in order of first use."""
+        return list(dict.fromkeys(layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)))
 
     @property
     def short_context(self) -> int:
-        """Past this length, every position is rotated differently."""
-        scaling = self.rope.scaling
-        return min(scaling.original_context, self.context) if isinstance(scaling, LongScaling) else self.context
+        """The longest text that is rotated as in training. With LongRoPE, a longer one changes every position."""
+        scalings = [attention.rope.scaling for attention in self.attentions]
+        return min([self.context, *(each.original_context for each in scalings if isinstance(each, LongScaling))])

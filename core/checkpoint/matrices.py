@@ -22,6 +22,8 @@ _INDICES = ("I32", "I64")
 
 @dataclass(frozen=True, kw_only=True)
 class StoredMatrix:
+    """The tensors of one linear layer, and how to read them."""
+
     name: str
     rows: int
     columns: int
@@ -37,6 +39,7 @@ class StoredMatrix:
     input_scale: StoredTensor | None = None
     bias: StoredTensor | None = None
     divided: tuple[StoredTensor, Scheme] | None = None  # a divisor for each column, and the stored codes' own scheme
+    by_column: bool = False  # a plain weight that is stored as [columns, rows]
 
 
 def _span(size: int, count: int, config: QuantizationConfig) -> int | None:

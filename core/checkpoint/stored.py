@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llama_wizard.errors import BadInputError, describe_os_error
@@ -26,19 +26,27 @@ TYPES = {
     "F32": (4, "float32"),
     "F64": (8, "float64"),
 }
-FETCH_AGAIN = "Download or copy the model again."
+FETCH_AGAIN = "Run `llama pull MODEL` to repair a download, or copy the model again."
 
 _LARGEST_HEADER = 100_000_000
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Where a tensor lies, with its type and shape."""
+
     name: str
     file: Path
     dtype: str
     shape: tuple[int, ...]
     offset: int  # in a safetensors file
     size: int
+    index: int | None = None  # if set, it is only this entry along the first axis of the tensor with that name
+
+    def entry(self, index: int) -> "StoredTensor":
+        """One expert's part of a tensor that holds them all."""
+        size = self.size // self.shape[0]
+        return replace(self, shape=self.shape[1:], offset=self.offset + index * size, size=size, index=index)
 
     def refuse(self, fault: str, fix: str = FETCH_AGAIN) -> BadInputError:
         return BadInputError(f"In {self.file}, {self.name} {fault}.", fix)

@@ -2,55 +2,50 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from llama_wizard import gpu_kernels, hub
-from llama_wizard.architecture import read_spec
+from llama_wizard import hub
+from llama_wizard.architecture import ModelSpec, read_spec
 from llama_wizard.errors import BadInputError
 from llama_wizard.providers.protocol import Reporter
 from llama_wizard.providers.reference.config import ReferenceConfig
-from llama_wizard.providers.reference.kernels.choose import choose_device
+from llama_wizard.providers.reference.kernels.machine import find_device
 from llama_wizard.providers.reference.loading.load import LoadedModel, Settings, load_model
+from llama_wizard.providers.reference.model.decision import Device
 from llama_wizard.providers.reference.model.limits import Limits
-from llama_wizard.providers.reference.parallel.devices import rank_devices
-from llama_wizard.providers.reference.parallel.leader import Ranks
+from llama_wizard.providers.reference.planner.settings import settings_for
 from llama_wizard.providers.reference.text.model_text import ModelText
 from llama_wizard.units import format_bytes
+
+if TYPE_CHECKING:
+    from llama_wizard.providers.reference.parallel.leader import Ranks
 
 
 @dataclass(frozen=True)
 class Parts:
+    """All that a provider runs."""
+
     loaded: LoadedModel
     draft: LoadedModel | None
     text: ModelText
     limits: Limits
     summary: str
-    ranks: Ranks
+    ranks: "Ranks | None"  # None for a model that is not split
+
+
+def _settings(config: ReferenceConfig, spec: ModelSpec, device: Device) -> Settings:
+    adapter = hub.fetch_adapter(config.adapter) if config.adapter else None
+    return replace(settings_for(config, spec, device), adapter=adapter)
 
 
 def engine_settings(config: ReferenceConfig, folder: Path) -> Settings:
-    limits = Limits(config.context_length(folder), config.max_batch_size)
-    if choose_device(config.device, warn=lambda message: None).type == "cuda":
-        limits = replace(
-            limits,
-            prefill_tokens=gpu_kernels.PREFILL_TOKENS,
-            prefill_tokens_beside_decoding=gpu_kernels.PREFILL_TOKENS_BESIDE_DECODING,
-        )
-    return Settings(
-        limits=limits,
-        scheme=config.quantization.scheme(),
-        auto=config.quantization.type == "auto",
-        device=config.device,
-        kv_cache_format=config.kv_cache_format(),
-        threads=config.threads,
-        adapter=hub.fetch_adapter(config.adapter) if config.adapter else None,
-        trust_remote_code=config.trust_remote_code,
-    )
+    return _settings(config, read_spec(folder, config.model), find_device(config.device))
 
 
 def _summary(loaded: LoadedModel, draft: LoadedModel | None, ranks: int) -> str:
-    backend, scheme = loaded.choice.backend, loaded.choice.scheme
+    backend, scheme = loaded.backend, loaded.decision.scheme
     models = [loaded, draft] if draft else [loaded]
-    threads = f" ({loaded.threads} thread{'s' * (loaded.threads > 1)})" if backend.device.type == "cpu" else ""
+    threads = f" ({loaded.threads} thread{'s' * (loaded.threads > 1)})" if backend.device == "cpu" else ""
     split = f" x {ranks} ranks" if ranks > 1 else ""
     cache_format = loaded.cache.format.replace("e4m3", "fp8")
     kernel = backend.kernel_name(scheme) + (" under transformers" if loaded.spec.fallback else "")
@@ -74,27 +69,52 @@ def _load_draft(name: str, text: ModelText, settings: Settings, reporter: Report
     return load_model(name, folder, settings, reporter.warn, reporter.progress)
 
 
-def fetch_checked(config: ReferenceConfig, reporter: Reporter) -> Path:
-    """The model's folder. What only torch or transformers can tell is wrong fails before the download."""
-    rank_devices(config.device, config.tensor_parallel_size, warn=lambda message: None)
-    config.check()
-    folder = hub.fetch_config(config.model, config.revision)
-    if read_spec(folder, config.model).fallback:
+def _prepare(config: ReferenceConfig, reporter: Reporter) -> tuple[Path, ModelSpec, Device]:
+    """Downloads the model. What only torch or transformers can tell is wrong fails before that."""
+    device = find_device(config.device)
+    for note in device.notes:
+        reporter.warn(note)
+    if config.tensor_parallel_size > 1:
+        from llama_wizard.providers.reference.parallel.devices import rank_devices
+
+        rank_devices(device.name, config.tensor_parallel_size)
+    if not (folder := hub.find_on_disk(config.model, config.revision)):
+        config.check()  # some faults are known without asking the Hub
+        folder = hub.fetch_config(config.model, config.revision)
+    if (spec := read_spec(folder, config.model)).fallback:
         from llama_wizard.providers.reference.fallback.skeleton import require_known
 
         require_known(config.model, folder, config.trust_remote_code)
     config.download(reporter)
-    return hub.fetch(config.model, config.revision)
+    return hub.fetch(config.model, config.revision), spec, device
+
+
+def fetch_checked(config: ReferenceConfig, reporter: Reporter) -> Path:
+    """The model's folder."""
+    return _prepare(config, reporter)[0]
+
+
+def _start_ranks(size: int) -> "Ranks | None":
+    if size == 1:
+        return None
+    from llama_wizard.providers.reference.parallel.leader import Ranks  # needs torch, as a warm start does not
+
+    return Ranks(size)
 
 
 def assemble(config: ReferenceConfig, reporter: Reporter) -> Parts:
-    folder = fetch_checked(config, reporter)
-    settings, text = engine_settings(config, folder), ModelText(folder)
-    ranks = Ranks(config.tensor_parallel_size)
+    folder, spec, device = _prepare(config, reporter)
+    settings = _settings(config, spec, device)
+    text = ModelText(folder, settings.adapter)
+    for warning in text.warnings():
+        reporter.warn(warning)
+    ranks = _start_ranks(config.tensor_parallel_size)
     try:
-        loaded = ranks.load(config.model, folder, settings, reporter.warn, reporter.progress)
+        load = ranks.load if ranks else load_model
+        loaded = load(config.model, folder, settings, reporter.warn, reporter.progress)
         draft = _load_draft(config.draft_model, text, settings, reporter) if config.draft_model else None
     except BaseException:
-        ranks.close()
+        if ranks:
+            ranks.close()
         raise
-    return Parts(loaded, draft, text, settings.limits, _summary(loaded, draft, ranks.size), ranks)
+    return Parts(loaded, draft, text, settings.limits, _summary(loaded, draft, config.tensor_parallel_size), ranks)

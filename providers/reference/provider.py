@@ -27,9 +27,10 @@ class ReferenceProvider:
             parts.summary,
             limits.max_seq_len,
             self._text.has_chat_template,
-            device=str(parts.loaded.choice.backend.device),
+            device=parts.loaded.backend.device,
             memory_bytes=sum(each.weights_bytes + each.kv_cache_bytes for each in (parts.loaded, parts.draft) if each),
             max_batch_size=limits.max_batch_size,
+            thinks=self._text.thinks,
         )
         self._worker = Worker(Engine(parts.loaded, limits, self._text.end_tokens, speculator, config.torch_seed))
 
@@ -49,8 +50,9 @@ class ReferenceProvider:
         return self._worker.occupancy()
 
     def fault(self) -> str | None:
-        return self._worker.fault or self._ranks.fault
+        return self._worker.fault or (self._ranks.fault if self._ranks else None)
 
     def close(self) -> None:
         self._worker.close()
-        self._ranks.close()
+        if self._ranks:
+            self._ranks.close()

@@ -205,13 +205,17 @@ class VllmConfig(LocalModelConfig):
     def check_split(self, spec: ModelSpec) -> None:
         if spec.fallback:  # its sizes are guesses
             return
-        heads, kv_heads = spec.heads, spec.kv_heads
-        sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+        counts = [(attention.heads, attention.kv_heads) for attention in spec.attentions]
+        sizes = [
+            size
+            for size in range(1, min(counts, default=(1, 1))[0] + 1)
+            if all(heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0) for heads, kv_heads in counts)
+        ]
         if self.tensor_parallel_size not in sizes:
             raise BadInputError(
                 f"tensor_parallel_size is {self.tensor_parallel_size}, which can't divide the heads of {self.model}.",
                 f"Choose from: {', '.join(map(str, sizes))}. pipeline_parallel_size can use the other GPUs.",
             )
-        if self.pipeline_parallel_size > spec.layers:
+        if self.pipeline_parallel_size > len(spec.layers):
             problem = f"pipeline_parallel_size is {self.pipeline_parallel_size}, more than the model's layers."
-            raise BadInputError(problem, f"Give at most {spec.layers}.")
+            raise BadInputError(problem, f"Give at most {len(spec.layers)}.")

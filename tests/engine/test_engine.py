@@ -100,9 +100,9 @@ def test_the_engine_seed_repeats_requests_that_have_none(tiny_llama):
 
 
 def test_nan_logits_fail_only_their_own_request(tiny_llama):
-    loaded = load(tiny_llama)
+    loaded = load(tiny_llama, caches_weights=False)
     expected = complete(Engine(loaded, LIMITS), [5, 6], greedy(4))
-    loaded.model.weights.embedding[260] = float("nan")
+    loaded.model.weights.tables["embedding"][260] = 0x7FC0  # NaN in bf16
     engine = Engine(loaded, LIMITS)
     bad, good = engine.add([260], greedy(4)), engine.add([5, 6], greedy(4))
     errors = {out.sequence: out.error for step in run_to_end(engine) for out in step if out.error}

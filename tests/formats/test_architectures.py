@@ -44,7 +44,9 @@ def test_every_architecture_with_every_quantization(tiny, family, scheme):
     assert loaded.spec.fallback is None
     assert mean_kl(expected_logits(folder), logits_of(loaded.forward, TOKENS, chunk=27)) < KL_LIMITS[scheme.format]
     for tensors in (read_headers(folder), {}):
-        assert take_inventory(folder, family, tensors).weights_bytes(scheme, loaded.choice.head) == loaded.weights_bytes
+        assert (
+            take_inventory(folder, family, tensors).weights_bytes(scheme, loaded.decision.head) == loaded.weights_bytes
+        )
 
 
 @pytest.mark.slow

@@ -43,7 +43,7 @@ def test_metas_scaled_rope_is_that_of_llama_3_1(tmp_path):
     rope = {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA_3_1}
     source = save_tiny_model(tmp_path / "source", "llama", rope_parameters=rope, max_position_embeddings=131072)
     folder = save_meta_layout(source, tmp_path / "model", 2, use_scaled_rope=True)
-    assert read_spec(folder, "meta").rope == read_spec(source, "source").rope
+    assert read_spec(folder, "meta").attentions[0].rope == read_spec(source, "source").attentions[0].rope
     assert torch.equal(logits(folder), logits(source))
 
 
@@ -58,7 +58,7 @@ def test_metas_scaled_rope_is_that_of_llama_3_1(tmp_path):
 )
 def test_what_params_json_leaves_unsaid(params, expected):
     spec = spec_from(config_from_params({"n_layers": 16, "n_heads": 32, **params}, "meta"), "meta")
-    assert (spec.intermediate_size, spec.context, spec.rope.factor) == expected
+    assert (spec.layers[0].mlp.width, spec.context, spec.attentions[0].rope.factor) == expected
 
 
 def test_metas_layout_chats(tmp_path):

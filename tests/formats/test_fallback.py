@@ -66,7 +66,7 @@ def test_our_layers_are_swapped_in_and_start_up_says_that_it_is_slower(folder):
     expected, warnings = transformers_logits(folder, TOKENS), []
     loaded = load(folder, DEFAULT_INT8, warn=warnings.append)
     assert "runs through transformers, which is slower" in warnings[0]
-    kinds = {type(module).__name__ for module in loaded.model._model.modules()}
+    kinds = {type(module).__name__ for module in loaded.forward.__self__._model.modules()}
     assert QuantizedLinear.__name__ in kinds and kinds.isdisjoint({"Linear", "Conv1D"})
     assert 0 < mean_kl(expected, logits_of(loaded.forward, TOKENS)) < 0.005
 
@@ -91,7 +91,7 @@ def test_a_batch_with_shared_prefixes_generates_what_each_does_alone(tiny):
     loaded, prompts = load_foreign(tiny("gpt2"), FP32), [TOKENS[:45], TOKENS[:40] + TOKENS[:9], TOKENS[5:9]]
     alone = [complete(Engine(load_foreign(tiny("gpt2"), FP32), LIMITS), prompt, greedy(8)) for prompt in prompts]
     engine, fed = Engine(loaded, LIMITS), []
-    loaded.model._model.register_forward_pre_hook(
+    loaded.forward.__self__._model.register_forward_pre_hook(
         lambda module, _, given: fed.append(given["input_ids"].numel()), with_kwargs=True
     )
     complete(engine, prompts[0], greedy(8))
@@ -117,7 +117,7 @@ def test_a_quantized_checkpoint_runs_as_stored_here_too(tmp_path, family, pack, 
     source = save_tiny_model(tmp_path / "source", family, dtype="float32", **FOREIGN[family])
     reference = export(source, tmp_path / "model", pack_all_but_routers, config)
     loaded = load_foreign(tmp_path / "model", FP8, auto=True)
-    assert loaded.choice.scheme.format == ("int4" if "bits" in config else "e4m3") and loaded.choice.scheme != FP8
+    assert loaded.decision.scheme.format == ("int4" if "bits" in config else "e4m3") and loaded.decision.scheme != FP8
     assert mean_kl(transformers_logits(reference, TOKENS), logits_of(loaded.forward, TOKENS)) < 1e-3
 
 

@@ -64,6 +64,7 @@ TIED, TABLES, NEW = "gemma3_text", ["embed_tokens", "lm_head"], [263, 264, 265]
 KINDS = {
     "grown": ("llama", lora(), 266),
     "grown and tied": (TIED, lora(), 266),
+    "grown under transformers": ("gpt2", lora("c_attn"), 266),
     "shrunk": ("llama", lora(), 259),
     "grown, with a head's bias": ("gptj", lora(), 266),
     "grown, with the head spelled otherwise": ("gpt_neox", lora("dense"), 266),

@@ -50,7 +50,12 @@ def assert_reads_or_refuses(read, rounds=300):
 @pytest.mark.parametrize("family", [*FAMILIES, "gpt2"])
 def test_configs(tiny, family):
     config = json.loads((tiny(family) / "config.json").read_text())
-    assert_reads_or_refuses(lambda generator: rotary_tables(spec_from(damaged(config, generator), "tiny").rope, 2))
+
+    def read(generator):
+        for attention in spec_from(damaged(config, generator), "tiny").attentions:
+            rotary_tables(attention.rope, 2)
+
+    assert_reads_or_refuses(read)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +95,6 @@ def test_quantized_configs_and_headers(tiny, tmp_path, pack, settings):
             change = generator.choice([{"shape": shape}, {"dtype": generator.choice(list(TYPES))}])
             tensors[tensor.name] = replace(tensor, **change)
         inventory = Inventory(spec, read_quantization({"quantization_config": config}, tmp_path, "tiny"), tensors)
-        assert inventory.weights_bytes(inventory.main_scheme(None), FP8) > 0
+        assert inventory.weights_bytes(inventory.stored_as.main_scheme(None), FP8) > 0
 
     assert_reads_or_refuses(read)

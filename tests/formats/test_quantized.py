@@ -106,10 +106,13 @@ def assert_served_as_stored(source, tmp_path, name):
     expected = transformers_logits(reference, TOKENS)
     for _ in ("packed", "cached"):
         loaded = load(folder, auto=True)
-        assert loaded.choice.scheme == FORMATS[name][2]
+        assert loaded.decision.scheme == FORMATS[name][2]
         assert mean_kl(expected, logits_of(loaded.forward, TOKENS)) < (5e-4 if rounds_inputs(loaded) else 1e-4)
     inventory = take_inventory(folder, name, read_headers(folder))
-    assert inventory.weights_bytes(inventory.main_scheme(FP8, auto=True), loaded.choice.head) == loaded.weights_bytes
+    assert (
+        inventory.weights_bytes(inventory.stored_as.main_scheme(FP8, auto=True), loaded.decision.head)
+        == loaded.weights_bytes
+    )
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -135,18 +138,15 @@ def test_a_quantized_checkpoint_is_widened_on_request_or_without_kernels(tiny, t
 
 def test_only_another_format_rounds_a_checkpoint_again_and_says_so(tiny, tmp_path):
     folder, warnings = exported(tiny("llama"), tmp_path, "deepseek")[0], []
-    assert load(folder, FP8).choice.scheme == load(folder, None).choice.scheme == BY_BLOCK
-    assert load(folder, DEFAULT_INT4, warn=warnings.append).choice.scheme == DEFAULT_INT4
+    assert load(folder, FP8).decision.scheme == load(folder, None).decision.scheme == BY_BLOCK
+    assert load(folder, DEFAULT_INT4, warn=warnings.append).decision.scheme == DEFAULT_INT4
     assert "a second time" in warnings[0]
 
 
 def test_the_weights_in_memory_are_the_size_that_is_reported(tmp_path):
     sizes = {"vocab_size": 288, "hidden_size": 192, "intermediate_size": 256}
     loaded = load(exported(save_tiny_model(tmp_path / "plain", "llama", **sizes), tmp_path, "awq")[0], None)
-    linears = [
-        each for layer in loaded.model.weights.layers for each in vars(layer).values() if hasattr(each, "arrays")
-    ]
-    arrays = [array for linear in (*linears, loaded.model.weights.head) for array in linear.arrays.values()]
+    arrays = [array for linear in loaded.model.weights.linears() for array in linear.arrays.values()]
     assert sum(array.nbytes for array in arrays) == loaded.weights_bytes
 
 
@@ -154,10 +154,10 @@ def test_static_scales_and_ceilings_reach_the_fp8_product(tiny, tmp_path):
     larger = {f"{ATTENTION}.k_proj.input_scale": torch.tensor([0.5])}
     folder = exported(tiny("llama"), tmp_path, "static")[0]
     edit_tensors(folder, larger)
-    first = load(folder).model.weights.layers[0]
-    assert (first.qkv.input_scale, first.down.input_scale) == (0.5, pytest.approx(0.02))
+    first = load(folder).model.weights.layers[0].linears
+    assert (first["qkv"][0].input_scale, first["down"][0].input_scale) == (0.5, pytest.approx(0.02))
     folder = exported(tiny("llama"), tmp_path / "meta", "fbgemm", activation_scale_ub=3.0)[0]
-    layer = load(folder).model.weights.layers[0].down
+    layer = load(folder).model.weights.layers[0].linears["down"][0]
     assert layer.input_ceiling == 3
 
     matrix = torch.ones(16, 16).to(exports.E4M3).view(torch.uint8)
@@ -244,7 +244,7 @@ def test_tensors_win_over_a_config_that_is_wrong_throughout(tiny, tmp_path):
     assert_matches_transformers(*exported(tiny("llama"), tmp_path, "gptq desc_act", group_size=128, desc_act=False))
     plain = shutil.copytree(tiny("llama"), tmp_path / "plain")
     edit_json(plain / "config.json", quantization_config=BLOCKS)
-    assert load(plain, FP32).choice.scheme == FP32 and load(plain, auto=True).choice.scheme == FP8
+    assert load(plain, FP32).decision.scheme == FP32 and load(plain, auto=True).decision.scheme == FP8
 
 
 @pytest.mark.parametrize(

@@ -13,14 +13,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from llama_wizard import gpu_kernels
+from llama_wizard.architecture.mixers import AttentionSpec
+from llama_wizard.architecture.rope import Rope
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.kernels.gpu import attention, inputs, products, tiles
 from llama_wizard.providers.reference.kernels.gpu.step import Shape, Step
-from llama_wizard.providers.reference.model.decoder import Attention, Linear, Norm
-from llama_wizard.providers.reference.model.kv_cache import KVCache
+from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
 from llama_wizard.providers.reference.model.matrix import DTYPES
+from llama_wizard.providers.reference.model.weights import Linear, Norm
 from llama_wizard.schemes import DEFAULT_INT8, Scheme
 from support import gpu as cards
+from support.layers import attention_for
 
 gpu, everything = getattr(cards, sys.argv[1]), "--everything" in sys.argv
 half = "bf16" if gpu_kernels.has_bf16(gpu) else "fp16"
@@ -59,22 +62,24 @@ def product(scheme, tokens, tile, rows=4096, columns=4096):
     if scheme.has_zeros:
         arrays["zeros"] = empty(*grid, dtype=torch.int8)
     layer = Linear(scheme, rows, columns, arrays, empty(rows))
-    x = inputs.prepare(inputs.Deferred(empty(tokens, columns)), products.input_format(scheme, tile), spec)
+    x = inputs.prepare(inputs.Deferred(empty(tokens, columns)), products.input_format(scheme, tile))
     products.multiply(x, layer, tile, empty(tokens, rows))
 
 
 def attend(head_dim, format, for_prefill, extras):
-    sizes = types.SimpleNamespace(layers=1, heads=32, kv_heads=8, head_dim=head_dim, norm_epsilon=1e-5)
-    shape = Shape(*[500 if for_prefill else 1] * 3, attention.tile_tokens(sizes, gpu, for_prefill))
-    model = types.SimpleNamespace(spec=sizes, cache=KVCache(sizes, 4, format, torch.device("meta")))
-    table, norm = empty(9, head_dim // 2), Norm(empty(head_dim), None)
-    settings = Attention(0, table, table, 0.1, *((512, norm, norm, empty(8), empty(8)) if extras else ()))
+    spec = AttentionSpec(
+        heads=32, kv_heads=8, head_dim=head_dim, rope=Rope(head_dim, 1e4), window=512 if extras else None
+    )
+    shape = Shape(*[500 if for_prefill else 1] * 3, attention.tile_tokens([spec], gpu, for_prefill), extras)
+    vectors = {"query_norm": torch.ones(head_dim), "key_norm": torch.ones(head_dim)} if extras else {}
+    if extras and format == "e4m3":
+        vectors |= {"key_scales": torch.ones(8), "value_scales": torch.ones(8)}
+    settings = attention_for(TorchBackend("meta"), spec, format, vectors)
     step = Step(empty(9999, dtype=torch.int32), shape)
-    splits = attention.splits_for(sizes, step, processors=132)
-    attention.attend(empty(shape.tokens, 48 * head_dim), settings, model, step, gpu, splits)
+    splits = attention.splits_for(spec, step, processors=132)
+    attention.attend(empty(shape.tokens, 48 * head_dim), settings, step, gpu, splits)
 
 
-spec = types.SimpleNamespace(norm_epsilon=1e-5)
 others = [Scheme("e4m3", "block"), Scheme("e5m2"), DEFAULT_INT8, Scheme("int4", "group", 32, True), Scheme(half)]
 for scheme in [Scheme("e4m3"), *others]:
     every_tile = everything or scheme not in others
@@ -93,9 +98,7 @@ for operation, format in [
     ("relu", "fp16"),
 ]:
     norm = {"rms": Norm(empty(4096), None), "layer": Norm(empty(4096), empty(4096))}.get(operation)
-    inputs.prepare(
-        inputs.Deferred(empty(2, 28672 if operation == "silu" else 4096), operation, norm, not norm), format, spec
-    )
+    inputs.prepare(inputs.Deferred(empty(2, 28672 if operation == "silu" else 4096), operation, norm, not norm), format)
 
 for for_prefill in (False, True):
     attend(128, half, for_prefill, extras=False)

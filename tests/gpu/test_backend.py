@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 
+from llama_wizard import gpu_kernels
 from llama_wizard.errors import MachineError
 from llama_wizard.generation import Sampling
 from llama_wizard.providers.reference.engine.loop import Engine
@@ -16,11 +17,11 @@ from llama_wizard.providers.reference.kernels.gpu.tiles import Tile
 from llama_wizard.providers.reference.kernels.gpu.tuning import Tuner
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
 from llama_wizard.providers.reference.loading import gpu_report
-from llama_wizard.providers.reference.loading import load as loading
 from llama_wizard.providers.reference.model.batch import Batch, Draw, Span
+from llama_wizard.providers.reference.model.decision import Device
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.schemes import DEFAULT_INT4, Scheme
-from support.engine import FP8, generated, load, logits_of, mean_kl, random_tokens, refuse_warning, run_to_end
+from support.engine import FP8, generated, load, logits_of, mean_kl, random_tokens, refuse_warning, run_on, run_to_end
 from support.gpu import T4, SimulatedCard
 from support.models import save_tiny_model
 
@@ -47,11 +48,7 @@ def load_on(monkeypatch):
     def load_on(card, folder, scheme=FP8, warn=refuse_warning, **settings):
         """With no card, plain torch in float32. The rest is fp16, which the interpreter can multiply."""
         backend = TritonBackend(card, torch.float16, warn) if card else TorchBackend(torch.device("cpu"))
-        monkeypatch.setattr(loading, "choose_device", lambda *arguments: backend.device)
-        monkeypatch.setattr(
-            loading, "choose_kernels", lambda *_: choose.Choice(backend, scheme, Scheme("fp16"), "fp16")
-        )
-        monkeypatch.setattr(loading.hardware, "available_memory", lambda: 2**40)
+        run_on(monkeypatch, backend, T4)  # a card without bf16
         return load(folder, scheme, LIMITS, **settings)
 
     return load_on
@@ -78,7 +75,7 @@ def test_a_crowd_gets_the_tokens_of_plain_torch(card, load_on, small_model):
     assert answers(loaded) == answers(load_on(None, folder))
     assert before is None or card.replays - before > 8
     cores = " + triton-fp8-cores" * card.gpu.has_fp8_cores
-    assert loaded.choice.backend.kernel_name(FP8) == f"triton-weight-only{cores}, CUDA graphs"
+    assert loaded.backend.kernel_name(FP8) == f"triton-weight-only{cores}, CUDA graphs"
 
 
 @pytest.mark.slow
@@ -151,10 +148,11 @@ def test_a_kernel_that_fails_or_disagrees_is_replaced_with_a_warning(
     heard = []
     loaded, plain = load_on(card, one_layer, warn=heard.append), load_on(None, one_layer)
     assert any(re.search(complaint, warning) for warning in heard), heard
-    assert loaded.choice.backend.kernel_name(FP8) == kernel
+    assert loaded.backend.kernel_name(FP8) == kernel
     batch = Batch([Span(TOKENS[:3], 0, [1], 3)])
     assert mean_kl(torch.tensor(plain.forward(batch)), torch.tensor(loaded.forward(batch))) < 1e-5
-    assert loaded.forward.sample(batch, [Draw(0, 0, 1, 0, 0)] * 3) == plain.forward(batch).argmax(1).tolist()
+    assert loaded.sample(batch, [Draw(0, 0, 1, 0, 0)] * 3) == plain.forward(batch).argmax(1).tolist()
+    assert loaded.fetch_logits([2, 0]).argmax(1).tolist() == plain.forward(batch).argmax(1)[[2, 0]].tolist()
 
 
 def test_a_card_that_faults_for_good_is_an_error_with_a_way_out(card, load_on, one_layer, monkeypatch):
@@ -180,12 +178,10 @@ def test_tiles_are_timed_once_for_each_card():
 
 @pytest.mark.slow
 def test_the_doctors_table_has_every_kernel(card, monkeypatch):
-    if card.device.type == "cpu":
-        monkeypatch.setattr(choose, "triton_fault", lambda card: None)
-        monkeypatch.setattr(
-            choose, "choose_kernels", lambda _, scheme, *rest: choose.gpu_kernels_for(card, scheme, "fp16", rest[-1])
-        )
-    table = gpu_report.check_device(card.device)
+    monkeypatch.setattr(choose, "open_card", lambda decision: card)
+    if card.device.type == "cpu":  # the interpreter can't multiply bf16
+        monkeypatch.setattr(gpu_kernels, "precisions", lambda gpu, scheme, stored: (scheme, Scheme("fp16"), "fp16"))
+    table = gpu_report.check_device(Device(str(card.device), card.gpu))
     assert [check for check in table if not check.passed] == []
     names = {check.kernel for check in table}
     assert {f"triton-weight-only, {scheme}" for scheme in gpu_report.SCHEMES} < names
@@ -195,13 +191,22 @@ def test_the_doctors_table_has_every_kernel(card, monkeypatch):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a GPU.")
 @pytest.mark.parametrize("tokens", [3, 66])
 def test_a_step_waits_for_the_card_once(card, load_on, one_layer, tokens):
-    forward, batch = load_on(card, one_layer).forward, Batch([Span(TOKENS[:tokens], 0, [0, 1, 2], 1)])
+    loaded, batch = load_on(card, one_layer), Batch([Span(TOKENS[:tokens], 0, [0, 1, 2], 1)])
     draws = [Draw(1, 5, 0.9, 0, 0.5)]
-    forward.sample(batch, draws)
+    loaded.sample(batch, draws)
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with warnings.catch_warnings(record=True, action="always") as heard:
-            forward.sample(batch, draws)
+            loaded.sample(batch, draws)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sum("synchroniz" in str(warning.message) for warning in heard) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", [FP8, DEFAULT_INT4], ids=str)
+def test_the_triton_kernels_agree_with_the_c_kernels(card, load_on, one_layer, scheme):
+    native = logits_of(load(one_layer, scheme, LIMITS).forward, TOKENS[:20])
+    loaded = load_on(card, one_layer, scheme)
+    assert loaded.backend.kernel_name(scheme).startswith("triton")
+    assert mean_kl(native, logits_of(loaded.forward, TOKENS[:20], chunk=13)) < 1e-3

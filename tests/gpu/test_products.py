@@ -1,5 +1,4 @@
 import dataclasses
-import types
 
 import pytest
 import torch
@@ -7,13 +6,12 @@ import torch
 from llama_wizard.providers.reference.kernels import torch_linear
 from llama_wizard.providers.reference.kernels.gpu import inputs, products, tiles
 from llama_wizard.providers.reference.kernels.gpu.inputs import Deferred
-from llama_wizard.providers.reference.kernels.torch_backend import ACTIVATIONS
-from llama_wizard.providers.reference.model.decoder import Linear, Norm
+from llama_wizard.providers.reference.kernels.torch_ops import ACTIVATIONS
 from llama_wizard.providers.reference.model.matrix import DTYPES, Matrix, quantize
+from llama_wizard.providers.reference.model.weights import Linear, Norm
 from llama_wizard.schemes import Scheme
 from support.engine import FP8, QUANTIZED
 
-SPEC = types.SimpleNamespace(norm_epsilon=1e-5)
 SCHEMES = [
     *QUANTIZED,
     Scheme("e4m3", "group", 16),
@@ -45,7 +43,7 @@ def assert_product(card, scheme, tile, tokens, rows, columns):
     x = torch.randn(tokens, columns) * torch.logspace(0, 1, tokens)[:, None]
     x, bias, residual = (values.to(card.device) for values in (x, torch.randn(rows), torch.randn(tokens, rows)))
     layer = layer_of(matrix, card, bias)
-    prepared = inputs.prepare(Deferred(x), products.input_format(scheme, tile), SPEC, layer)
+    prepared = inputs.prepare(Deferred(x), products.input_format(scheme, tile), layer)
     expected = prepared.dequantize().double() @ matrix.dequantize().double().t().to(card.device) + bias + residual
     error = (products.multiply(prepared, layer, tile, residual) - expected).norm(dim=1) / expected.norm(dim=1)
     assert error.max() < 2e-3
@@ -80,7 +78,7 @@ def test_every_finite_code_decodes_exactly(card, format):
     values = torch.arange(256, dtype=torch.uint8).view(DTYPES[format])
     values = values[values.float().isfinite()]
     layer = layer_of(Matrix(Scheme(format), values.view(torch.uint8)[:, None], torch.ones(len(values), 1)), card)
-    ones = inputs.prepare(Deferred(torch.ones(5, 1, device=card.device)), "fp16", SPEC)
+    ones = inputs.prepare(Deferred(torch.ones(5, 1, device=card.device)), "fp16")
     for tile in first_tiles(card, layer.scheme, 5):
         assert products.multiply(ones, layer, tile)[-1].tolist() == values.float().tolist()
 
@@ -90,7 +88,7 @@ def test_activations_round_to_e4m3_as_torch_does(card):
     ties = (exact[1:] + exact[:-1]) / 2
     sizes = torch.cat([exact, ties, ties * 1.001, ties * 0.999, torch.tensor([464, 1e9, 1e-9])])
     x, static = torch.stack([sizes, -sizes]), Linear(FP8, 0, 0, {}, None, input_scale=1.0)
-    codes = inputs.prepare(Deferred(x.to(card.device)), "e4m3", SPEC, static).codes
+    codes = inputs.prepare(Deferred(x.to(card.device)), "e4m3", static).codes
     assert torch.equal(codes.cpu(), x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8))
 
 
@@ -101,19 +99,21 @@ def test_activations_round_to_e4m3_as_torch_does(card):
 def test_a_token_takes_its_own_scale_or_the_checkpoints(card, settings, scales):
     x = (torch.tensor([[0.0], [896], [448e6]]) * torch.linspace(-1, 0.5, 9)).to(card.device)
     layer = Linear(FP8, 0, 0, {}, None, **settings)
-    for prepared in (inputs.prepare(Deferred(x), "e4m3", SPEC, layer), inputs.prepare_in_torch(x, "e4m3", layer)):
+    for prepared in (inputs.prepare(Deferred(x), "e4m3", layer), inputs.prepare_in_torch(x, "e4m3", layer)):
         assert prepared.scales.tolist() == pytest.approx(scales, rel=1e-5, abs=0)
         assert not prepared.dequantize()[0].any()
 
 
-@pytest.mark.parametrize("operation", ["rms", "layer", *ACTIVATIONS])
+@pytest.mark.parametrize("operation", ["rms", "layer", "silu", "gelu", "gelu_tanh", "relu"])
 def test_norms_and_activations_match_torch_beyond_the_range_of_fp16(card, operation):
     x, weight, bias = (torch.randn(shape, device=card.device) for shape in [(3, 150), 150, 150])
     x[2] *= 1e5
     if operation == "rms":
-        cases = [(Deferred(x, "rms", Norm(weight, None)), torch.nn.functional.rms_norm(x, [150], weight, 1e-5))]
+        cases = [(Deferred(x, "rms", Norm(weight, None, 1e-5)), torch.nn.functional.rms_norm(x, [150], weight, 1e-5))]
     elif operation == "layer":
-        cases = [(Deferred(x, "layer", Norm(weight, bias)), torch.nn.functional.layer_norm(x, [150], weight, bias))]
+        cases = [
+            (Deferred(x, "layer", Norm(weight, bias, 1e-5)), torch.nn.functional.layer_norm(x, [150], weight, bias))
+        ]
     else:
         activated = ACTIVATIONS[operation](x)
         cases = [
@@ -121,5 +121,5 @@ def test_norms_and_activations_match_torch_beyond_the_range_of_fp16(card, operat
             (Deferred(x, operation, gated=True), activated[:, :75] * x[:, 75:]),
         ]
     for rows, expected in cases:
-        torch.testing.assert_close(inputs.prepare(rows, "fp32", SPEC).codes, expected, rtol=1e-4, atol=1e-5)
-        torch.testing.assert_close(inputs.prepare(rows, "fp16", SPEC).dequantize(), expected, rtol=1e-3, atol=1e-5)
+        torch.testing.assert_close(inputs.prepare(rows, "fp32").codes, expected, rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(inputs.prepare(rows, "fp16").dequantize(), expected, rtol=1e-3, atol=1e-5)

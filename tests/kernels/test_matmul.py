@@ -11,8 +11,8 @@ from llama_wizard.providers.reference.kernels import torch_linear
 from llama_wizard.providers.reference.kernels.cpu import layout, library, matrices
 from llama_wizard.providers.reference.kernels.cpu.program import Program, Value, matmul
 from llama_wizard.providers.reference.model.batch import Batch, Span
-from llama_wizard.providers.reference.model.decoder import Linear
 from llama_wizard.providers.reference.model.matrix import DTYPES, Matrix, join_rows, quantize
+from llama_wizard.providers.reference.model.weights import Linear
 from llama_wizard.schemes import DEFAULT_INT4, DEFAULT_INT8, Scheme
 from support import emulator
 from support.engine import FP8, QUANTIZED, SIXTEEN_BIT

@@ -1,17 +1,17 @@
-"""Each back end's exchanges, over real gloo. The ranks are threads here, which start at once."""
+"""Each back end's collectives, over real gloo. The ranks are threads here, which start at once."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 
-from llama_wizard.providers.reference.kernels.choose import Choice
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
 from llama_wizard.providers.reference.loading import load as loading
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.link import Link
-from llama_wizard.schemes import DEFAULT_INT4, Scheme
-from support.engine import FP8, FP32, load, logits_of, mean_kl, random_tokens, refuse_warning
+from llama_wizard.schemes import DEFAULT_INT4
+from support.engine import FP8, FP32, load, logits_of, mean_kl, random_tokens, refuse_warning, run_on
 from support.gpu import T4, SimulatedCard
 
 LIMITS = Limits(64, 1, 12)
@@ -54,14 +54,12 @@ def test_a_rank_on_triton_kernels_joins_in(model_of, tmp_path, monkeypatch, sche
     pytest.importorskip("triton")
     from llama_wizard.providers.reference.kernels.gpu.backend import TritonBackend
 
-    def choose(backend):
-        monkeypatch.setattr(loading, "choose_kernels", lambda *_: Choice(backend, scheme, Scheme("fp16"), "fp16"))
-
     folder = model_of("llama", hidden_size=48, intermediate_size=128, num_attention_heads=2, num_hidden_layers=1)
     links, triton = [Link(rank, 2) for rank in (0, 1)], TritonBackend(SimulatedCard(T4), torch.float16, refuse_warning)
-    choose(triton)
+    card = replace(T4, free_bytes=2**40)
+    run_on(monkeypatch, triton, card)
     first = load_rank(folder, scheme, links[0])
-    choose(TorchBackend(torch.device("cpu")))
+    run_on(monkeypatch, TorchBackend("cpu"), card)
     ours, _ = logits_of_ranks(links, [first, load_rank(folder, scheme, links[1])], tmp_path / "meeting")
     assert triton.kernel_name(scheme) == "triton-weight-only"
     assert mean_kl(logits_of(load(folder, scheme, LIMITS, **SETTINGS).forward, TOKENS), ours) < 1e-5

@@ -47,14 +47,13 @@ def test_what_cant_be_split_is_refused_with_its_fix(tiny_llama, tmp_path):
 
 
 def test_each_rank_takes_its_own_card(monkeypatch):
-    monkeypatch.setattr(devices, "choose_device", lambda wanted, warn: torch.device(wanted))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(torch.distributed, "is_backend_available", lambda name: name == "nccl")
-    assert list(map(str, devices.rank_devices("cuda:2", 2, print))) == ["cuda:2", "cuda:3"]
+    assert list(map(str, devices.rank_devices("cuda:2", 2))) == ["cuda:2", "cuda:3"]
     with pytest.raises(MachineError, match=r"cuda:1 to cuda:4, but only 4 GPU.* to 3 or less"):
-        devices.rank_devices("cuda:1", 4, print)
+        devices.rank_devices("cuda:1", 4)
     with pytest.raises(MachineError, match="needs gloo"):
-        devices.rank_devices("cpu", 2, print)
+        devices.rank_devices("cpu", 2)
 
 
 def test_the_planner_counts_by_rank():

@@ -6,8 +6,10 @@ import torch
 
 from llama_wizard.generation import Sampling
 from llama_wizard.memory import BLOCK_TOKENS, ceil_div
+from llama_wizard.providers.reference.loading import load as loading
 from llama_wizard.providers.reference.loading.load import Settings, load_model
 from llama_wizard.providers.reference.model.batch import Batch, Span
+from llama_wizard.providers.reference.model.decision import Device
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.schemes import DEFAULT_INT4, DEFAULT_INT8, Scheme
 
@@ -34,8 +36,17 @@ def load(folder, scheme=FP8, limits=LIMITS, warn=refuse_warning, **settings):
     )
 
 
+def run_on(monkeypatch, backend, gpu):
+    """Makes every load decide as it would for this card, and then use this back end."""
+    monkeypatch.setattr(loading, "find_device", lambda wanted: Device("cuda:0", gpu))
+    monkeypatch.setattr(loading, "make_backend", lambda *arguments: backend)
+
+
 def rounds_inputs(loaded):
-    return loaded.choice.backend.kernel_name(loaded.choice.scheme) == "avx512-bf16"
+    """Whether its products round their inputs, to bf16 or to integers."""
+    scheme = loaded.decision.scheme
+    kernel = loaded.backend.kernel_name(scheme)
+    return kernel == "avx512-bf16" or (scheme.is_quantized and kernel not in ("neon", "portable"))
 
 
 def random_tokens(count, seed=0):
@@ -44,9 +55,18 @@ def random_tokens(count, seed=0):
 
 
 def logits_of(forward, tokens, chunk=256):
+    """For a model whose state is all pages, or whose windows have room for the whole text."""
     blocks = list(range(ceil_div(len(tokens), BLOCK_TOKENS)))[::-1]  # out of order, as a busy pool gives them
     parts = [(start, tokens[start : start + chunk]) for start in range(0, len(tokens), chunk)]
     return torch.cat([torch.tensor(forward(Batch([Span(part, start, blocks, len(part))]))) for start, part in parts])
+
+
+def logits_alone(loaded, tokens, chunk=256, limits=LIMITS):
+    """For any model."""
+    capacity = limits.capacity(loaded.state)
+    parts = [(start, tokens[start : start + chunk]) for start in range(0, len(tokens), chunk)]
+    batches = [Batch([Span.alone(part, start, len(part), capacity)]) for start, part in parts]
+    return torch.cat([torch.tensor(loaded.forward(batch)) for batch in batches])
 
 
 def transformers_model(folder):
@@ -88,5 +108,5 @@ def complete(engine, prompt, sampling):
 
 def assert_matches_transformers(folder, reference=None, **settings):
     tokens = random_tokens(100)
-    ours = logits_of(load(folder, FP32, **settings).forward, tokens, chunk=37)
+    ours = logits_alone(load(folder, FP32, **settings), tokens, chunk=37)
     torch.testing.assert_close(ours, transformers_logits(reference or folder, tokens), atol=1e-4, rtol=1e-4)

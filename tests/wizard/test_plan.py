@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from llama_wizard import hardware
+from llama_wizard import hardware, installed_torch
 from llama_wizard.architecture import read_spec, spec_from
 from llama_wizard.distributions.file.answers import from_answers
 from llama_wizard.errors import BadInputError, MachineError
 from llama_wizard.hardware import Gpu
+from llama_wizard.installed_torch import InstalledTorch
 from llama_wizard.model_names import catalogue, catalogue_entry
 from llama_wizard.providers.coercion import coerce
 from llama_wizard.providers.reference.config import ReferenceConfig
@@ -136,15 +137,15 @@ def test_this_machines_cards_are_used_if_torch_can(monkeypatch):
     cards = [Gpu("NVIDIA L4", (8, 9), free * GIB, 24 * GIB) for free in (2, 20)]
     monkeypatch.setattr(hardware, "gpus", lambda: cards)
     monkeypatch.setattr(hardware, "available_memory", lambda: 64 * GIB)
-    monkeypatch.setattr(machines, "installed_torch_platform", lambda: "cuda")
+    monkeypatch.setattr(installed_torch, "find", lambda: InstalledTorch("2.13.0", "cu130", "cuda", (13, 0)))
     monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, 99 * GIB))
     refused = plan(EIGHT_B, code=3)
     assert [need["device"] for need in refused["devices"]] == ["cuda:0", "cpu"]
     assert [refused["alternatives"][at]["changes"] for at in (0, -1)] == [{"device": "cuda:1"}, {"device": "cpu"}]
 
-    monkeypatch.setattr(machines, "installed_torch_platform", lambda: "cpu")
-    assert "can't use the NVIDIA L4" in plan(EIGHT_B)["notes"][0]
-    assert "no such GPU" in llama("plan", EIGHT_B, "--device", "cuda", code=3).err
+    monkeypatch.setattr(installed_torch, "find", lambda: InstalledTorch("2.13.0", "cpu", "cpu", None))
+    assert re.search("not on the NVIDIA L4.*pip install", plan(EIGHT_B)["notes"][0])
+    assert "for the CPU only" in llama("plan", EIGHT_B, "--device", "cuda", code=3).err
     assert plan(EIGHT_B, "--device", "cuda:1", "--environment", "venv")["devices"][0]["device"] == "cuda:1"
 
 
@@ -196,13 +197,18 @@ def test_the_engine_allocates_what_was_planned(tiny_llama, tiny_neox, settings, 
     )
     planned, parts = Planner(machines.this_machine()).plan(config), assemble(config, LoggingReporter())
     need, models = planned.needs[0], (parts.loaded, parts.draft)
-    assert need.weights_bytes == sum(loaded.weights_bytes for loaded in models)
-    assert need.kv_cache_bytes == sum(each.cache.keys.nbytes + each.cache.values.nbytes for each in models)
-    assert f"kernel {planned.storage.decode_kernel} | quantization {planned.storage.scheme} |" in parts.summary
+    arrays = [array for each in models for linear in each.model.weights.linears() for array in linear.arrays.values()]
+    # The C kernels pad a matrix to whole panels, which adds up to a fifth to matrices as small as these.
+    assert (
+        need.weights_bytes <= sum(array.nbytes for array in arrays) <= need.weights_bytes * (1.25 if has_kernels else 1)
+    )
+    state = [array for each in models for layer in each.cache.layers.values() for array in layer.values()]
+    assert need.kv_cache_bytes == sum(array.nbytes for array in state)
+    assert f"kernel {planned.kernels[0]} | quantization {planned.storage.scheme} |" in parts.summary
 
 
 def sizes(spec):
-    return spec.layer_matrices(), spec.layers, spec.vocab_size, spec.context, spec.tied_head, spec.kv_heads
+    return spec.layer_parts, spec.vocab_size, spec.context, spec.tied_head
 
 
 def test_the_catalogue_agrees_with_real_configs(smol_folder, pythia_folder):
@@ -246,6 +252,7 @@ def test_setup_and_install_refuse_what_does_not_fit_unless_forced(tiny_llama, tm
     assert "does not fit" in llama("configure", "big", "--yes", "--no-download", stdin="\n" * 5).err
 
     (file := tmp_path / "big.json").write_text(llama("show", "big", "--json").out)
+    llama("rm", "big", "--yes")
     assert "does not fit" in llama("install", file, code=3).err
     assert "The model generates" in llama("install", file, "--force").err
 

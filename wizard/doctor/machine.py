@@ -16,7 +16,7 @@ from llama_wizard.installation.torch_builds import is_for_display
 from llama_wizard.model_names import catalogue
 from llama_wizard.providers.reference.kernels.cpu import library
 from llama_wizard.providers.reference.planner.machines import installed_torch_platform
-from llama_wizard.providers.reference.planner.plan import free_disk, hub_cache
+from llama_wizard.providers.reference.planner.plan import free_disk
 from llama_wizard.units import counted, format_bytes
 from llama_wizard.wizard import output
 from llama_wizard.wizard.doctor.findings import Finding
@@ -59,14 +59,14 @@ def _cpu_kernels() -> Finding:
 def _torch_and_kernels() -> Iterator[Finding]:
     output.say("Loading torch, and trying the kernels...", "dim")
     try:
-        from llama_wizard.providers.reference.kernels.choose import choose_device
+        from llama_wizard.providers.reference.kernels.machine import this_cpu
         from llama_wizard.providers.reference.loading import gpu_report
     except Exception as error:  # a build for another CUDA fails to import in many ways
         fix = "Install a build that suits this machine from https://pytorch.org/get-started/."
         yield Finding("torch", "fail", f"It can't be imported ({type(error).__name__}: {error}). {fix}")
         return
     yield Finding("torch", "ok", f"{metadata.version('torch')}, built for {installed_torch_platform()}")
-    on_cpu = gpu_report.check_device(choose_device("cpu", output.warn)) if _cpu_kernels().status == "ok" else []
+    on_cpu = gpu_report.check_device(this_cpu()) if _cpu_kernels().status == "ok" else []
     for check in (*on_cpu, *gpu_report.check_devices()):
         yield Finding(check.device, "ok" if check.passed else "fail", f"{check.kernel}: {check.detail}")
 
@@ -130,5 +130,5 @@ def examine() -> Iterator[Finding]:
     yield from _torch_and_kernels()
     yield from _tools()
     yield from _hub()
-    yield _disk("Downloads", hub_cache(), "HF_HOME")
+    yield _disk("Downloads", hub.cache_folder(), "HF_HOME")
     yield _disk("Home", home(), "LLAMA_WIZARD_HOME")

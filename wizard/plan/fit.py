@@ -9,7 +9,7 @@ from llama_wizard.errors import MachineError
 from llama_wizard.providers.engines import engine_here, replicas_of
 from llama_wizard.providers.reference.planner.alternatives import Alternative, find_alternatives
 from llama_wizard.providers.reference.planner.machines import Machine, this_machine
-from llama_wizard.providers.reference.planner.plan import Plan, Planner, hub_cache
+from llama_wizard.providers.reference.planner.plan import Plan, Planner
 from llama_wizard.units import counted, format_bytes
 from llama_wizard.wizard import output
 
@@ -47,7 +47,7 @@ def shortfall(plan: Plan) -> str:
         faults.append(f"it needs {counted(plan.missing_gpus, 'more GPU')}")
     if not plan.fits_on_disk:
         faults.append(
-            f"its download is {format_bytes(plan.download_bytes)}, and {hub_cache()} has "
+            f"its download is {format_bytes(plan.download_bytes)}, and {hub.cache_folder()} has "
             f"{format_bytes(plan.free_disk or 0)} free (HF_HOME can name another disk)"
         )
     copies = f" as {plan.replicas.count} replicas" if plan.replicas and plan.replicas.count > 1 else ""

@@ -43,10 +43,9 @@ def _notes(plan: Plan) -> list[str]:
         notes.append(f"This plan uses {size} of the {len(machine.gpus)} GPUs. tensor_parallel_size sets how many.")
     if size > 1 and not plan.gpu:
         notes.append("Ranks on one CPU take more memory than a single process, and are slower.")
-    if machine.gpus and not machine.usable_gpus():
-        notes.append(f"The installed torch can't use the {machine.gpus[0].name}. `llama doctor` says why.")
-    if reason := plan.facts.spec.fallback:
-        notes.append(f"It will run through transformers, since {reason}. Its sizes are rough.")
+    notes += plan.storage.notes
+    if plan.facts.spec.fallback:
+        notes.append("Its sizes are rough, since only transformers knows its layers.")
     if plan.free_disk is not None and _cached_bytes(plan) > min(
         free_disk(home()), plan.free_disk - plan.download_bytes
     ):
@@ -70,7 +69,7 @@ def plan_json(plan: Plan, alternatives: list[Alternative]) -> dict[str, Any]:
         "max_seq_len": plan.limits.max_seq_len,
         "max_batch_size": plan.limits.max_batch_size,
         "tensor_parallel_size": plan.config.tensor_parallel_size,
-        "kernel": {"decode": storage.decode_kernel, "prefill": storage.prefill_kernel},
+        "kernel": dict(zip(("decode", "prefill"), plan.kernels, strict=True)),
         "fp8": _fp8_meaning(plan),
         "memory": _need_json(plan.fullest),
         "devices": list(map(_need_json, plan.needs)),
@@ -111,14 +110,13 @@ def _memory_rows(plan: Plan, need: Need) -> list[tuple[str, str]]:
 
 
 def _summary_rows(plan: Plan) -> list[tuple[str, str]]:
-    storage, speed = plan.storage, plan.tokens_per_second
+    speed = plan.tokens_per_second
     threads = counted(plan.config.threads or plan.machine.threads, "core")
     device = plan.gpu.name if plan.gpu else f"CPU, {threads}{' assumed' * bool(plan.machine.name)}"
     if (size := plan.config.tensor_parallel_size) > 1:
         device += f", split over {size} ranks"
-    kernels = storage.decode_kernel
-    if storage.prefill_kernel != kernels:
-        kernels += f" to decode, {storage.prefill_kernel} to prefill"
+    decode, prefill = plan.kernels
+    kernels = decode if prefill == decode else f"{decode} to decode, {prefill} to prefill"
     disk = f"{format_bytes(plan.download_bytes)} to download" if plan.download_bytes else "already downloaded"
     disk += f", {format_bytes(cached)} for a quantized copy" if (cached := _cached_bytes(plan)) else ""
     disk += "" if plan.free_disk is None else f"; {format_bytes(plan.free_disk)} free"

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from llama_wizard.providers.reference.model.decoder import Linear
+from llama_wizard.providers.reference.model.weights import Linear
 
 
 class QuantizedLinear(torch.nn.Module):

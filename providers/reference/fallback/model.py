@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,8 +10,9 @@ from torch import Tensor
 
 from llama_wizard import memory
 from llama_wizard.checkpoint.claims import CHECK_CONFIG, Claims, is_harmless, leftover_error
-from llama_wizard.checkpoint.inventory import Holding, choose_main_scheme, claim_attention_scales, main_stored_scheme
+from llama_wizard.checkpoint.inventory import Holding, main_stored_scheme
 from llama_wizard.checkpoint.matrices import StoredMatrix, claim_matrix, is_stored
+from llama_wizard.checkpoint.placement import claim_attention_scales
 from llama_wizard.checkpoint.stored import FETCH_AGAIN, FLOAT_FORMATS
 from llama_wizard.errors import BadInputError
 from llama_wizard.hub import Progress
@@ -25,13 +25,14 @@ from llama_wizard.providers.reference.fallback.skeleton import (
     weight_of,
 )
 from llama_wizard.providers.reference.formats.opened import Checkpoint
-from llama_wizard.providers.reference.kernels.choose import Choice
 from llama_wizard.providers.reference.kernels.cpu.backend import NativeBackend
+from llama_wizard.providers.reference.kernels.interface import Backend
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
-from llama_wizard.providers.reference.model.decoder import Linear
+from llama_wizard.providers.reference.model.decision import Decision
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.matrix import DTYPES, quantize
-from llama_wizard.schemes import BITS, FloatFormat, Scheme
+from llama_wizard.providers.reference.model.weights import Linear
+from llama_wizard.schemes import BITS, Scheme
 
 _SCALE_NAMES = ("weight_scale", "weight_scale_inv")
 _NOT_TEXT = ("vision", "visual", "audio", "multi_modal", "mtp")  # parts that a causal model's class may leave out
@@ -40,9 +41,10 @@ _NOT_TEXT = ("vision", "visual", "audio", "multi_modal", "mtp")  # parts that a 
 class ForeignModel:
     """Knows the model's parts on construction, and reads weights only in `load`."""
 
-    def __init__(self, checkpoint: Checkpoint, adapter: Path | None, trust_remote_code: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool) -> None:
         self._checkpoint = checkpoint
-        self._skeleton = build_skeleton(checkpoint.name, checkpoint.folder, trust_remote_code)
+        vocab_size = checkpoint.spec.vocab_size if checkpoint.adapter and checkpoint.adapter.overlay.origins else None
+        self._skeleton = build_skeleton(checkpoint.name, checkpoint.folder, trust_remote_code, vocab_size)
         self.spec = replace(checkpoint.spec, vocab_size=self._skeleton.config.get_text_config().vocab_size)
         self.linears = linear_layers(self._skeleton)
         self.linear_names = [name for name, each in self._skeleton.named_modules() if isinstance(each, torch.nn.Linear)]
@@ -65,40 +67,34 @@ class ForeignModel:
         ]
         for name, module in self._skeleton.named_modules():
             if type(module).__name__.endswith("Attention"):  # its cache is never FP8 here
-                claim_attention_scales(claims, name, self.spec)
+                claim_attention_scales(claims, name, self.spec.attentions[0])
         self.scheme = main_stored_scheme(list(self.stored.values()))
-        if adapter:
-            checkpoint.adapt(adapter, [*self.stored.values(), *self._widened], (root,))
-
-    def main_scheme(self, wanted: Scheme | None, auto: bool) -> Scheme:
-        return choose_main_scheme(self.scheme, self._checkpoint.inventory.stored, wanted, auto)
+        if checkpoint.adapter:
+            checkpoint.adapter.overlay.check_shapes([*self.stored.values(), *self._widened])
 
     def _other_parameters(self) -> list[Tensor]:
         swapped = {f"{name}.weight" for name in self.linears}
         named = self._skeleton.named_parameters(remove_duplicate=False)
         return list({id(value): value for name, value in named if name not in swapped}.values())
 
-    def cache_format(self, choice: Choice) -> FloatFormat:
-        """The precision of all that is not a linear layer."""
-        if choice.scheme.format == "fp32":
-            return "fp32"
-        if choice.backend.device.type != "cpu":
-            return choice.half
-        # Experts stay with transformers, and would double in float32.
+    @property
+    def is_mostly_experts(self) -> bool:
+        """Those stay with transformers, unquantized."""
         experts = sum(value.numel() for value in self._other_parameters() if value.dim() > 2)
-        is_mostly_experts = experts > sum(module.weight.numel() for module in self.linears.values())
-        return self._checkpoint.inventory.stored if is_mostly_experts else "fp32"
+        return experts > sum(module.weight.numel() for module in self.linears.values())
 
-    def _scheme_of(self, name: str, choice: Choice) -> Scheme:
-        holding = Holding(choice.scheme, choice.head, choice.scheme == self.scheme, self._checkpoint.adapted)
-        if name in self.stored:
-            return holding.scheme_of(self.stored[name], name == self.head)
-        return holding.plain_scheme(self._checkpoint.inventory.stored, name == self.head)
+    def _scheme_of(self, name: str, decision: Decision) -> Scheme:
+        checkpoint, scheme = self._checkpoint, decision.scheme
+        holding = Holding(scheme, decision.head, checkpoint.inventory.stored, scheme == self.scheme, checkpoint.adapted)
+        return holding.scheme_of(self.stored.get(name), decision.head if name == self.head else scheme)
 
-    def weights_bytes(self, choice: Choice) -> int:
-        others = sum(value.numel() for value in self._other_parameters()) * BITS[self.cache_format(choice)] // 8
+    def weights_bytes(self, decision: Decision) -> int:
+        """All that is not a linear layer is held in the cache's format."""
+        others = sum(value.numel() for value in self._other_parameters()) * BITS[decision.cache] // 8
         shapes = {name: weight_of(module).shape for name, module in self.linears.items()}
-        return others + sum(memory.matrix_bytes(n, k, self._scheme_of(name, choice)) for name, (n, k) in shapes.items())
+        return others + sum(
+            memory.matrix_bytes(n, k, self._scheme_of(name, decision)) for name, (n, k) in shapes.items()
+        )
 
     def _state(self, dtype: torch.dtype) -> dict[str, Tensor]:
         """What transformers is to load. In place of a matrix that we will read, it gets a view of one zero."""
@@ -108,8 +104,7 @@ class ForeignModel:
                 continue
             if tensor.dtype not in (*FLOAT_FORMATS, "I64", "BOOL"):
                 raise tensor.refuse("is quantized, in a layer that we can't replace", "Use the original model.")
-            checkpoint.values(tensor)  # only to check it
-            state[name] = checkpoint.mapped(tensor)
+            state[name] = checkpoint.owned(tensor)
         for matrix in self._widened:
             state[f"{matrix.name}.weight"] = checkpoint.weight(matrix).to(dtype)
         for name, matrix in self.stored.items():
@@ -133,8 +128,10 @@ class ForeignModel:
         if set(report["unexpected_keys"]) - used:
             warn(f"Only the text model of {checkpoint.name} is loaded.")
 
-    def _replacement(self, name: str, module: Any, choice: Choice, like: Tensor, threads: Executor) -> QuantizedLinear:
-        checkpoint, backend, scheme = self._checkpoint, choice.backend, self._scheme_of(name, choice)
+    def _replacement(
+        self, name: str, module: Any, scheme: Scheme, backend: Backend, like: Tensor, threads: Executor
+    ) -> QuantizedLinear:
+        checkpoint = self._checkpoint
         assert isinstance(backend, NativeBackend | TorchBackend)
         bias, input_scale = module.bias, None
         if stored := self.stored.get(name):
@@ -150,9 +147,15 @@ class ForeignModel:
         return QuantizedLinear(layer, bias, backend.multiply, like, is_head=name == self.head)
 
     def load(
-        self, choice: Choice, limits: Limits, threads: Executor, warn: Callable[[str], None], progress: Progress
+        self,
+        decision: Decision,
+        backend: Backend,
+        limits: Limits,
+        threads: Executor,
+        warn: Callable[[str], None],
+        progress: Progress,
     ) -> Sessions:
-        name, format, device = self._checkpoint.name, self.cache_format(choice), choice.backend.device
+        name, format, device = self._checkpoint.name, decision.cache, torch.device(backend.device)
         like, config = torch.empty(0, dtype=DTYPES[format], device=device), self._skeleton.config
         if self.head in self.stored:  # a head in the file wins over a config that says it is tied
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
@@ -166,13 +169,14 @@ class ForeignModel:
                 ignore_mismatched_sizes=True,
             )
         self._check_report(report, warn)
-        task = "Quantizing" if choice.scheme.is_quantized and choice.scheme != self.scheme else "Loading"
+        task = "Quantizing" if decision.scheme.is_quantized and decision.scheme != self.scheme else "Loading"
         sizes = {module_name: module.weight.nbytes for module_name, module in self.linears.items()}
         done, total = 0, sum(sizes.values())
         for module_name, size in sizes.items():
             progress(task, done, total)
             module = model.get_submodule(module_name)
-            model.set_submodule(module_name, self._replacement(module_name, module, choice, like, threads))
+            scheme = self._scheme_of(module_name, decision)
+            model.set_submodule(module_name, self._replacement(module_name, module, scheme, backend, like, threads))
             done += size
         progress(task, done, total)
         with asking_transformers(name):

@@ -17,6 +17,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from llama_wizard.architecture import ModelSpec
 from llama_wizard.memory import BLOCK_TOKENS
+from llama_wizard.providers.reference.kernels.torch_backend import reporting_memory
 from llama_wizard.providers.reference.model.batch import Batch, Span, shared_length
 from llama_wizard.providers.reference.model.forward import Logits
 from llama_wizard.providers.reference.model.limits import Limits
@@ -32,6 +33,11 @@ class TokenBlocks:
 
     def copy_block(self, source: int, target: int) -> None:
         self.tokens[target] = self.tokens[source]
+
+    def copy_window_block(self, source: int, target: int) -> None:
+        raise NotImplementedError("The scheduler is told of pages only: transformers keeps any other state itself.")
+
+    copy_slot = copy_window_block
 
     def history(self, span: Span) -> list[int]:
         tokens: list[int] = self.tokens[span.blocks].reshape(-1)[: span.start].tolist()
@@ -108,13 +114,14 @@ class Sessions:
             return []
         if span.start == 0 or span.outputs == 1:
             return [self._feed(session, pending, span.outputs)]
-        # All but one of these tokens may be guesses, so the state before them is kept.
+        # All but one of these tokens may be draft tokens, so the state before them is kept.
         certain = len(pending) - span.outputs + 1
         first = self._feed(session, pending[:certain], 1)
         self._idle.append(copy.deepcopy(session))
         return [first, self._feed(session, pending[certain:], span.outputs - 1)]
 
     @torch.inference_mode()
+    @reporting_memory()
     def forward(self, batch: Batch) -> Logits:
         self.cache.tokens.reshape(-1)[batch.slots] = batch.tokens
         histories = [self.cache.history(span) for span in batch.spans]

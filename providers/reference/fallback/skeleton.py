@@ -55,12 +55,14 @@ def asking_transformers(name: str) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def build_skeleton(name: str, folder: Path, trust_remote_code: bool) -> Any:
+def build_skeleton(name: str, folder: Path, trust_remote_code: bool, vocab_size: int | None = None) -> Any:
     """The model on the meta device."""
     require_known(name, folder, trust_remote_code)
     auto_model: Any = transformers.AutoModelForCausalLM
     with asking_transformers(name):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if vocab_size:  # an adapter has resized the vocabulary
+            config.get_text_config().vocab_size = vocab_size
         for part in (config, config.get_text_config()):
             for key in ("quantization_config", "compression_config"):  # we read those weights ourselves
                 vars(part).pop(key, None)

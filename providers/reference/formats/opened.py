@@ -3,6 +3,7 @@
 from concurrent.futures import Executor
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +11,9 @@ from torch import Tensor
 from llama_wizard.architecture import spec_from
 from llama_wizard.architecture.foreign import has_own_code
 from llama_wizard.checkpoint import containers
-from llama_wizard.checkpoint.inventory import Inventory, StoredModel
+from llama_wizard.checkpoint.inventory import Inventory
 from llama_wizard.checkpoint.matrices import StoredMatrix
+from llama_wizard.checkpoint.placement import StoredModel
 from llama_wizard.checkpoint.quantization import read_quantization
 from llama_wizard.checkpoint.stored import StoredTensor
 from llama_wizard.providers.reference.formats import readers
@@ -25,9 +27,18 @@ from llama_wizard.schemes import Scheme
 class Checkpoint:
     """Checks every name and shape on construction, before any weight is read."""
 
-    def __init__(self, name: str, folder: Path, adapter: Path | None = None, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        folder: Path,
+        adapter: Path | None = None,
+        trust_remote_code: bool = False,
+        config: dict[str, Any] | None = None,
+    ) -> None:
+        """`config` is the content of config.json, if the caller has read it."""
         self.name, self.folder = name, folder
-        self.config = containers.read_config(folder, name)
+        self._latest_stack: dict[str, Tensor] = {}
+        self.config = config or containers.read_config(folder, name)
         self.spec = spec_from(self.config, name)
         if trust_remote_code and has_own_code(self.config):
             self.spec = replace(self.spec, fallback="trust_remote_code runs the code that it brings")
@@ -64,19 +75,27 @@ class Checkpoint:
     def adapted(self) -> frozenset[str]:
         return self.adapter.overlay.adapted if self.adapter else frozenset()
 
-    def adapt(self, folder: Path, matrices: list[StoredMatrix], roots: tuple[str, ...]) -> None:
-        """Checks the adapter against a model whose matrices only transformers knows."""
-        assert self.adapter is not None
-        self.adapter.overlay.check_shapes(matrices)
-
     def _merged(self, name: str, values: Tensor) -> Tensor:
         return self.adapter.merge(name, values) if self.adapter else values
 
+    def _is_adapted_expert(self, tensor: StoredTensor) -> bool:
+        return tensor.index is not None and tensor.name in self.adapted
+
     def values(self, tensor: StoredTensor) -> Tensor:
+        if self._is_adapted_expert(tensor):
+            # An adapter changes a stack of experts as a whole, and the loader then asks for each of them in turn.
+            if tensor.name not in self._latest_stack:
+                self._latest_stack = {tensor.name: self.values(self.source.tensors[tensor.name])}
+            return self._latest_stack[tensor.name][tensor.index]
         return self._merged(tensor.name, require_finite(self.source.read(tensor), tensor))
 
+    def owned(self, tensor: StoredTensor) -> Tensor:
+        """For keeping. A pickle's tensors are mapped, and would change or vanish if its file were overwritten."""
+        values = self.values(tensor)
+        return values if tensor.file.suffix == ".safetensors" else values.clone()
+
     def mapped(self, tensor: StoredTensor) -> Tensor:
-        """Not checked for NaN, since that would read all of it."""
+        """For reading a part, and not for keeping: it changes if the file does. It is not checked for NaN."""
         return self._merged(tensor.name, self.source.map(tensor))
 
     def scales(self, tensor: StoredTensor) -> Tensor:
@@ -90,9 +109,11 @@ class Checkpoint:
         """The matrix as floats, with the adapter merged."""
         if stored.scales:
             values = readers.read_matrix(self.source, stored, self.inventory.quantization).dequantize()
+        elif self._is_adapted_expert(stored.weight):
+            values = self.values(stored.weight)
         else:
             values = require_finite(self.source.read(stored.weight), stored.weight)
-        return self._merged(f"{stored.name}.weight", values)
+        return self._merged(f"{stored.name}.weight", values.t().contiguous() if stored.by_column else values)
 
     def _keeps_codes(self, stored: StoredMatrix, scheme: Scheme) -> bool:
         return scheme.is_quantized and scheme == stored.scheme and f"{stored.name}.weight" not in self.adapted

@@ -27,7 +27,7 @@ class Source(Protocol):
         """For use at once. It must not be changed in place."""
 
     def map(self, tensor: StoredTensor) -> Tensor:
-        """For keeping: where the container allows, only the parts in use take memory."""
+        """Where the container allows, only the parts in use take memory."""
 
 
 def require_finite(values: Tensor, tensor: StoredTensor) -> Tensor:
@@ -115,7 +115,8 @@ class PickleSource:
         self._bytes_read += tensor.size
         if tensor.file not in self._open:
             self._open[tensor.file] = _unpickle(tensor.file)
-        return self._open[tensor.file][tensor.name].detach().contiguous()
+        values = self._open[tensor.file][tensor.name].detach()
+        return (values if tensor.index is None else values[tensor.index]).contiguous()
 
     def map(self, tensor: StoredTensor) -> Tensor:
         if self._bytes_read:  # what is kept would keep the pages that were read before it

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from llama_wizard.providers.reference.model.decoder import Linear
 from llama_wizard.providers.reference.model.matrix import DTYPES, Matrix, encode_fp8, quantize
-from llama_wizard.schemes import Scheme
+from llama_wizard.providers.reference.model.weights import Linear
+from llama_wizard.schemes import BITS, Scheme
 
 _FP8_CORE_MULTIPLE = 16
 # Weights are widened a slice at a time: cache-sized on a CPU, few launches on a GPU.
@@ -16,16 +16,12 @@ _CPU_SLICE_ELEMENTS = 2**18
 _GPU_SLICE_ELEMENTS = 2**25
 
 
-def suits_fp8_cores(scheme: Scheme) -> bool:
-    return scheme.is_fp8 and scheme.granularity in ("row", "tensor")
-
-
 def pack(matrix: Matrix, for_fp8_cores: bool) -> dict[str, Tensor]:
     codes = matrix.codes
     rows, columns = codes.shape
     if for_fp8_cores:
         codes = pad(codes, (0, -columns % _FP8_CORE_MULTIPLE, 0, -rows % _FP8_CORE_MULTIPLE))
-    elif matrix.scheme.format == "int4":
+    elif BITS[matrix.scheme.format] == 4:
         codes = pad(codes, (0, columns % 2))
         codes = (codes[:, 0::2] & 15) | (codes[:, 1::2] << 4)
     arrays = {"codes": codes, "scales": matrix.scales, "zeros": matrix.zeros, "column_order": matrix.column_order}
@@ -43,7 +39,7 @@ def weight_only(x: Tensor, layer: Linear, dtype: torch.dtype) -> Tensor:
     results = []
     for start in range(0, layer.rows, step):
         part = stored.take_rows(slice(start, start + step))
-        if layer.scheme.format == "int4":
+        if BITS[layer.scheme.format] == 4:
             codes = torch.stack([part.codes << 4 >> 4, part.codes >> 4], dim=2).flatten(1)
             part = replace(part, codes=codes[:, : layer.columns])
         results.append(linear(x, part.dequantize().to(dtype)))
@@ -65,7 +61,8 @@ def scaled_mm(x: Tensor, layer: Linear) -> Tensor:
     inputs = encode_fp8(pad(x / token_scales, (0, codes.shape[1] - layer.columns)), "e4m3")
     one = x.new_ones(())
     product = torch._scaled_mm(inputs.view(torch.float8_e4m3fn), codes.t(), one, one, out_dtype=torch.float32)
-    return product[:, : layer.rows] * token_scales * layer.arrays["scales"].t()
+    row_scales: Tensor = layer.arrays["scales"]
+    return product[:, : layer.rows] * token_scales * row_scales.t()
 
 
 def fp8_cores_fault(device: torch.device, scheme: Scheme) -> str | None:

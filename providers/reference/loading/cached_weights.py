@@ -1,60 +1,83 @@
-"""Maps packed matrices from the weight cache, building the file first if need be."""
+"""Maps a model's weights from the weight cache, building the file first if need be. Mapping needs no torch."""
 
+import math
 import mmap
-from collections import defaultdict
+import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-import torch
-from filelock import FileLock
-from torch import Tensor
+import numpy as np
 
 from llama_wizard import weight_cache
 from llama_wizard.errors import describe_os_error
 from llama_wizard.files import replacing
-from llama_wizard.providers.reference.kernels.cpu import library
-from llama_wizard.providers.reference.loading.weights import Packed
+from llama_wizard.providers.reference.kernels.cpu import library, memory_nodes
 from llama_wizard.providers.reference.model.host_memory import prefer_huge_pages
+from llama_wizard.providers.reference.model.weights import Entry
 
-Build = Callable[[], Iterable[tuple[str, dict[str, Tensor]]]]
+Build = Callable[[], Iterable[tuple[str, Entry]]]
+
+_SMALL_ALIGNMENT = 64  # for arrays of less than a page, such as norms
 
 
-def _map(file: BinaryIO, size: int) -> Tensor:
-    # Copy-on-write only because torch wants a writable buffer. Nothing writes to it.
-    pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY)
+def _map(file: BinaryIO, size: int) -> np.ndarray:
+    pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
     prefer_huge_pages(pages)
-    return torch.frombuffer(pages, dtype=torch.uint8)
+    return np.frombuffer(pages, np.uint8)
 
 
-@dataclass(frozen=True)
+def _stamp(file: BinaryIO) -> str:
+    """Changes when the file is written to, and when the machine restarts, as it does after a power cut."""
+    import psutil
+
+    stat = os.fstat(file.fileno())
+    return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {psutil.boot_time()}"
+
+
+def _entry(data: np.ndarray, described: dict[str, Any]) -> Entry:
+    arrays = {
+        name: np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
+        for name, (offset, dtype, shape) in described["arrays"].items()
+    }
+    return Entry(arrays, described["facts"])
+
+
+@dataclass(frozen=True, kw_only=True)
 class CachedWeights:
+    """One file of the weight cache."""
+
     model: str
     source: Path
     scheme: str
     layout: str
     fingerprint: str
+    description: dict[str, Any]
     threads: int
 
     @property
     def path(self) -> Path:
         return weight_cache.path_for(self.model, self.source, self.scheme, self.layout)
 
-    def load(self, build: Build, warn: Callable[[str], None]) -> Packed:
-        if packed := self._open(lambda message: None):
-            return packed
+    def load(self, build: Build, warn: Callable[[str], None]) -> dict[str, Entry]:
+        if entries := self._open(lambda message: None):
+            return entries
+        from filelock import FileLock  # slow to import, and a warm start needs no lock
+
         try:
             weight_cache.name_folder(self.model)
             with FileLock(self.path.with_suffix(".lock")):
                 # Another process may have built it while we waited.
-                if packed := self._open(warn):
-                    return packed
+                if entries := self._open(warn):
+                    return entries
                 for abandoned in self.path.parent.glob(f".{self.path.name}.*.partial"):
                     abandoned.unlink()
+                weight_cache.remove_superseded(self.model, self.scheme, self.layout, self.fingerprint)
                 self._write(build)
-                if packed := self._open(warn):
-                    return packed
+                if entries := self._open(warn):
+                    return entries
         except OSError as error:
             warn(
                 f"Can't cache the quantized weights in {self.path.parent} ({describe_os_error(error)}), so every "
@@ -62,39 +85,65 @@ class CachedWeights:
             )
         return dict(build())
 
-    def _checksum(self, data: Tensor) -> int:
-        return library.checksum(data.data_ptr(), len(data), self.threads)
+    def _checksum(self, file: BinaryIO, size: int) -> int:
+        """In a mapping of its own, so that what is seldom read, such as embeddings, does not stay resident."""
+        data = _map(file, size)
+        return library.checksum(data.ctypes.data, size, self.threads)
 
-    def _open(self, warn: Callable[[str], None]) -> Packed | None:
+    def _is_intact(self, file: BinaryIO, index: weight_cache.Index) -> bool:
+        """Reading a large mixture of experts takes long, so a file is summed again only if its stamp has changed."""
+        record, stamp = self.path.with_suffix(".checked"), _stamp(file)
+        with suppress(OSError):
+            if record.read_bytes() == stamp.encode():
+                return True
+        if self._checksum(file, index.data_bytes) != index.checksum:
+            return False
+        with suppress(OSError):
+            record.write_bytes(stamp.encode())
+        return True
+
+    def _open(self, warn: Callable[[str], None]) -> dict[str, Entry] | None:
         try:
             with self.path.open("rb") as file:
                 index = weight_cache.read_index(file)
                 if index and index.fingerprint != self.fingerprint:
                     return None
-                data = _map(file, index.data_bytes) if index else None
+                if index and self._is_intact(file, index):
+                    data = _map(file, index.data_bytes)
+                    memory_nodes.spread(data.ctypes.data, len(data))
+                    return {name: _entry(data, described) for name, described in index.entries.items()}
         except OSError:
             return None
-        # The sum also faults every page in, which the first token would have to do anyway.
-        if index is None or data is None or self._checksum(data) != index.checksum:
-            warn(f"The cached weights of {self.model} are damaged. Quantizing again.")
-            return None
-        packed: Packed = defaultdict(dict)
-        for key, (offset, size) in index.arrays.items():
-            matrix, _, array = key.rpartition(":")
-            packed[matrix][array] = data[offset : offset + size]
-        return dict(packed)
+        warn(f"The cached weights of {self.model} are damaged. Quantizing again.")
+        return None
 
     def _write(self, build: Build) -> None:
+        def write(array: np.ndarray) -> tuple[int, str, tuple[int, ...]]:
+            alignment = weight_cache.ALIGNMENT if array.nbytes >= weight_cache.ALIGNMENT else _SMALL_ALIGNMENT
+            file.write(bytes(-file.tell() % alignment))
+            offset = file.tell()
+            file.write(array.data)
+            return offset, array.dtype.name, array.shape
+
         # The first start need not wait for the disk: the checksum finds what a power cut does.
         with replacing(self.path, is_durable=False) as file:
-            arrays = {}
-            for matrix, packed in build():
-                for array, data in packed.items():
-                    arrays[f"{matrix}:{array}"] = (file.tell(), len(data))
-                    file.write(data.numpy().data)
-                    file.write(bytes(-len(data) % weight_cache.ALIGNMENT))
+            entries = {}
+            for name, entry in build():
+                entries[name] = {
+                    "facts": entry.facts,
+                    "arrays": {key: write(each) for key, each in entry.arrays.items()},
+                }
+                del entry  # or it would be held while the next one is made
             file.flush()
             size = file.tell()
-            checksum = self._checksum(_map(file, size))
-            index = weight_cache.Index(self.model, self.scheme, self.layout, self.fingerprint, size, checksum, arrays)
+            index = weight_cache.Index(
+                model=self.model,
+                scheme=self.scheme,
+                layout=self.layout,
+                fingerprint=self.fingerprint,
+                data_bytes=size,
+                checksum=self._checksum(file, size),
+                description=self.description,
+                entries=entries,
+            )
             weight_cache.write_index(file, index)

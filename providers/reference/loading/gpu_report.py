@@ -1,19 +1,19 @@
 """Every kernel on every card, for `llama doctor`."""
 
-from dataclasses import replace
-
 import torch
 
 from llama_wizard import hardware
 from llama_wizard.errors import UserError
-from llama_wizard.providers.reference.kernels import choose
+from llama_wizard.providers.reference.kernels.choose import make_backend
 from llama_wizard.providers.reference.kernels.gpu.checks import Check, Findings
+from llama_wizard.providers.reference.kernels.machine import find_device
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
-from llama_wizard.providers.reference.loading.synthetic import random_llama
+from llama_wizard.providers.reference.loading.synthetic import decide_for, random_llama
 from llama_wizard.providers.reference.model.batch import Batch, Span
+from llama_wizard.providers.reference.model.decision import Device, Settings
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.matrix import DTYPES
-from llama_wizard.schemes import DEFAULT_INT4, DEFAULT_INT8, CacheFormat, Scheme
+from llama_wizard.schemes import DEFAULT_INT4, DEFAULT_INT8, Scheme
 
 __all__ = ["Check", "check_devices"]
 
@@ -30,29 +30,31 @@ _CONFIG = {
 }
 
 
-def _check_scheme(device: torch.device, scheme: Scheme) -> list[Check]:
-    notes: list[str] = []
-    choice = choose.choose_kernels(device, scheme, "bf16", 1, notes.append)
-    setbacks = [Check(str(device), "kernel choice", False, note) for note in notes]
-    cache_format: CacheFormat = "e4m3" if scheme == SCHEMES[0] and device.type != "mps" else choice.half
-    loaded = random_llama(_CONFIG, choice, _LIMITS, cache_format)
+def _check_scheme(device: Device, scheme: Scheme) -> list[Check]:
+    wants_fp8_cache = scheme == SCHEMES[0] and device.name != "mps"
+    settings = Settings(limits=_LIMITS, scheme=scheme, kv_cache_format="e4m3" if wants_fp8_cache else None)
+    decision = decide_for(_CONFIG, settings, device)
+    notes = list(decision.notes)
+    backend = make_backend(decision, 1, notes.append)
+    setbacks = [Check(device.name, "kernel choice", False, note) for note in notes]
+    loaded = random_llama(_CONFIG, decision, backend, _LIMITS)
 
     # Whatever was chosen must also agree as a whole with plain torch.
-    plain = replace(choice, backend=TorchBackend(device, DTYPES[choice.half]))
-    batch, findings = Batch([Span(list(range(9)), 0, [0], 9)]), Findings(str(device))
-    expected = torch.tensor(random_llama(_CONFIG, plain, _LIMITS, cache_format).forward(batch))
+    plain = random_llama(_CONFIG, decision, TorchBackend(backend.device, DTYPES[decision.half]), _LIMITS)
+    batch, findings = Batch([Span(list(range(9)), 0, [0], 9)]), Findings(device.name)
+    expected = torch.tensor(plain.forward(batch))
     findings.agrees(f"whole model, {scheme}", lambda: torch.tensor(loaded.forward(batch)), expected, 0.2)
-    return [*setbacks, *getattr(choice.backend, "checks", []), *findings.checks()]
+    return [*setbacks, *(backend.checks if isinstance(backend, TorchBackend) else []), *findings.checks()]
 
 
-def check_device(device: torch.device) -> list[Check]:
+def check_device(device: Device) -> list[Check]:
     """A row for each kernel: its first failure, if it had one."""
     table: dict[str, Check] = {}
     for scheme in SCHEMES:
         try:
             checks = _check_scheme(device, scheme)
-        except (UserError, RuntimeError, TypeError) as error:
-            checks = [Check(str(device), f"whole model, {scheme}", False, str(error).partition("\n")[0])]
+        except (UserError, RuntimeError, TypeError, MemoryError) as error:
+            checks = [Check(device.name, f"whole model, {scheme}", False, str(error).partition("\n")[0])]
         for check in checks:
             if table.setdefault(check.kernel, check).passed:
                 table[check.kernel] = check
@@ -68,7 +70,7 @@ def check_devices() -> list[Check]:
     checks = []
     for name in names:
         try:
-            checks += check_device(choose.choose_device(name, warn=lambda message: None))
+            checks += check_device(find_device(name))
         except UserError as error:
             checks.append(Check(name, "torch", False, str(error)))
     return checks

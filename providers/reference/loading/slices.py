@@ -1,22 +1,24 @@
 """Loads one rank's slice of every matrix, with the codes and scales that the whole matrix would have."""
 
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from llama_wizard.architecture.mixers import AttentionSpec
 from llama_wizard.checkpoint.inventory import Holding
 from llama_wizard.checkpoint.matrices import StoredMatrix
+from llama_wizard.checkpoint.placement import StoredLayer
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.formats.opened import Checkpoint
 from llama_wizard.providers.reference.formats.sources import require_finite
 from llama_wizard.providers.reference.kernels.interface import Backend
-from llama_wizard.providers.reference.loading.weights import Loader, Packed, Plan
-from llama_wizard.providers.reference.model.decoder import Attention, Exchange, Linear, Norm
+from llama_wizard.providers.reference.loading.weights import Joined, Loader
 from llama_wizard.providers.reference.model.link import Gather, Link, Sum
-from llama_wizard.providers.reference.model.matrix import Matrix, join_rows
+from llama_wizard.providers.reference.model.matrix import Matrix
 from llama_wizard.providers.reference.model.shares import Share
+from llama_wizard.providers.reference.model.weights import Entry, Weights
 from llama_wizard.schemes import BLOCK_SIZE, Scheme
 
 
@@ -57,70 +59,69 @@ def read_slice(
     return rounded(weight[in_same_blocks]).take_rows(torch.searchsorted(in_same_blocks, part))
 
 
-@dataclass(frozen=True)
-class _Cut:
-    columns: range | None = None
-    before: Exchange | None = None
-    after: Exchange | None = None
-
-
-def _keep_rows(plans: list[Plan], wanted: list[range]) -> None:
-    """`wanted` counts through the rows of all the plans' parts, as the decoder orders them."""
-    rows, first = torch.cat([torch.arange(part.start, part.stop) for part in wanted]), 0
-    for plan in plans:
-        for index, (stored, order) in enumerate(plan.parts):
+def _keep_rows(pieces: list[Joined], wanted: list[range]) -> list[Joined]:
+    """`wanted` counts through the rows of all the pieces' parts, as the decoder orders them."""
+    rows, first, kept = torch.cat([torch.arange(part.start, part.stop) for part in wanted]), 0, []
+    for piece in pieces:
+        kept.append(replace(piece, parts=[]))
+        for stored, order in piece.parts:
             own = rows[(rows >= first) & (rows < first + stored.rows)] - first
-            plan.parts[index] = stored, own if order is None else order[own]
+            kept[-1].parts.append((stored, own if order is None else order[own]))
             first += stored.rows
+    return kept
+
+
+def _inputs_of(share: Share, role: str) -> list[range]:
+    """Each rank's columns of the input of a branch's second matrix."""
+    return share.queries if role == "output" else share.inner
 
 
 class SliceLoader(Loader):
     """The first matrix of a branch is cut by rows, and the second by the matching columns: one sum joins them."""
 
-    def __init__(self, checkpoint: Checkpoint, holding: Holding, backend: Backend, length: int, link: Link) -> None:
-        super().__init__(checkpoint, holding, backend, length)
-        self._link, self._share = link, Share(checkpoint.spec, link.rank, link.size)
+    def __init__(
+        self, checkpoint: Checkpoint, holding: Holding, backend: Backend, threads: Executor | None, share: Share
+    ) -> None:
+        super().__init__(checkpoint, holding, backend, threads)
+        self._share = share
+
+    def _cut(self, role: str, pieces: list[Joined]) -> list[Joined]:
         share = self._share
-        _keep_rows([self._head], [share.vocabulary[share.rank]])
-        self._cuts = {self._head.name: _Cut(after=Gather(link, share.vocabulary))}
-        for qkv, (attention_output,), up, (down,) in self._layers:
-            _keep_rows(qkv, share.qkv_rows)
-            _keep_rows(up, share.up_rows)
-            self._cut_second(attention_output, share.queries)
-            self._cut_second(down, share.inner)
+        rows = {"head": [share.vocabulary[share.rank]], "qkv": share.qkv_rows, "up": share.up_rows}
+        if role in rows:
+            return _keep_rows(pieces, rows[role])
+        (piece,), inputs = pieces, _inputs_of(share, role)
+        if piece.column_order is None and all(part.start % piece.scheme.columns_per_scale(1) == 0 for part in inputs):
+            return [replace(piece, columns=inputs[share.rank])]
+        # The cut would pass through groups of scales. A cut by rows leaves them whole, for one more collective.
+        return _keep_rows(pieces, [share.hidden[share.rank]])
 
-    def _cut_second(self, plan: Plan, inputs: list[range]) -> None:
-        link, share, group = self._link, self._share, plan.scheme.columns_per_scale(1)
-        if plan.column_order is None and all(part.start % group == 0 for part in inputs):
-            self._cuts[plan.name] = _Cut(inputs[share.rank], after=Sum(link, share.whole.hidden_size))
-        else:
-            # The cut would pass through groups of scales. Rows leave them whole, for one more exchange.
-            _keep_rows([plan], [share.hidden[share.rank]])
-            self._cuts[plan.name] = _Cut(before=Gather(link, inputs), after=Gather(link, share.hidden))
+    def _read(self, stored: StoredMatrix, joined: Joined, rows: Tensor | None) -> Matrix:
+        part = joined.columns or rows
+        assert part is not None
+        return read_slice(self._checkpoint, stored, joined.scheme, part, self._threads)
 
-    def _check_embedding(self) -> None:
-        if self._share.rank == 0:
-            super()._check_embedding()
+    def _linear(self, role: str, joined: Joined) -> Entry:
+        entry = super()._linear(role, joined)
+        if joined.columns and self._share.rank:  # the sum must hold the bias once
+            entry.arrays.pop("bias", None)
+        return entry
 
-    def _pack(self, plan: Plan, threads: Executor | None) -> dict[str, Tensor]:
-        columns, slices = self._cuts.get(plan.name, _Cut()).columns, []
-        for stored, rows in plan.parts:
-            part = columns or rows
-            assert part is not None
-            slices.append(read_slice(self._checkpoint, stored, plan.scheme, part, threads))
-        return self._backend.pack(join_rows(slices))
+    def _cache_scales(self, stored: StoredLayer, attention: AttentionSpec) -> dict[str, Tensor]:
+        heads = self._share.kv_heads
+        return {role: each[heads.start : heads.stop] for role, each in super()._cache_scales(stored, attention).items()}
 
-    def _linear(self, plan: Plan, packed: Packed | None) -> Linear:
-        cut = self._cuts.get(plan.name, _Cut())
-        linear = replace(super()._linear(plan, packed), before=cut.before, after=cut.after)
-        if cut.columns:  # the sum must hold the bias once
-            return replace(linear, columns=len(cut.columns), bias=None if self._share.rank else linear.bias)
-        return replace(linear, rows=sum(len(rows) for _, rows in plan.parts if rows is not None))
 
-    def _attention(self, index: int, head_norms: list[Norm]) -> Attention:
-        attention, heads = super()._attention(index, head_norms), self._share.kv_heads
-        keys, values = (
-            None if scales is None else scales[heads.start : heads.stop].clone()
-            for scales in (attention.key_scales, attention.value_scales)
-        )
-        return replace(attention, key_scales=keys, value_scales=values)
+def add_collectives(weights: Weights, share: Share, link: Link) -> None:
+    """Joins each of the rank's slices to those of the other ranks."""
+    hidden = share.whole.hidden_size
+    (head,) = weights.outer.linears["head"]
+    weights.outer.linears["head"] = (replace(head, after=Gather(link, share.vocabulary)),)
+    for layer in weights.layers.values():
+        for role in ("output", "down"):
+            (linear,) = layer.linears[role]
+            if linear.rows == hidden:  # it was cut by columns
+                linear = replace(linear, after=Sum(link, hidden))
+            else:
+                linear = replace(linear, before=Gather(link, _inputs_of(share, role)), after=Gather(link, share.hidden))
+            layer.linears[role] = (linear,)

@@ -1,68 +1,50 @@
 """A Llama of any size with random weights, made on the device: for checking kernels and timing them."""
 
-import json
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from llama_wizard import memory
-from llama_wizard.architecture import read_spec
-from llama_wizard.providers.reference.kernels.choose import Choice
-from llama_wizard.providers.reference.kernels.interface import Model
-from llama_wizard.providers.reference.loading.load import LoadedModel
-from llama_wizard.providers.reference.model.decoder import Attention, Layer, Linear, Norm, Weights
-from llama_wizard.providers.reference.model.kv_cache import KVCache
+from llama_wizard.architecture import spec_from
+from llama_wizard.architecture.parts import MatrixPart, NormPart, Part
+from llama_wizard.checkpoint.inventory import StoredAs
+from llama_wizard.providers.reference.kernels.interface import Backend
+from llama_wizard.providers.reference.loading.load import LoadedModel, bind_to_new_state, compile_model
+from llama_wizard.providers.reference.model.decision import Decision, Device, Settings, decide
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.matrix import quantize
-from llama_wizard.providers.reference.model.rope import rotary_tables
-from llama_wizard.schemes import CacheFormat, Scheme
+from llama_wizard.providers.reference.model.weights import LayerWeights, Linear, Norm, Stage, Weights
+from llama_wizard.schemes import Scheme
+
+_NAME = "a random model"
 
 
-def random_llama(config: dict[str, Any], choice: Choice, limits: Limits, cache_format: CacheFormat) -> LoadedModel:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps({"model_type": "llama", **config}))
-        spec = read_spec(Path(folder), "a random model")
-    backend, device = choice.backend, choice.backend.device
+def decide_for(config: dict[str, Any], settings: Settings, device: Device) -> Decision:
+    return decide(_NAME, spec_from({"model_type": "llama", **config}, _NAME), StoredAs("bf16"), settings, device)
+
+
+def random_llama(config: dict[str, Any], decision: Decision, backend: Backend, limits: Limits) -> LoadedModel:
+    spec, device = spec_from({"model_type": "llama", **config}, _NAME), torch.device(backend.device)
     generator = torch.Generator(device).manual_seed(0)
 
-    def linear(rows: int, columns: int, scheme: Scheme) -> Linear:
+    def linear(rows: int, columns: int, scheme: Scheme) -> tuple[Linear]:
         # Repeating a few rows costs the kernels as much as distinct ones, and is far quicker to quantize.
-        with torch.device(device):
+        with device:
             few = quantize(torch.randn(min(rows, 256), columns, generator=generator) / columns**0.5, scheme)
             matrix = few.take_rows(torch.randperm(rows, generator=generator) % len(few.codes))
-        return Linear(scheme, rows, columns, backend.pack(matrix), None)
+        return (Linear(scheme, rows, columns, backend.pack(matrix), None),)
 
-    norm = Norm(torch.ones(spec.hidden_size, device=device), None)
-    cos, sin = (table.to(device) for table in rotary_tables(spec.rope, limits.max_seq_len))
-    layers = []
-    for index in range(spec.layers):
-        qkv, output, up, down = (linear(*shape, choice.scheme) for shape in spec.layer_matrices())
-        attention = Attention(index, cos, sin, spec.head_dim**-0.5)
-        layers.append(
-            Layer(
-                attention_norm=norm,
-                qkv=qkv,
-                attention=attention,
-                attention_output=output,
-                mlp_norm=norm,
-                up=up,
-                down=down,
-            )
+    def layer(parts: list[Part]) -> LayerWeights:
+        matrices = [part for part in parts if isinstance(part, MatrixPart)]
+        return LayerWeights(
+            {part.role: linear(part.rows, part.columns, decision.scheme) for part in matrices},
+            {part.role: norm for part in parts if isinstance(part, NormPart)},
         )
+
+    norm = Norm(backend.upload(torch.ones(spec.hidden_size).numpy()))
+    layers, outer = dict(enumerate(map(layer, spec.layer_parts))), layer(spec.outer_parts)
     embedding = torch.randn(spec.vocab_size, spec.hidden_size, generator=generator, device=device).half().cpu()
-    weights = Weights(embedding, layers, norm, linear(spec.vocab_size, spec.hidden_size, choice.head))
-    model = Model(spec, weights, KVCache(spec, limits.blocks, cache_format, device))
-    forward = backend.compile(model, limits)
-    return LoadedModel(
-        model=model,
-        spec=spec,
-        cache=model.cache,
-        forward=forward,
-        sample=getattr(forward, "sample", None),
-        choice=choice,
-        threads=1,
-        weights_bytes=memory.weights_bytes(spec, choice.scheme, choice.head),
-        kv_cache_bytes=memory.kv_cache_bytes(spec, limits.blocks, cache_format),
+    outer.linears["head"] = linear(spec.vocab_size, spec.hidden_size, decision.head)
+    weights = Weights(Stage.whole(spec), {"embedding": backend.keep_table(embedding)}, layers, outer)
+    return compile_model(
+        bind_to_new_state(spec, weights, backend, limits, decision.cache), decision, backend, limits, 1
     )

@@ -1,44 +1,38 @@
-"""Builds the decoder's weights from a checkpoint, holding one source tensor at a time."""
+"""Reads a checkpoint's weights into a back end's form, part by part, holding little else at any time."""
 
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from llama_wizard.architecture import Rope
-from llama_wizard.checkpoint.inventory import Holding, StoredNorm
+from llama_wizard.architecture.mixers import AttentionSpec
+from llama_wizard.architecture.parts import ExpertsPart, MatrixPart, NormPart, Part, RowOrder
+from llama_wizard.checkpoint.experts import StoredExperts
+from llama_wizard.checkpoint.inventory import Holding
 from llama_wizard.checkpoint.matrices import StoredMatrix
+from llama_wizard.checkpoint.placement import StoredLayer, StoredNorm
 from llama_wizard.checkpoint.stored import StoredTensor
-from llama_wizard.hub import Progress
-from llama_wizard.providers.reference.formats.meta import halves_order
+from llama_wizard.footprint import EXPERT_ROW_MULTIPLE
+from llama_wizard.hub import Progress, ignore_progress
 from llama_wizard.providers.reference.formats.opened import Checkpoint
 from llama_wizard.providers.reference.kernels.interface import Backend
-from llama_wizard.providers.reference.model.decoder import Attention, Fused, Layer, Linear, Norm, Weights
 from llama_wizard.providers.reference.model.host_memory import release_heap
-from llama_wizard.providers.reference.model.matrix import join_rows
-from llama_wizard.providers.reference.model.rope import rotary_tables
+from llama_wizard.providers.reference.model.matrix import Matrix, join_rows
+from llama_wizard.providers.reference.model.weights import Array, Entry, Stage, entry_name, table_names
 from llama_wizard.schemes import Scheme
-
-Packed = dict[str, dict[str, Tensor]]  # each matrix's arrays, by its name
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Stored matrices that become one, each with the order to take its rows in."""
+class Joined:
+    """Stored matrices that become one, each with the rows to take from it, or None for all in their own order."""
 
     scheme: Scheme
     column_order: Tensor | None
     parts: list[tuple[StoredMatrix, Tensor | None]] = field(default_factory=list)
-
-    @property
-    def name(self) -> str:
-        return self.parts[0][0].name
-
-    @property
-    def stored_bytes(self) -> int:
-        return sum(part.weight.size for part, _ in self.parts)
+    columns: range | None = None  # if set, only these are taken
 
     def admits(self, scheme: Scheme, column_order: Tensor | None) -> bool:
         if self.column_order is None or column_order is None:
@@ -46,135 +40,152 @@ class Plan:
         return scheme == self.scheme and torch.equal(self.column_order, column_order)
 
 
+def _indices(order: RowOrder | None) -> Tensor | None:
+    return None if order is None else torch.tensor([row for rows in order for row in rows])
+
+
+def _padded(matrix: Matrix) -> Matrix:
+    def grown(grid: Tensor | None) -> Tensor | None:
+        return None if grid is None else pad(grid, (0, 0, 0, extra))
+
+    if not (extra := -len(matrix.codes) % EXPERT_ROW_MULTIPLE):
+        return matrix
+    codes = pad(matrix.codes, (0, 0, 0, extra))
+    return replace(matrix, codes=codes, scales=grown(matrix.scales), zeros=grown(matrix.zeros))
+
+
 class Loader:
-    """`length` is the most positions that will be run."""
+    """Gives the entries that `model.weights.assemble` puts together."""
 
-    def __init__(self, checkpoint: Checkpoint, holding: Holding, backend: Backend, length: int) -> None:
-        self._checkpoint, self._holding, self._backend, self._length = checkpoint, holding, backend, length
+    def __init__(self, checkpoint: Checkpoint, holding: Holding, backend: Backend, threads: Executor | None) -> None:
+        self._checkpoint, self._holding, self._backend, self._threads = checkpoint, holding, backend, threads
         self._spec, self._model = checkpoint.spec, checkpoint.model
-        self._tables: dict[Rope, tuple[Tensor, Tensor]] = {}
-        orders = self._qkv_orders()
-        self._layers = [
-            [self._plan(each.qkv, orders), *map(self._plan, ([each.attention_output], each.up, [each.down]))]
-            for each in self._model.layers
-        ]
-        (self._head,) = self._plan([self._model.head])
 
-    def _qkv_orders(self) -> list[Tensor]:
-        """For the first of the stored parts: what makes their rows all q, then k, then v, rotated by halves."""
-        spec = self._spec
-        if spec.names.qkv_by_head:
-            return [torch.arange(3 * spec.heads * spec.head_dim).view(spec.heads, 3, -1).transpose(0, 1).flatten()]
-        if spec.names.adjacent_pairs:
-            return [halves_order(heads, spec.head_dim, spec.rope.dimensions) for heads in (spec.heads, spec.kv_heads)]
-        return []
-
-    def _plan(self, matrices: list[StoredMatrix], row_orders: list[Tensor] | None = None) -> list[Plan]:
-        plans: list[Plan] = []
-        orders = iter(row_orders or ())
-        for matrix in matrices:
-            scheme = self._holding.scheme_of(matrix, is_head=matrix is self._model.head)
-            column_order = self._checkpoint.column_order(matrix, scheme)
-            if not plans or not plans[-1].admits(scheme, column_order):
-                plans.append(Plan(scheme, column_order))
-            plans[-1].parts.append((matrix, next(orders, None)))
-        return plans
-
-    def _pack(self, plan: Plan, threads: Executor | None) -> dict[str, Tensor]:
-        matrices = ((self._checkpoint.matrix(part, plan.scheme, threads), order) for part, order in plan.parts)
-        matrix = join_rows([each if order is None else each.take_rows(order) for each, order in matrices])
-        return self._backend.pack(matrix)
-
-    def _check_embedding(self) -> None:
-        if self._model.embedding is not self._model.head.weight:
-            self._checkpoint.values(self._model.embedding)
-
-    def pack_matrices(self, threads: Executor, progress: Progress) -> Iterator[tuple[str, dict[str, Tensor]]]:
-        self._check_embedding()
-        # The largest first, while nothing else is held.
-        plans = [self._head, *(plan for layer in self._layers for fused in layer for plan in fused)]
-        done, total = 0, sum(plan.stored_bytes for plan in plans)
+    def entries(self, stage: Stage, progress: Progress = ignore_progress) -> Iterator[tuple[str, Entry]]:
+        model = self._model
         task = "Quantizing" if self._holding.scheme.is_quantized and not self._holding.as_stored else "Loading"
-        for plan in plans:
+        sizes = {index: sum(matrix.weight.size for matrix in model.layers[index].matrices) for index in stage.layers}
+        done = model.head.weight.size if stage.has_head else 0
+        total = done + sum(sizes.values())
+        progress(task, 0, total)
+        # The largest first, while nothing else is held.
+        for name in table_names(self._spec, stage):
+            yield entry_name(None, name), self._table(getattr(model, name))
+        if stage.has_head:
+            scheme = self._holding.scheme_of(model.head, self._holding.head)
+            head = Joined(scheme, self._checkpoint.column_order(model.head, scheme), [(model.head, None)])
+            yield entry_name(None, "head"), self._linear("head", self._cut("head", [head])[0])
+        yield from self._layer(None, self._spec.outer_parts, model.outer)
+        for index in stage.layers:
             progress(task, done, total)
-            yield plan.name, self._pack(plan, threads)
-            release_heap()
-            done += plan.stored_bytes
+            yield from self._layer(index, self._spec.layer_parts[index], model.layers[index])
+            done += sizes[index]
         progress(task, done, total)
 
-    def _vector(self, tensor: StoredTensor) -> Tensor:
-        return self._checkpoint.values(tensor).to(self._backend.device, torch.float32, copy=True)
+    def _layer(self, index: int | None, parts: list[Part], stored: StoredLayer) -> Iterator[tuple[str, Entry]]:
+        for part in parts:
+            if isinstance(part, NormPart):
+                yield entry_name(index, part.role), self._norm(part, stored.norms[part.role])
+            elif isinstance(part, MatrixPart):
+                pieces = self._cut(part.role, self._join(part, stored.linears[part.role], index or 0))
+                for number, joined in enumerate(pieces):
+                    yield entry_name(index, part.role, number), self._linear(part.role, joined)
+            elif isinstance(part, ExpertsPart):
+                wanted = self._holding.scheme_for(part, index or 0, len(self._spec.layers))
+                yield entry_name(index, part.role), self._experts(part, stored.experts[part.role], wanted)
+            release_heap()
+        vectors = {role: self._checkpoint.values(tensor) for role, tensor in stored.vectors.items()}
+        if "taps" in vectors:  # stored as [channel, 1, tap]
+            vectors["taps"] = vectors["taps"][:, 0].t()
+        if index is not None and isinstance(attention := self._spec.layers[index].mixer, AttentionSpec):
+            vectors |= self._cache_scales(stored, attention)
+        yield entry_name(index, "vectors"), Entry({role: self._upload(each) for role, each in vectors.items()})
 
-    def _norm(self, stored: StoredNorm) -> Norm:
-        weight, bias = self._vector(stored[0]), self._vector(stored[1]) if stored[1] else None
-        return Norm(weight + 1 if self._spec.names.norms_from_zero else weight, bias)
+    def _upload(self, values: Tensor) -> Array:
+        return self._backend.upload(values.to(torch.float32, copy=True).contiguous().numpy())
 
-    def _linear(self, plan: Plan, packed: Packed | None) -> Linear:
-        def bias_of(part: StoredMatrix, order: Tensor | None) -> Tensor:
-            values = self._vector(part.bias) if part.bias else torch.zeros(part.rows, device=self._backend.device)
-            return values if order is None else values[order]
+    def _table(self, tensor: StoredTensor) -> Entry:
+        return Entry({"rows": self._backend.keep_table(self._checkpoint.owned(tensor))})
 
-        parts = [part for part, _ in plan.parts]
-        scales = [float(self._checkpoint.scales(part.input_scale)) for part in parts if part.input_scale]
-        # The parts share their input, so the largest scale serves them all. Only FP8's are of use to FP8.
-        is_static = len(scales) == len(parts) and all(part.scheme.is_fp8 for part in parts)
-        return Linear(
-            plan.scheme,
-            sum(part.rows for part in parts),
-            parts[0].columns,
-            self._pack(plan, None) if packed is None else packed[plan.name],
-            torch.cat([bias_of(*each) for each in plan.parts]) if any(part.bias for part in parts) else None,
-            max(scales) if is_static else None,
-            self._checkpoint.inventory.quantization.input_ceiling,
-        )
+    def _norm(self, part: NormPart, stored: StoredNorm) -> Entry:
+        weight, bias = stored
+        from_zero = self._spec.norms_from_zero if part.from_zero is None else part.from_zero
+        arrays = {"weight": (self._checkpoint.values(weight).float() + float(from_zero)) * part.factor}
+        arrays |= {"bias": self._checkpoint.values(bias)} if bias else {}
+        return Entry({name: self._upload(values) for name, values in arrays.items()})
 
-    def _attention(self, index: int, head_norms: list[Norm]) -> Attention:
-        def by_head(tensor: StoredTensor | None) -> Tensor | None:
-            return self._checkpoint.scales(tensor).expand(spec.kv_heads).contiguous().to(device) if tensor else None
-
-        spec, device, scales = self._spec, self._backend.device, self._model.layers[index].scales
+    def _cache_scales(self, stored: StoredLayer, attention: AttentionSpec) -> dict[str, Tensor]:
+        if (scales := stored.scales) is None:
+            return {}
         if scales.query:
             self._checkpoint.scales(scales.query)  # only to check it: queries are never held in FP8
-        is_windowed = index in spec.windowed_layers
-        rope = spec.window_rope if is_windowed and spec.window_rope else spec.rope
-        if rope not in self._tables:
-            cos, sin = rotary_tables(rope, self._length)
-            self._tables[rope] = cos.to(device), sin.to(device)
-        query_norm, key_norm = head_norms or (None, None)
-        return Attention(
-            index,
-            *self._tables[rope],
-            scale=spec.score_scale or spec.head_dim**-0.5,
-            window=spec.window if is_windowed else None,
-            query_norm=query_norm,
-            key_norm=key_norm,
-            key_scales=by_head(scales.key),
-            value_scales=by_head(scales.value),
+        tensors = {"key_scales": scales.key, "value_scales": scales.value}
+        return {
+            role: self._checkpoint.scales(each).expand(attention.kv_heads) for role, each in tensors.items() if each
+        }
+
+    def _join(self, part: MatrixPart, matrices: list[StoredMatrix], layer: int) -> list[Joined]:
+        pieces: list[Joined] = []
+        for module, matrix in zip(part.modules, matrices, strict=True):
+            wanted = self._holding.scheme_for(part, layer, len(self._spec.layers), module)
+            scheme = self._holding.scheme_of(matrix, wanted)
+            column_order = self._checkpoint.column_order(matrix, scheme)
+            if not pieces or not pieces[-1].admits(scheme, column_order):
+                pieces.append(Joined(scheme, column_order))
+            pieces[-1].parts.append((matrix, _indices(module.row_order)))
+        return pieces
+
+    def _cut(self, role: str, pieces: list[Joined]) -> list[Joined]:
+        """A rank of a split model keeps only its slice."""
+        return pieces
+
+    def _read(self, stored: StoredMatrix, joined: Joined, rows: Tensor | None) -> Matrix:
+        matrix = self._checkpoint.matrix(stored, joined.scheme, self._threads)
+        return matrix if rows is None else matrix.take_rows(rows)
+
+    def _bias(self, stored: StoredMatrix, rows: Tensor | slice | None) -> Tensor:
+        values = self._checkpoint.values(stored.bias).float() if stored.bias else torch.zeros(stored.rows)
+        return values if rows is None else values[rows]
+
+    def _entry(self, matrix: Matrix, stored: list[StoredMatrix], bias: Tensor | None) -> Entry:
+        scales = [float(self._checkpoint.scales(each.input_scale)) for each in stored if each.input_scale]
+        # Static input scales apply only to FP8 weights. The matrices share their input, so the largest serves all.
+        is_static = len(scales) == len(stored) and all(each.scheme.is_fp8 for each in stored)
+        facts = {
+            "scheme": asdict(matrix.scheme),
+            "rows": matrix.codes.shape[0],
+            "columns": matrix.codes.shape[1],
+            "input_scale": max(scales) if is_static else None,
+            "input_ceiling": self._checkpoint.inventory.quantization.input_ceiling,
+        }
+        return Entry(self._backend.pack(matrix) | ({} if bias is None else {"bias": self._upload(bias)}), facts)
+
+    def _linear(self, role: str, joined: Joined) -> Entry:
+        stored = [matrix for matrix, _ in joined.parts]
+        matrix = join_rows([self._read(each, joined, rows) for each, rows in joined.parts])
+        has_bias = any(each.bias for each in stored)
+        return self._entry(
+            matrix, stored, torch.cat([self._bias(*each) for each in joined.parts]) if has_bias else None
         )
 
-    def layer(self, index: int, packed: Packed | None = None) -> Layer:
-        """Without `packed`, its matrices are read now."""
-
-        def fused(linears: list[Linear]) -> Fused:
-            return linears[0] if len(linears) == 1 else tuple(linears)
-
-        names = self._spec.names
-        norms = {name: self._norm(stored) for name, stored in self._model.layers[index].norms.items()}
-        qkv, (output,), up, (down,) = ([self._linear(plan, packed) for plan in plans] for plans in self._layers[index])
-        after_attention, after_mlp = [norms[name] for name in names.result_norms] or (None, None)
-        return Layer(
-            attention_norm=norms[names.attention_norm],
-            qkv=fused(qkv),
-            attention=self._attention(index, [norms[name] for name in names.head_norms]),
-            attention_output=output,
-            mlp_norm=norms[names.mlp_norm],
-            up=fused(up),
-            down=down,
-            attention_result_norm=after_attention,
-            mlp_result_norm=after_mlp,
-        )
-
-    def assemble(self, packed: Packed) -> Weights:
-        layers = [self.layer(index, packed) for index in range(self._spec.layers)]
-        final_norm, head = self._norm(self._model.final_norm), self._linear(self._head, packed)
-        return Weights(self._checkpoint.mapped(self._model.embedding), layers, final_norm, head)
+    def _experts(self, part: ExpertsPart, stored: StoredExperts, wanted: Scheme) -> Entry:
+        """Stacks them: each expert's gate, then its up projection, each padded to whole panels."""
+        scheme = self._holding.scheme_of_experts(stored.matrices, wanted)
+        if len(stored.each[0]) == part.matrices:
+            cuts = [slice(None)]
+        else:
+            cuts = (
+                [slice(0, None, 2), slice(1, None, 2)]
+                if stored.interleaved
+                else [slice(part.rows), slice(part.rows, None)]
+            )
+        pieces, biases = [], []
+        for each in stored.matrices:
+            if self._checkpoint.column_order(each, scheme) is not None:
+                fault = "is an expert quantized in activation order, which llama-wizard can't keep as stored"
+                raise each.weight.refuse(fault, "Use `--quantization int8`, or a copy made without desc_act.")
+            matrix = self._checkpoint.matrix(each, scheme, self._threads)
+            pieces += [_padded(matrix.take_rows(rows)) for rows in cuts]
+            biases += [pad(self._bias(each, rows), (0, -part.rows % EXPERT_ROW_MULTIPLE)) for rows in cuts]
+        has_bias = any(each.bias for each in stored.matrices)
+        return self._entry(join_rows(pieces), stored.matrices, torch.cat(biases) if has_bias else None)

@@ -1,134 +1,137 @@
 """The transformer, written once for every architecture and every back end."""
 
 import functools
-from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from collections.abc import Callable
 
-from torch import Tensor
-
-from llama_wizard.architecture import ModelSpec
-from llama_wizard.schemes import Scheme
-
-Rows = TypeVar("Rows")  # a back end's handle on one float32 row for each token
+from llama_wizard.providers.reference.model.binding import Layer, Model
+from llama_wizard.providers.reference.model.operations import Attention, Convolution, DeltaRule, Experts, Ops, Rows
+from llama_wizard.providers.reference.model.weights import Fused
 
 
-class Exchange(Protocol):
-    """Combines the rows of all the ranks of a split model. It may overwrite those that it is given."""
-
-    @property
-    def width(self) -> int:
-        """Of the result."""
-
-    def __call__(self, x: Tensor) -> Tensor: ...
-
-
-@dataclass(frozen=True)
-class Linear:
-    scheme: Scheme
-    rows: int
-    columns: int
-    arrays: dict[str, Tensor]  # as the back end packed them
-    bias: Tensor | None
-    # These two matter only where activations are held in FP8.
-    input_scale: float | None = None  # calibrated, in place of a scale for each token
-    input_ceiling: float | None = None  # caps the maximum from which a token's scale is found
-    # In a split model, what the ranks do with the product's input, and with its result.
-    before: Exchange | None = None
-    after: Exchange | None = None
+def _project(ops: Ops[Rows], x: Rows, fused: Fused, residual: Rows | None = None) -> Rows:
+    if len(fused) > 1:
+        assert residual is None, "a branch ends in a single module"
+        return functools.reduce(ops.join, [ops.linear(x, part) for part in fused])
+    (layer,) = fused
+    if layer.before:
+        x = ops.communicate(x, layer.before)
+    if layer.after:
+        return ops.communicate(ops.linear(x, layer), layer.after, residual)
+    return ops.linear(x, layer, residual)
 
 
-Fused = Linear | tuple[Linear, ...]  # several, side by side, when their rows can't share one matrix
+def _attention(ops: Ops[Rows], layer: Layer, attention: Attention, x: Rows) -> Rows:
+    spec, qkv = attention.spec, _project(ops, x, layer.weights.linears["qkv"])
+    if not spec.has_gate:
+        return ops.attend(qkv, attention)
+    gate = ops.columns(qkv, 0, spec.query_width)
+    qkv = ops.columns(qkv, spec.query_width, spec.query_width + 2 * spec.kv_width)
+    return ops.gate(ops.attend(qkv, attention), gate, "sigmoid")
 
 
-@dataclass(frozen=True)
-class Norm:
-    weight: Tensor
-    bias: Tensor | None
+def _delta_net(ops: Ops[Rows], layer: Layer, convolution: Convolution, rule: DeltaRule, x: Rows) -> Rows:
+    spec, linears = rule.spec, layer.weights.linears
+    projected, rates = _project(ops, x, linears["mixer_in"]), _project(ops, x, linears["rates"])
+    qkv = ops.convolve(ops.columns(projected, 0, spec.channels), convolution)
+    recalled = ops.norm(ops.delta_rule(qkv, rates, rule), layer.weights.norms["state_norm"])
+    return ops.gate(recalled, ops.columns(projected, spec.channels, spec.value_width), "silu")
 
 
-@dataclass(frozen=True)
-class Attention:
-    index: int  # the layer in the cache
-    cos: Tensor  # [position, rotated dimensions / 2]
-    sin: Tensor
-    scale: float  # on the scores
-    window: int | None = None  # how many tokens each one sees, itself included
-    query_norm: Norm | None = None  # RMS over a head, before rotation
-    key_norm: Norm | None = None
-    key_scales: Tensor | None = None  # float32 [kv_heads]: an FP8 cache holds keys divided by these
-    value_scales: Tensor | None = None
+def _short_conv(ops: Ops[Rows], layer: Layer, convolution: Convolution, x: Rows) -> Rows:
+    projected, width = _project(ops, x, layer.weights.linears["mixer_in"]), convolution.taps.shape[1]
+    input_gate, output_gate, inputs = (ops.columns(projected, third * width, width) for third in range(3))
+    return ops.gate(ops.convolve(ops.gate(inputs, input_gate, "identity"), convolution), output_gate, "identity")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Layer:
-    attention_norm: Norm
-    qkv: Fused
-    attention: Attention
-    attention_output: Linear
-    mlp_norm: Norm
-    up: Fused
-    down: Linear
-    # On each branch's result, before it joins the residual stream.
-    attention_result_norm: Norm | None = None
-    mlp_result_norm: Norm | None = None
+def _mix(ops: Ops[Rows], layer: Layer, x: Rows) -> Rows:
+    """The mixer, up to its output projection."""
+    if layer.attention:
+        return _attention(ops, layer, layer.attention, x)
+    assert layer.convolution is not None
+    if layer.delta_rule:
+        return _delta_net(ops, layer, layer.convolution, layer.delta_rule, x)
+    return _short_conv(ops, layer, layer.convolution, x)
 
 
-@dataclass(frozen=True)
-class Weights:
-    embedding: Tensor  # mapped from the checkpoint, so only the rows in use take memory
-    layers: list[Layer]
-    final_norm: Norm
-    head: Linear
-
-    @property
-    def is_split(self) -> bool:
-        return self.head.after is not None
-
-
-class Ops(Protocol[Rows]):
-    def norm(self, x: Rows, norm: Norm, residual: Rows | None = None) -> Rows: ...
-
-    def linear(self, x: Rows, layer: Linear, residual: Rows | None = None) -> Rows: ...
-
-    def join(self, left: Rows, right: Rows) -> Rows:
-        """Each row of `left`, followed by that of `right`."""
-
-    def activate(self, x: Rows) -> Rows: ...
-
-    def attend(self, qkv: Rows, attention: Attention) -> Rows:
-        """Rotates q and k, adds k and v to the cache, and attends causally."""
-
-    def select(self, x: Rows) -> Rows:
-        """Keeps the rows whose logits are wanted."""
-
-    def exchange(self, x: Rows, exchange: Exchange, residual: Rows | None = None) -> Rows: ...
+def _mlp(ops: Ops[Rows], layer: Layer, x: Rows, residual: Rows | None) -> Rows:
+    spec, linears, norms = layer.spec.mlp, layer.weights.linears, layer.weights.norms
+    assert spec is not None
+    hidden = ops.activate(_project(ops, x, linears["up"]), spec.activation, spec.gated)
+    if spec.result_gate:
+        hidden = ops.gate(hidden, _project(ops, x, linears["mlp_gate"]), "sigmoid")  # the rest is linear
+    if "mlp_result" in norms:
+        return ops.norm(_project(ops, hidden, linears["down"]), norms["mlp_result"], residual)
+    return _project(ops, hidden, linears["down"], residual)
 
 
-def _multiply(ops: Ops[Rows], x: Rows, layer: Linear, residual: Rows | None = None) -> Rows:
-    x = ops.exchange(x, layer.before) if layer.before else x
-    return ops.exchange(ops.linear(x, layer), layer.after, residual) if layer.after else ops.linear(x, layer, residual)
+def _experts(ops: Ops[Rows], layer: Layer, experts: Experts, x: Rows, normed: Rows, residual: Rows | None) -> Rows:
+    def input_for(role: str) -> Rows:
+        return ops.norm(x, norms[role]) if role in norms else normed
+
+    norms = layer.weights.norms
+    scores = _project(ops, input_for("router_input"), layer.weights.linears["router"])
+    if "experts_result" in norms:
+        return ops.norm(ops.experts(input_for("experts_input"), scores, experts), norms["experts_result"], residual)
+    return ops.experts(input_for("experts_input"), scores, experts, residual)
 
 
-def _project(ops: Ops[Rows], x: Rows, fused: Fused) -> Rows:
-    parts = fused if isinstance(fused, tuple) else (fused,)
-    return functools.reduce(ops.join, [ops.linear(x, part) for part in parts])
+def _feed_forward(ops: Ops[Rows], layer: Layer, x: Rows, residual: Rows | None) -> Rows:
+    normed = ops.norm(x, layer.weights.norms["feed_forward_input"])
+    if layer.experts is None:
+        return _mlp(ops, layer, normed, residual)
+    if layer.spec.mlp:
+        residual = _mlp(ops, layer, normed, residual)
+    return _experts(ops, layer, layer.experts, x, normed, residual)
 
 
-def _add_branch(ops: Ops[Rows], x: Rows, layer: Linear, norm: Norm | None, residual: Rows) -> Rows:
-    return ops.norm(_multiply(ops, x, layer), norm, residual) if norm else _multiply(ops, x, layer, residual)
+def _add_branch(ops: Ops[Rows], layer: Layer, norm_role: str, x: Rows, branch: Callable[[Rows | None], Rows]) -> Rows:
+    """x plus a branch's result. `branch` adds the rows that it is given, which saves a pass where that suffices."""
+    norm, factor = layer.weights.norms.get(norm_role), layer.spec.branch_scale
+    if factor != 1:
+        return ops.scale(ops.norm(branch(None), norm) if norm else branch(None), factor, x)
+    return ops.norm(branch(None), norm, x) if norm else branch(x)
 
 
-def decode_layer(ops: Ops[Rows], spec: ModelSpec, layer: Layer, x: Rows, is_last: bool = False) -> Rows:
-    attended = ops.attend(_project(ops, ops.norm(x, layer.attention_norm), layer.qkv), layer.attention)
-    if is_last:  # the cache is complete, so the other rows have done their work
-        x, attended = ops.select(x), ops.select(attended)
-    mixed = _add_branch(ops, attended, layer.attention_output, layer.attention_result_norm, x)
-    hidden = _project(ops, ops.norm(x if spec.parallel_residual else mixed, layer.mlp_norm), layer.up)
-    return _add_branch(ops, ops.activate(hidden), layer.down, layer.mlp_result_norm, mixed)
+def decode_layer(ops: Ops[Rows], layer: Layer, x: Rows, inputs: Rows | None = None, selects: bool = False) -> Rows:
+    """`inputs` are those of `layer_inputs`. With `selects`, it gives only the rows whose logits are wanted."""
+    spec, linears, norms = layer.spec, layer.weights.linears, layer.weights.norms
+    mixed = _mix(ops, layer, ops.norm(x, norms["mixer_input"]))
+    if selects:  # the state is complete, so the other rows have done their work
+        x, mixed = ops.select(x), ops.select(mixed)
+    middle = _add_branch(ops, layer, "mixer_result", x, functools.partial(_project, ops, mixed, linears["output"]))
+    feed_forward = functools.partial(_feed_forward, ops, layer, x if spec.parallel_residual else middle)
+    x = _add_branch(ops, layer, "feed_forward_result", middle, feed_forward)
+    if spec.inputs:
+        assert inputs is not None
+        own = ops.columns(inputs, layer.index * spec.inputs.width, spec.inputs.width)
+        gate = _project(ops, x, linears["input_gate"])
+        gated = ops.gate(ops.select(own) if selects else own, gate, spec.inputs.activation)
+        x = ops.norm(_project(ops, gated, linears["input_projection"]), norms["input_result"], x)
+    return x if layer.output_scale == 1 else ops.scale(x, layer.output_scale)
 
 
-def decode(ops: Ops[Rows], spec: ModelSpec, weights: Weights, x: Rows) -> Rows:
-    """From embeddings, already multiplied by `spec.embedding_scale`, to logits."""
-    for index, layer in enumerate(weights.layers):
-        x = decode_layer(ops, spec, layer, x, is_last=index == spec.layers - 1)
-    return _multiply(ops, ops.norm(x, weights.final_norm), weights.head)
+def layer_inputs(ops: Ops[Rows], model: Model, embedded: Rows) -> Rows:
+    """Every layer's per-layer embedding, side by side: a projection of the token's embedding, plus a table's row."""
+    outer, settings = model.weights.outer, model.spec.layers[0].inputs
+    assert settings is not None
+    projected = ops.scale(_project(ops, embedded, outer.linears["inputs"]), model.spec.hidden_size**-0.5)
+    looked_up = ops.embed("layer_embedding", settings.width**0.5)
+    return ops.scale(ops.norm(projected, outer.norms["inputs_norm"], looked_up), 2**-0.5)
+
+
+def decode(ops: Ops[Rows], model: Model, x: Rows | None = None) -> Rows:
+    """Runs the model's stage, from `x` or else from the tokens' embeddings, to logits or else to hidden states."""
+    spec, stage, outer = model.spec, model.weights.stage, model.weights.outer
+    inputs = None
+    if x is None or spec.layer_inputs_width:
+        embedded = ops.embed("embedding", spec.embedding_scale)
+        inputs = layer_inputs(ops, model, embedded) if spec.layer_inputs_width else None
+        x = embedded if x is None else x
+    for layer in model.layers:
+        x = decode_layer(ops, layer, x, inputs, selects=stage.has_head and layer is model.layers[-1])
+    if not stage.has_head:
+        return x
+    logits = _project(ops, ops.norm(x if model.layers else ops.select(x), outer.norms["final"]), outer.linears["head"])
+    if spec.logit_scale == 1 and not spec.logit_cap:
+        return logits
+    return ops.scale(logits, spec.logit_scale, cap=spec.logit_cap)

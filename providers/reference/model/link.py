@@ -1,4 +1,4 @@
-"""What ranks exchange within a step, over torch.distributed: NCCL between cards, gloo between CPU processes."""
+"""The collectives within a step, over torch.distributed: NCCL between cards, gloo between CPU processes."""
 
 import os
 from dataclasses import dataclass

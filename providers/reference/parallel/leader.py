@@ -12,6 +12,7 @@ import torch
 from llama_wizard import hardware
 from llama_wizard.errors import MachineError, describe_os_error
 from llama_wizard.hub import Progress, ignore_progress
+from llama_wizard.providers.reference.kernels.machine import find_device
 from llama_wizard.providers.reference.loading.load import LoadedModel, Settings, load_model
 from llama_wizard.providers.reference.model.batch import Batch
 from llama_wizard.providers.reference.model.forward import Cache
@@ -19,13 +20,14 @@ from llama_wizard.providers.reference.model.link import Link
 from llama_wizard.providers.reference.model.shares import rank_threads
 from llama_wizard.providers.reference.parallel.devices import rank_devices
 from llama_wizard.providers.reference.parallel.follower import describe_failure
-from llama_wizard.providers.reference.parallel.orders import Connect, CopyBlock, Load, Loaded, Order, Step
+from llama_wizard.providers.reference.parallel.orders import Connect, Copy, Load, Loaded, Order, RunBatch
 from llama_wizard.providers.reference.parallel.processes import Followers
 from llama_wizard.schemes import CacheFormat
+from llama_wizard.state import Kind
 
 
 class Ranks:
-    """A size of 1 starts no process and no process group."""
+    """The leader's handle on all the ranks. A size of 1 starts no process and no process group."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -95,7 +97,7 @@ class Ranks:
             progress(task, done, total)
 
         threads = rank_threads(settings.threads or hardware.usable_threads(), self.size)
-        devices = rank_devices(settings.device, self.size, warn)
+        devices = rank_devices(find_device(settings.device).name, self.size)
         each = [replace(settings, device=str(device), threads=threads) for device in devices]
         self._followers.start()
         for rank in range(1, self.size):
@@ -125,7 +127,7 @@ class _SplitCall:
         self._ranks, self._model, self._own = ranks, model, own
 
     def __call__(self, batch: Batch, *more: object) -> Any:
-        with self._ranks.together(Step(self._model, batch.spans)):
+        with self._ranks.together(RunBatch(self._model, batch.spans)):
             return self._own(batch, *more)
 
 
@@ -140,5 +142,13 @@ class _SplitCache:
         return self.own.format
 
     def copy_block(self, source: int, target: int) -> None:
-        with self.ranks.together(CopyBlock(self.model, source, target)):
+        with self.ranks.together(Copy(self.model, Kind.PAGES, source, target)):
             self.own.copy_block(source, target)
+
+    def copy_window_block(self, source: int, target: int) -> None:
+        with self.ranks.together(Copy(self.model, Kind.WINDOW, source, target)):
+            self.own.copy_window_block(source, target)
+
+    def copy_slot(self, source: int, target: int) -> None:
+        with self.ranks.together(Copy(self.model, Kind.RECURRENT, source, target)):
+            self.own.copy_slot(source, target)

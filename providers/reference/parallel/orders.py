@@ -8,6 +8,7 @@ import torch
 from llama_wizard.providers.reference.loading.load import LoadedModel, Settings, load_model
 from llama_wizard.providers.reference.model.batch import Batch, Span
 from llama_wizard.providers.reference.model.link import Link
+from llama_wizard.state import Kind
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,11 @@ class Connect:
     meeting: Path
 
     def __call__(self, follower: Follower) -> None:
-        follower.link.connect(self.meeting, follower.models[0].choice.backend.device)
+        follower.link.connect(self.meeting, torch.device(follower.models[0].backend.device))
 
 
 @dataclass(frozen=True)
-class Step:
+class RunBatch:
     model: int
     spans: list[Span]
 
@@ -60,13 +61,16 @@ class Step:
 
 
 @dataclass(frozen=True)
-class CopyBlock:
+class Copy:
     model: int
+    kind: Kind
     source: int
     target: int
 
     def __call__(self, follower: Follower) -> None:
-        follower.models[self.model].cache.copy_block(self.source, self.target)
+        cache = follower.models[self.model].cache
+        copies = {Kind.PAGES: cache.copy_block, Kind.WINDOW: cache.copy_window_block, Kind.RECURRENT: cache.copy_slot}
+        copies[self.kind](self.source, self.target)
 
 
-Order = Load | Connect | Step | CopyBlock
+Order = Load | Connect | RunBatch | Copy

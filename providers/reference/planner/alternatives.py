@@ -97,7 +97,8 @@ class _Search:
         plan, splits = self._plan, list[Changes]()
         for size in possible_sizes(plan.facts.spec):
             with suppress(UserError):
-                if size > plan.config.tensor_parallel_size and plan.machine.rank_gpus(plan.config.device, size):
+                last = plan.machine.rank_devices(plan.config.device, size)[-1]
+                if size > plan.config.tensor_parallel_size and last.name.startswith("cuda"):
                     splits.append({"tensor_parallel_size": size})
         return splits
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from llama_wizard import checkpoint, hub
+from llama_wizard import checkpoint, footprint, hub
 from llama_wizard.architecture import ModelSpec, spec_from
 from llama_wizard.checkpoint import StoredTensor
 from llama_wizard.checkpoint.inventory import Inventory, take_inventory
@@ -35,18 +35,13 @@ class Facts:
         """Of the matrices and the embedding table, which is all but a few in ten thousand."""
         if self.spec.fallback and (tensors := self.inventory.tensors):  # whose sizes in the spec are guesses
             return sum(math.prod(tensor.shape) for tensor in tensors.values() if len(tensor.shape) in (2, 3))
-        return _parameters(self.spec)
-
-
-def _parameters(spec: ModelSpec) -> int:
-    layer = sum(rows * columns for rows, columns in spec.layer_matrices())
-    return spec.layers * layer + spec.vocab_size * spec.hidden_size * (1 if spec.tied_head else 2)
+        return footprint.parameters(self.spec)
 
 
 def from_catalogue(entry: CatalogueEntry) -> Facts:
     spec = spec_from(entry.config, entry.id)
     inventory = Inventory(spec, QuantizationConfig(), {}, stored=entry.stored)
-    return Facts(inventory, _parameters(spec) * BITS[entry.stored] // 8)
+    return Facts(inventory, footprint.parameters(spec) * BITS[entry.stored] // 8)
 
 
 def from_folder(folder: Path, model: str) -> Facts:
@@ -72,23 +67,22 @@ def _read_remotely(model: str, commit: str, name: str, first: int, count: int) -
 
 
 def _remote_header(model: str, folder: Path, name: str, size: int | None) -> list[StoredTensor]:
-    length = int.from_bytes(_read_remotely(model, folder.name, name, 0, 8), "little")
+    def read(first: int, count: int) -> bytes:
+        return hub.retrying(lambda: _read_remotely(model, folder.name, name, first, count))
+
+    length = int.from_bytes(read(0, 8), "little")
     if length > _LARGEST_HEADER:
         raise BadInputError(f"{name} of {model} has no valid safetensors header.", "Choose another copy of the model.")
-    return checkpoint.parse_header(
-        _read_remotely(model, folder.name, name, 8, length), folder / name, size or sys.maxsize
-    )
+    return checkpoint.parse_header(read(8, length), folder / name, size or sys.maxsize)
 
 
 def _from_hub(model: str, revision: str | None) -> Facts:
-    from huggingface_hub import hf_hub_download
-
     folder = hub.fetch_config(model, revision)
     with hub.talking_to_hub(model, revision):
         sizes = hub.list_files(model, revision)
         names = checkpoint.weight_names(list(sizes))
         if names[0].endswith(".index.json"):
-            names = checkpoint.shard_names(Path(hf_hub_download(model, names[0], revision=folder.name)))
+            names = checkpoint.shard_names(hub.fetch_file(model, folder, names[0]))
         with ThreadPoolExecutor(_SHARDS_AT_ONCE) as pool:
             readable = [name for name in names if name.endswith(".safetensors")]
             shards = pool.map(lambda name: _remote_header(model, folder, name, sizes.get(name)), readable)

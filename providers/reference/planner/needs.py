@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from llama_wizard import gpu_kernels, memory
+from llama_wizard import footprint, gpu_kernels, memory
 from llama_wizard.architecture import ModelSpec
+from llama_wizard.providers.reference.model.decision import Decision
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.shares import Share
 from llama_wizard.providers.reference.planner.facts import Facts
-from llama_wizard.providers.reference.planner.storage import Storage
 from llama_wizard.schemes import BITS
 
 # Resident sizes measured on Linux. benchmarks/planner.py shows how well they hold.
@@ -15,7 +15,7 @@ _PROCESS_BYTES = {"cpu": 268 * 2**20, "cuda": 548 * 2**20, "rocm": 548 * 2**20} 
 _TRANSFORMERS_BYTES = 320 * 2**20
 RAY_CLUSTER_BYTES = 750 * 2**20  # a private one's processes, with our server
 _TOKENIZER_BYTES_PER_TOKEN = 500
-# The table is mapped, so only the pages of tokens that occur are read, and the system can take those back.
+# The weight cache maps the table, so only the pages of tokens that occur are read, and the system can take those back.
 _EMBEDDING_SHARE = 0.5
 
 
@@ -85,48 +85,52 @@ class Replicas:
 
 
 def _cpu_activations(spec: ModelSpec, limits: Limits) -> int:
-    """float32 rows of the widest step, and the logits of a step that checks every guess."""
-    widths = sum(rows + columns for rows, columns in spec.layer_matrices())
-    guessing_rows = limits.max_step_tokens - limits.prefill_tokens
-    rotary = limits.max_seq_len * spec.rope.dimensions
-    return 4 * (limits.max_step_tokens * widths + guessing_rows * spec.vocab_size + rotary)
+    """float32 rows of the widest step, and the logits of a step that checks every draft token."""
+    widths = sum(map(sum, footprint.token_widths(spec)))
+    draft_rows = limits.max_step_tokens - limits.prefill_tokens
+    rotary = limits.max_seq_len * sum(rope.dimensions for rope in {attention.rope for attention in spec.attentions})
+    return 4 * (limits.max_step_tokens * widths + draft_rows * spec.vocab_size + rotary)
 
 
-def _conversion(facts: Facts, storage: Storage, ranks: int) -> int:
+def _conversion(facts: Facts, decision: Decision, ranks: int) -> int:
     """The largest matrix as it is read, beside its converted copy. Each rank may read a whole one of the layers'."""
     spec, stored_size = facts.spec, BITS[facts.inventory.stored] // 8
-    matrices = [(*shape, storage.scheme) for shape in spec.layer_matrices()]
+    matrices = {(footprint.held_rows(part), part.columns, decision.scheme) for _, part in spec.products}
     return ranks * max(
         rows * columns * stored_size + memory.matrix_bytes(rows, columns, scheme)
-        for rows, columns, scheme in (*matrices, (spec.vocab_size // ranks, spec.hidden_size, storage.head))
+        for rows, columns, scheme in (*matrices, (spec.vocab_size // ranks, spec.hidden_size, decision.head))
     )
 
 
-def host_need(facts: Facts, storage: Storage, free: int | None, torch_platform: str, ranks: int) -> Need:
-    """What the processes take wherever the model runs. They share the embeddings, and only one has a tokenizer."""
+def host_need(facts: Facts, decision: Decision, free: int | None, torch_platform: str, ranks: int) -> Need:
+    """What the processes take wherever the model runs. Only one has a tokenizer."""
     spec = facts.spec
-    table = spec.vocab_size * spec.hidden_size * BITS[facts.inventory.stored] // 8
+    table = footprint.embedding_parameters(spec) * BITS[facts.inventory.stored] // 8
     overhead = ranks * _PROCESS_BYTES[torch_platform] + _TOKENIZER_BYTES_PER_TOKEN * spec.vocab_size
+    held = int(table * _EMBEDDING_SHARE) if decision.caches_weights else ranks * table
     return Need(
         "cpu",
         free,
-        embedding_bytes=0
-        if spec.fallback
-        else int(table * _EMBEDDING_SHARE),  # transformers holds it among the weights
+        embedding_bytes=0 if spec.fallback else held,  # transformers holds it among the weights
         overhead_bytes=overhead + (_TRANSFORMERS_BYTES if spec.fallback else 0),
-        loading_bytes=_conversion(facts, storage, ranks),
+        loading_bytes=_conversion(facts, decision, ranks),
     )
 
 
-def with_share(need: Need, facts: Facts, share: Share, storage: Storage, limits: Limits, on_card: bool) -> Need:
+def with_share(need: Need, facts: Facts, share: Share, decision: Decision, limits: Limits) -> Need:
     """Adds a rank's weights, KV cache and working memory, by the sums that the engine allocates by."""
-    spec, whole = share.spec, facts.inventory.weights_bytes(storage.scheme, storage.head)
-    weights = need.weights_bytes + share.weights_bytes(whole, storage.scheme, storage.head)
-    workspace = gpu_kernels.workspace_bytes(spec, limits.max_batch_size) if on_card else _cpu_activations(spec, limits)
+    spec, whole = share.spec, facts.inventory.weights_bytes(decision.scheme, decision.head)
+    weights = need.weights_bytes + share.weights_bytes(whole, decision.scheme, decision.head)
+    workspace = (
+        gpu_kernels.workspace_bytes(spec, limits.max_batch_size)
+        if decision.device.gpu
+        else _cpu_activations(spec, limits)
+    )
+    capacity = limits.capacity(footprint.state_of(spec))
     return replace(
         need,
         weights_bytes=weights,
-        kv_cache_bytes=need.kv_cache_bytes + memory.kv_cache_bytes(spec, limits.blocks, storage.cache),
+        kv_cache_bytes=need.kv_cache_bytes + footprint.state_bytes(spec, capacity, decision.cache),
         activations_bytes=need.activations_bytes + workspace,
         loading_bytes=max(need.loading_bytes, weights),
     )

@@ -7,29 +7,33 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from llama_wizard import hub
 from llama_wizard.errors import UserError
 from llama_wizard.hardware import Gpu
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.reference.kernels.machine import kernel_names
+from llama_wizard.providers.reference.model.decision import Decision, Device, decide
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.shares import Share, require_divisible
 from llama_wizard.providers.reference.planner import facts, needs
 from llama_wizard.providers.reference.planner.facts import Facts
 from llama_wizard.providers.reference.planner.machines import Machine
 from llama_wizard.providers.reference.planner.needs import Need, Replicas
+from llama_wizard.providers.reference.planner.settings import settings_for
 from llama_wizard.providers.reference.planner.speed import estimate_speed
-from llama_wizard.providers.reference.planner.storage import Storage, choose_storage
 
 LARGEST_BATCH = 4096
 
 
 @dataclass(frozen=True)
 class Plan:
+    """What a config will need on a machine."""
+
     config: ReferenceConfig
     machine: Machine
     facts: Facts
-    gpu: Gpu | None
-    storage: Storage
+    storage: Decision
     limits: Limits
     needs: tuple[Need, ...]  # the devices that run the model come first, by rank
     download_bytes: int
@@ -38,12 +42,21 @@ class Plan:
     missing_gpus: int = 0  # for its replicas
 
     @property
+    def gpu(self) -> Gpu | None:
+        return self.storage.device.gpu
+
+    @property
+    def kernels(self) -> tuple[str, str]:
+        """For decoding and for prefill."""
+        return kernel_names(self.storage)
+
+    @property
     def fullest(self) -> Need:
         return max(self.needs, key=lambda need: need.share)
 
     @property
     def caches_weights(self) -> bool:
-        return not self.gpu and self.storage.scheme.is_quantized and not self.facts.spec.fallback
+        return self.storage.caches_weights
 
     @property
     def fits_on_disk(self) -> bool:
@@ -60,18 +73,12 @@ class Plan:
     def tokens_per_second(self) -> float | None:
         if self.config.tensor_parallel_size > 1:  # it depends on the links between the ranks
             return None
-        return estimate_speed(self.facts, self.storage, self.gpu, self.config.threads or self.machine.threads)
+        return estimate_speed(self.facts, self.storage, self.config.threads or self.machine.threads)
 
 
 def free_disk(path: Path) -> int:
     """Where the path is, or will be."""
     return shutil.disk_usage(next(folder for folder in (path, *path.absolute().parents) if folder.exists())).free
-
-
-def hub_cache() -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE)
 
 
 class Planner:
@@ -80,7 +87,7 @@ class Planner:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self._facts: dict[tuple[str, str | None], Facts | UserError] = {}
-        self._free_disk = None if machine.name else free_disk(hub_cache())
+        self._free_disk = None if machine.name else free_disk(hub.cache_folder())
         self._replicas: Replicas | None = None
 
     def counting(self, replicas: Replicas | None) -> "Planner":
@@ -108,18 +115,16 @@ class Planner:
     def forget(self) -> None:
         self._facts.clear()
 
-    def _needs(self, config: ReferenceConfig, model: Facts, limits: Limits, size: int) -> dict[str, Need]:
+    def _needs(self, model: Facts, decision: Decision, limits: Limits, ranks: list[Device]) -> dict[str, Need]:
         """By device."""
-        require_divisible(config.model, model.spec, size)
-        _, gpu = self.machine.find_gpu(config.device) or ("cpu", None)
-        storage = choose_storage(config, model, gpu, self.machine.cpu_kernel)
-        cards = self.machine.rank_gpus(config.device, size)
-        devices = {name: Need(name, card.free_bytes) for name, card in cards}
-        devices["cpu"] = needs.host_need(model, storage, self.machine.free_memory, self._torch_platform, size)
-        for rank in range(size):
-            name = cards[rank][0] if cards else "cpu"  # an Apple GPU shares the host's memory
-            share = Share(model.spec, rank, size)
-            devices[name] = needs.with_share(devices[name], model, share, storage, limits, on_card=bool(gpu))
+        cards = [device for device in ranks if device.name.startswith("cuda")]
+        devices = {card.name: Need(card.name, card.gpu.free_bytes) for card in cards if card.gpu}
+        devices["cpu"] = needs.host_need(model, decision, self.machine.free_memory, self._torch_platform, len(ranks))
+        for rank, device in enumerate(ranks):
+            name = device.name if cards else "cpu"  # an Apple GPU shares the host's memory
+            devices[name] = needs.with_share(
+                devices[name], model, Share(model.spec, rank, len(ranks)), decision, limits
+            )
         return devices
 
     def _replicated(self, plan: Plan, replicas: Replicas) -> Plan:
@@ -140,19 +145,22 @@ class Planner:
     def plan(self, config: ReferenceConfig, known: Facts | None = None) -> Plan:
         """`known` stands in for looking the model up."""
         models = [known or self.facts_of(config.model, config.revision)]
-        limits = Limits(config.length_within(models[0].spec.context), config.max_batch_size)
-        devices = self._needs(config, models[0], limits, config.tensor_parallel_size)
-        if config.draft_model:
-            models.append(self.facts_of(config.draft_model))
-            for name, draft in self._needs(config, models[1], limits, size=1).items():  # whole, beside rank 0
-                devices[name] = devices[name].plus(draft)
-        _, gpu = self.machine.find_gpu(config.device) or ("cpu", None)
+        require_divisible(config.model, models[0].spec, config.tensor_parallel_size)
+        ranks = self.machine.rank_devices(config.device, config.tensor_parallel_size)
+        settings = settings_for(config, models[0].spec, ranks[0])
+        limits, stored = settings.limits, replace(models[0].inventory.stored_as, is_adapted=bool(config.adapter))
+        decision = decide(config.model, models[0].spec, stored, settings, ranks[0])
+        devices = self._needs(models[0], decision, limits, ranks)
+        if config.draft_model:  # whole, beside rank 0
+            models.append(draft := self.facts_of(config.draft_model))
+            for_draft = decide(config.draft_model, draft.spec, draft.inventory.stored_as, settings, ranks[0])
+            for name, need in self._needs(draft, for_draft, limits, ranks[:1]).items():
+                devices[name] = devices[name].plus(need)
         plan = Plan(
             config,
             self.machine,
             models[0],
-            gpu,
-            choose_storage(config, models[0], gpu, self.machine.cpu_kernel),
+            decision,
             limits,
             tuple(devices.values()),
             sum(model.download_bytes for model in models if self.machine.name or not model.is_on_disk),

@@ -1,12 +1,23 @@
 """An estimate of one stream's decoding speed, which reading the weights bounds."""
 
-from llama_wizard.hardware import Gpu
+from llama_wizard.providers.reference.kernels.machine import kernel_names
+from llama_wizard.providers.reference.model.decision import Decision
 from llama_wizard.providers.reference.planner.facts import Facts
 from llama_wizard.providers.reference.planner.machines import bandwidth_of
-from llama_wizard.providers.reference.planner.storage import Storage
 
 # Weights that one core decodes in a second. The kernels that were never timed are put beside their nearest.
-_WEIGHTS_PER_CORE = {"avx512-bf16": 25e9, "avx512": 15e9, "avx2": 10e9, "neon": 10e9, "portable": 2e9, "torch": 2e9}
+_WEIGHTS_PER_CORE = {
+    "avx512-bf16": 25e9,
+    "avx512-vnni": 20e9,
+    "avx512": 20e9,
+    "avx-vnni": 14e9,
+    "avx2": 14e9,
+    "neon-i8mm": 14e9,
+    "neon-dotprod": 14e9,
+    "neon": 10e9,
+    "portable": 2e9,
+    "torch": 2e9,
+}
 _BYTES_PER_CORE = 20e9
 _HOST_BANDWIDTH = 60e9  # two channels, as in a desktop
 # These two reproduce torchao's published 127 (bf16) and 178 (FP8) tokens a second for Llama 3.1 8B on an H100.
@@ -14,14 +25,15 @@ _GPU_BANDWIDTH_SHARE = 0.92
 _GPU_SECONDS_PER_LAYER = 94e-6
 
 
-def estimate_speed(facts: Facts, storage: Storage, gpu: Gpu | None, threads: int) -> float | None:
+def estimate_speed(facts: Facts, decision: Decision, threads: int) -> float | None:
     """Tokens a second, or None if there is no basis for a figure."""
-    size = facts.inventory.weights_bytes(storage.scheme, storage.head)
+    size = facts.inventory.weights_bytes(decision.scheme, decision.head)
+    gpu, kernel = decision.device.gpu, kernel_names(decision)[0]
     if facts.spec.fallback:
         return None
     if gpu is None:
-        decoding = facts.parameters / (_WEIGHTS_PER_CORE[storage.decode_kernel] * threads)
+        decoding = facts.parameters / (_WEIGHTS_PER_CORE[kernel] * threads)
         return 1 / max(decoding, size / min(_BYTES_PER_CORE * threads, _HOST_BANDWIDTH))
-    if not (bandwidth := bandwidth_of(gpu)) or storage.decode_kernel.startswith("torch"):
+    if not (bandwidth := bandwidth_of(gpu)) or kernel.startswith("torch"):
         return None
-    return 1 / (size / (bandwidth * _GPU_BANDWIDTH_SHARE) + facts.spec.layers * _GPU_SECONDS_PER_LAYER)
+    return 1 / (size / (bandwidth * _GPU_BANDWIDTH_SHARE) + len(facts.spec.layers) * _GPU_SECONDS_PER_LAYER)

@@ -1,22 +1,26 @@
 """Finds how large a model's activations get on a text, holding one layer at a time."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from llama_wizard import footprint
 from llama_wizard.checkpoint.inventory import Holding
 from llama_wizard.errors import UserError
 from llama_wizard.hub import Progress
-from llama_wizard.memory import BLOCK_TOKENS, ceil_div
+from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.formats.opened import Checkpoint
-from llama_wizard.providers.reference.kernels.interface import Model
-from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend, TorchOps
+from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
+from llama_wizard.providers.reference.kernels.torch_ops import TorchOps
+from llama_wizard.providers.reference.loading.load import bind_to_new_state
 from llama_wizard.providers.reference.loading.weights import Loader
 from llama_wizard.providers.reference.model.batch import Batch, Span
-from llama_wizard.providers.reference.model.decoder import Attention, Linear, decode_layer
-from llama_wizard.providers.reference.model.kv_cache import KVCache
-from llama_wizard.providers.reference.model.matrix import peak_of
+from llama_wizard.providers.reference.model.binding import Model
+from llama_wizard.providers.reference.model.decoder import decode
+from llama_wizard.providers.reference.model.limits import Limits
+from llama_wizard.providers.reference.model.operations import Attention
+from llama_wizard.providers.reference.model.weights import Linear, Stage, assemble
 from llama_wizard.schemes import Scheme
 
 MOST_TOKENS = 16384
@@ -31,20 +35,26 @@ class Peaks:
 
 
 class _Observer(TorchOps):
-    """Notes the peak of each product's input in turn, and those of q, k and v."""
+    """Keeps the peak of each product's input, and those of q, k and v, over all the samples of one layer."""
 
-    def __init__(self, backend: TorchBackend, model: Model, batch: Batch) -> None:
-        super().__init__(backend, model, batch)
-        self.seen: list[float] = []
+    def __init__(self, backend: TorchBackend, model: Model, batch: Batch, seen: dict[str, Tensor]) -> None:
+        super().__init__(backend.device, backend.multiply, model.weights, batch)
+        self._seen, (layer,) = seen, model.layers
+        self._roles = {id(linear): role for role, fused in layer.weights.linears.items() for linear in fused}
+
+    def _note(self, key: str, x: Tensor) -> None:
+        peak = x.abs().amax()
+        self._seen[key] = torch.maximum(self._seen.get(key, peak), peak)
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
-        self.seen.append(peak_of(x))
-        return self.backend.multiply(x, layer) + (0 if residual is None else residual)
+        self._note(self._roles.get(id(layer), "outside the layer"), x)
+        return super().linear(x, layer, residual)
 
-    def split_heads(self, qkv: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
-        parts = super().split_heads(qkv, attention)
-        self.seen += map(peak_of, parts)
-        return parts
+    def split_heads(self, qkv: Tensor, attention: Attention) -> list[Tensor]:
+        heads = super().split_heads(qkv, attention)
+        for letter, each in zip("qkv", heads, strict=False):
+            self._note(letter, each)
+        return heads
 
 
 def samples_of(tokens: list[int], opening: list[int], context: int) -> list[list[int]]:
@@ -56,29 +66,26 @@ def samples_of(tokens: list[int], opening: list[int], context: int) -> list[list
 
 
 @torch.inference_mode()
-def measure_peaks(checkpoint: Checkpoint, samples: list[list[int]], device: torch.device, progress: Progress) -> Peaks:
+def measure_peaks(checkpoint: Checkpoint, samples: list[list[int]], device: str, progress: Progress) -> Peaks:
     spec, backend, length, exact = checkpoint.spec, TorchBackend(device), max(map(len, samples)), Scheme("fp32")
-    loader = Loader(checkpoint, Holding(exact, exact, as_stored=False), backend, length)
-    blocks = list(range(ceil_div(length, BLOCK_TOKENS)))
-    model = Model(spec, None, KVCache(replace(spec, layers=1), len(blocks), "fp32", device))  # type: ignore[arg-type]
-    embedding = checkpoint.mapped(checkpoint.model.embedding)
-    streams = [embedding[sample].to(device, torch.float32) * spec.embedding_scale for sample in samples]
+    loader, limits = Loader(checkpoint, Holding(exact, exact), backend, None), Limits(length, 1, length)
+    batches = [Batch([Span.alone(sample, 0, 0, limits.capacity(footprint.state_of(spec)))]) for sample in samples]
+    streams: list[Tensor | None] = [None] * len(samples)
     peaks, layers = Peaks(), checkpoint.model.layers
     size = sum(matrix.weight.size for matrix in layers[0].matrices)
     for index, stored in enumerate(layers):
         progress("Calibrating", index * size, len(layers) * size)
-        layer, seen = loader.layer(index), []
-        layer = replace(layer, attention=replace(layer.attention, index=0))
-        for number, sample in enumerate(samples):
-            observer = _Observer(backend, model, Batch([Span(sample, 0, blocks, 0)]))
-            streams[number] = decode_layer(observer, spec, layer, streams[number])
-            seen.append(observer.seen)
-        largest = torch.tensor(seen).amax(0)
-        if not largest.isfinite().all():
+        stage = Stage(range(index, index + 1), has_head=False)
+        model = bind_to_new_state(spec, assemble(spec, stage, dict(loader.entries(stage))), backend, limits, "fp32")
+        seen: dict[str, Tensor] = {}
+        for number, batch in enumerate(batches):
+            streams[number] = decode(_Observer(backend, model, batch, seen), model, streams[number])
+        if not all(peak.isfinite() for peak in seen.values()):
             raise UserError(f"The activations of {stored.name} overflow on the calibration text.", "Check the model.")
-        qkv, *heads, output, up, down = largest.tolist()
-        peaks.attention[f"{stored.name}.{spec.names.attention}"] = heads
-        peaks.inputs |= {part.name: qkv for part in stored.qkv} | {part.name: up for part in stored.up}
-        peaks.inputs |= {stored.attention_output.name: output, stored.down.name: down}
+        if "k" in seen:
+            peaks.attention[f"{stored.name}.{spec.layers[index].mixer.module}"] = [
+                float(seen[letter]) for letter in "qkv"
+            ]
+        peaks.inputs |= {each.name: float(seen[role]) for role, group in stored.linears.items() for each in group}
     progress("Calibrating", len(layers) * size, len(layers) * size)
     return peaks

@@ -41,7 +41,7 @@ def tokenize(config: ReferenceConfig, text: str) -> list[int]:
 def _logprobs(loaded: LoadedModel, limits: Limits, tokens: list[int]) -> Iterator[Tensor]:
     for start in range(0, len(tokens), limits.prefill_tokens):
         part = tokens[start : start + limits.prefill_tokens]
-        logits = loaded.forward(Batch([Span(part, start, list(range(limits.blocks)), len(part))]))
+        logits = loaded.forward(Batch([Span.alone(part, start, len(part), limits.capacity(loaded.state))]))
         yield torch.from_numpy(logits).log_softmax(1)
 
 

@@ -12,8 +12,8 @@ from llama_wizard.providers.protocol import Reporter
 from llama_wizard.providers.reference.assembly import engine_settings, fetch_checked
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.formats.opened import Checkpoint
-from llama_wizard.providers.reference.kernels.choose import choose_device
-from llama_wizard.providers.reference.loading.load import loading_threads
+from llama_wizard.providers.reference.kernels.machine import find_device
+from llama_wizard.providers.reference.loading.threads import loading_threads
 from llama_wizard.providers.reference.quantizer import calibration, quality
 from llama_wizard.providers.reference.quantizer.output_folder import building, check_output
 from llama_wizard.providers.reference.quantizer.recipe import Recipe
@@ -84,7 +84,7 @@ def write_quantized(config: ReferenceConfig, recipe: Recipe, output: Path, force
     writer, peaks = Writer(checkpoint, recipe, selection), calibration.Peaks()
     with building(output, force, writer.size()) as partial:
         if samples:
-            device = choose_device(config.device, reporter.warn)
+            device = find_device(config.device).name
             peaks = calibration.measure_peaks(checkpoint, samples, device, reporter.progress)
         with loading_threads(config.threads or hardware.usable_threads()) as threads:
             writer.write(partial, peaks, threads, reporter.progress)

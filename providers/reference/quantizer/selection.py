@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from llama_wizard.checkpoint.matrices import StoredMatrix
+from llama_wizard.checkpoint.placement import StoredLayer
 from llama_wizard.errors import BadInputError
 from llama_wizard.providers.reference.formats.opened import Checkpoint
 from llama_wizard.providers.reference.loading.load import Settings
@@ -36,6 +37,11 @@ def _select(matrices: dict[str, StoredMatrix], left_out: set[str], others: list[
     return Selection(chosen, [*(key for key in matrices if key not in chosen), *others], len(left_out))
 
 
+def _feed_forward(layer: StoredLayer) -> list[StoredMatrix]:
+    dense = [matrix for role in ("up", "down") for matrix in layer.linears.get(role, [])]
+    return dense + [matrix for experts in layer.experts.values() for matrix in experts.matrices]
+
+
 def _ours(checkpoint: Checkpoint, recipe: Recipe, warn: Callable[[str], None]) -> Selection:
     def reference(name: str) -> str:
         if name.startswith(names.roots[0]) and not names.unused:
@@ -46,12 +52,12 @@ def _ours(checkpoint: Checkpoint, recipe: Recipe, warn: Callable[[str], None]) -
     _refuse_quantized(checkpoint, checkpoint.inventory.scheme)
     model, names, left_out = checkpoint.model, checkpoint.spec.names, set()
     if recipe.feed_forward_only:  # as Meta did for Llama 3.1 405B, sparing the first and last layers too
-        inner = {matrix.name for layer in model.layers[1:-1] for matrix in (*layer.up, layer.down)}
+        inner = {matrix.name for layer in model.layers[1:-1] for matrix in _feed_forward(layer)}
         left_out = {matrix.name for matrix in model.matrices} - inner
     others = [*names.heads, *(f"re:.*{re.escape(prefix)}" for prefix in names.unused)]
     selection = _select({reference(matrix.name): matrix for matrix in model.matrices}, left_out, others, recipe)
     chosen = {matrix.name for matrix, _ in selection.chosen.values()}
-    for parts in (parts for layer in model.layers for parts in (layer.qkv, layer.up)):
+    for parts in (parts for layer in model.layers for parts in layer.linears.values()):
         if 0 < sum(part.name in chosen for part in parts) < len(parts):
             warn(f"vLLM won't load this: it needs all or none of {', '.join(part.name for part in parts)} skipped.")
             break
@@ -66,7 +72,7 @@ def _foreign(checkpoint: Checkpoint, recipe: Recipe, settings: Settings) -> Sele
             f"{checkpoint.name} runs through transformers: {checkpoint.spec.fallback}.",
             "For such a model, leave out --calibration and --feed-forward-only. --skip works.",
         )
-    foreign = ForeignModel(checkpoint, settings.adapter, settings.trust_remote_code)
+    foreign = ForeignModel(checkpoint, settings.trust_remote_code)
     _refuse_quantized(checkpoint, foreign.scheme)
     matrices = {name: matrix for name, matrix in foreign.stored.items() if name != foreign.head}
     if not matrices:

@@ -1,121 +1,26 @@
-"""Loads the C kernels. The structs and numbers here mirror csrc/kernels.h."""
+"""Loads the C kernels, and calls them."""
 
 import ctypes
 import functools
 import importlib.util
 import itertools
 import os
-from ctypes import c_char_p, c_double, c_int, c_int64, c_uint64, c_void_p
+import sys
+from ctypes import c_char_p, c_int, c_int64, c_uint64, c_void_p
 
 from llama_wizard.errors import MachineError
-from llama_wizard.providers.reference.kernels.cpu.matrices import MatrixPart
+from llama_wizard.providers.reference.kernels.cpu.structs import MIRRORS, BatchView, Op
 
 ISA_VARIABLE = "LLAMA_WIZARD_CPU_KERNEL"
 HOW_TO_BUILD = (
     "Install a C compiler (`apt install build-essential`, or `xcode-select --install` on a Mac), then "
     "run `pip install --force-reinstall --no-deps --no-cache-dir SOURCE`, with llama-wizard's checkout or git URL."
 )
-
-KINDS = ("matmul", "norm", "activate", "attend", "select", "join", "columns", "gate", "scale")
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "sigmoid", "identity", "clamped_swiglu")
-
-
-class NormPart(ctypes.Structure):
-    _fields_ = (
-        ("weight", c_void_p),
-        ("bias", c_void_p),
-        ("width", c_int64),
-        ("centred", c_int64),
-        ("epsilon", c_double),
+if sys.platform == "win32":
+    HOW_TO_BUILD = (
+        "The kernels can't be built on Windows. "
+        "Install llama-wizard inside WSL 2 (https://learn.microsoft.com/windows/wsl/install)."
     )
-
-
-class ActivatePart(ctypes.Structure):
-    _fields_ = (("function", c_int64), ("limit", c_double))
-
-
-class AttentionPart(ctypes.Structure):
-    _fields_ = (
-        ("format", c_int64),
-        ("keys", c_void_p),
-        ("values", c_void_p),
-        ("cos", c_void_p),
-        ("sin", c_void_p),
-        ("heads", c_int64),
-        ("kv_heads", c_int64),
-        ("head_dim", c_int64),
-        ("rotary_dim", c_int64),
-        ("value_column", c_int64),
-        ("reads_only", c_int64),
-        ("window", c_int64),
-        ("score_scale", c_double),
-        ("epsilon", c_double),
-        ("query_norm", c_void_p),
-        ("key_norm", c_void_p),
-        ("value_norm", c_void_p),
-        ("key_scales", c_void_p),
-        ("value_scales", c_void_p),
-        ("query_scales", c_void_p),
-        ("sinks", c_void_p),
-    )
-
-
-class ScalePart(ctypes.Structure):
-    _fields_ = (("factor", c_double), ("cap", c_double))
-
-
-class _Parts(ctypes.Union):
-    _fields_ = (
-        ("matrix", MatrixPart),
-        ("norm", NormPart),
-        ("activate", ActivatePart),
-        ("attention", AttentionPart),
-        ("scale", ScalePart),
-        ("first_column", c_int64),
-    )
-
-
-class Op(ctypes.Structure):
-    _anonymous_ = ("part",)
-    _fields_ = (
-        ("kind", c_int64),
-        ("selected", c_int64),
-        ("input", c_void_p),
-        ("other", c_void_p),
-        ("residual", c_void_p),
-        ("output", c_void_p),
-        ("in_width", c_int64),
-        ("other_width", c_int64),
-        ("out_width", c_int64),
-        ("part", _Parts),
-    )
-
-
-class BatchView(ctypes.Structure):
-    _fields_ = (
-        ("tokens", c_int64),
-        ("outputs", c_int64),
-        ("sequences", c_int64),
-        ("table_width", c_int64),
-        ("positions", c_void_p),
-        ("slots", c_void_p),
-        ("starts", c_void_p),
-        ("tables", c_void_p),
-        ("output_rows", c_void_p),
-        ("window_slots", c_void_p),
-        ("window_tables", c_void_p),
-    )
-
-
-_MIRRORS = {
-    "lw_op": Op,
-    "lw_batch": BatchView,
-    "lw_matrix": MatrixPart,
-    "lw_norm": NormPart,
-    "lw_activate": ActivatePart,
-    "lw_attention": AttentionPart,
-    "lw_scale": ScalePart,
-}
 
 
 def _require_same_structs(library: ctypes.CDLL) -> None:
@@ -124,7 +29,7 @@ def _require_same_structs(library: ctypes.CDLL) -> None:
     if not hasattr(library, "lw_size_of"):
         raise stale
     library.lw_size_of.argtypes, library.lw_size_of.restype = [c_char_p], c_int64
-    if any(library.lw_size_of(name.encode()) != ctypes.sizeof(mirror) for name, mirror in _MIRRORS.items()):
+    if any(library.lw_size_of(name.encode()) != ctypes.sizeof(mirror) for name, mirror in MIRRORS.items()):
         raise stale
 
 

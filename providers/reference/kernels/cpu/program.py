@@ -4,6 +4,7 @@ A split model's program comes back to Python for each collective between its ran
 """
 
 import ctypes
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,10 +12,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from llama_wizard.providers.reference.kernels.cpu import library, matrices
+from llama_wizard.providers.reference.kernels.cpu import library, matrices, structs
 from llama_wizard.providers.reference.model.batch import Batch
-from llama_wizard.providers.reference.model.decoder import Exchange, Linear
 from llama_wizard.providers.reference.model.host_memory import zeroed
+from llama_wizard.providers.reference.model.weights import Collective, Linear
 
 Rows = npt.NDArray[np.float32]
 
@@ -29,13 +30,13 @@ class Value:
 
 @dataclass(frozen=True)
 class Instruction:
-    kind: str  # one of library.KINDS, or "collective"
+    kind: str  # one of structs.KINDS, or "collective"
     input: Value
     output: Value
-    fields: dict[str, Any] = field(default_factory=dict)  # of its part of a library.Op, nested as the structs are
+    fields: dict[str, Any] = field(default_factory=dict)  # of its part of a structs.Op, nested as the structs are
     other: Value | None = None
     residual: Value | None = None
-    collective: Exchange | None = None
+    collective: Collective | None = None
 
     @property
     def values(self) -> list[Value]:
@@ -65,8 +66,8 @@ def _fill(struct: ctypes.Structure, fields: dict[str, Any], kept: list[np.ndarra
             setattr(struct, name, array.ctypes.data)
 
 
-def _encode(step: Instruction, buffers: dict[Value, Rows], kept: list[np.ndarray]) -> library.Op:
-    op = library.Op(library.KINDS.index(step.kind), step.output.selected)
+def _encode(step: Instruction, buffers: dict[Value, Rows], kept: list[np.ndarray]) -> structs.Op:
+    op = structs.Op(structs.KINDS.index(step.kind), step.output.selected)
     op.in_width, op.out_width = step.input.width, step.output.width
     op.other_width = step.other.width if step.other else 0
     rows = {"input": step.input, "other": step.other, "residual": step.residual, "output": step.output}
@@ -95,7 +96,7 @@ def multiply(isa: str, threads: int, x: Rows, layer: Linear) -> Rows:
     step, result = matmul(Value(layer.columns), layer), np.empty((len(x), layer.rows), np.float32)
     kept: list[np.ndarray] = []
     op = _encode(step, {step.input: x, step.output: result}, kept)
-    library.run(isa, threads, (library.Op * 1)(op), library.BatchView(tokens=len(x)))
+    library.run(isa, threads, (structs.Op * 1)(op), structs.BatchView(tokens=len(x)))
     return result
 
 
@@ -103,20 +104,22 @@ def _padded(tables: list[list[int]], width: int) -> list[int]:
     return [block for table in tables for block in table + [0] * (width - len(table))]
 
 
-def view_of(batch: Batch) -> library.BatchView:
+def view_of(batch: Batch) -> structs.BatchView:
     """Its attribute `arrays` keeps alive what it points into."""
-    width = max(len(span.blocks) for span in batch.spans)
-    tables = _padded([span.blocks for span in batch.spans], width)
+    width = max(max(len(span.blocks), len(span.window_table)) for span in batch.spans)
     lists = {
         "positions": batch.positions,
         "slots": batch.slots,
         "starts": batch.starts,
-        "tables": tables,
+        "tables": _padded([span.blocks for span in batch.spans], width),
         "output_rows": batch.output_rows,
-        "window_slots": batch.slots,
-        "window_tables": tables,
+        "window_slots": batch.window_slots,
+        "window_tables": _padded([span.window_table for span in batch.spans], width),
+        "state_slots": [-1 if span.state_slot is None else span.state_slot for span in batch.spans],
+        "write_starts": [0, *itertools.accumulate(len(span.state_writes) for span in batch.spans)],
+        "writes": [number for span in batch.spans for write in span.state_writes for number in write],
     }
-    view = library.BatchView(len(batch.tokens), len(batch.output_rows), len(batch.spans), width)
+    view = structs.BatchView(len(batch.tokens), len(batch.output_rows), len(batch.spans), width)
     view.arrays = []
     _fill(view, {name: np.array(values, dtype=np.int32) for name, values in lists.items()}, view.arrays)
     return view
@@ -130,13 +133,13 @@ class Program:
         self.input, self.output = self.buffers[steps[0].input], self.buffers[steps[-1].output]
         self.arrays: list[np.ndarray] = []  # everything that C points into
         # Each run of operations in C, with the collective that follows it.
-        self._stretches: list[tuple[ctypes.Array[library.Op], Instruction | None]] = []
-        ops: list[library.Op] = []
+        self._stretches: list[tuple[ctypes.Array[structs.Op], Instruction | None]] = []
+        ops: list[structs.Op] = []
         for step in (*steps, None):
             if step and not step.collective:
                 ops.append(_encode(step, self.buffers, self.arrays))
             else:
-                self._stretches.append(((library.Op * len(ops))(*ops), step))
+                self._stretches.append(((structs.Op * len(ops))(*ops), step))
                 ops = []
 
     def _communicate(self, step: Instruction, batch: Batch) -> None:

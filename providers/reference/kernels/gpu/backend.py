@@ -6,18 +6,21 @@ import torch
 from torch import Tensor
 
 from llama_wizard.errors import MachineError
+from llama_wizard.gpu_kernels import KERNEL_VARIABLE
 from llama_wizard.hub import Progress, ignore_progress
 from llama_wizard.providers.reference.kernels.gpu import products
 from llama_wizard.providers.reference.kernels.gpu.card import Card
-from llama_wizard.providers.reference.kernels.gpu.checks import KERNEL_VARIABLE, Check, Findings, describe_error
+from llama_wizard.providers.reference.kernels.gpu.checks import Findings, describe_error
 from llama_wizard.providers.reference.kernels.gpu.ops import Kernels
 from llama_wizard.providers.reference.kernels.gpu.runner import Runner
 from llama_wizard.providers.reference.kernels.gpu.self_check import SelfCheck
 from llama_wizard.providers.reference.kernels.gpu.tuning import Tuner
-from llama_wizard.providers.reference.kernels.interface import Model
+from llama_wizard.providers.reference.kernels.interface import Compiled
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
+from llama_wizard.providers.reference.model.binding import Model
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.matrix import Matrix
+from llama_wizard.providers.reference.model.weights import Stage
 from llama_wizard.schemes import Scheme
 
 _TASK = "Compiling, tuning and checking GPU kernels"
@@ -28,7 +31,6 @@ class TritonBackend(TorchBackend):
         self, card: Card, compute_dtype: torch.dtype, warn: Callable[[str], None], progress: Progress = ignore_progress
     ) -> None:
         super().__init__(card.device, compute_dtype)
-        self.checks: list[Check] = []
         self._card, self._warn, self._progress = card, warn, progress
         self._kernels = Kernels()
         self._has_graphs = False
@@ -43,8 +45,9 @@ class TritonBackend(TorchBackend):
         return {name: array.contiguous() for name, array in super().pack(matrix).items()}
 
     @torch.inference_mode()
-    def compile(self, model: Model, limits: Limits) -> Runner:
+    def compile(self, model: Model, limits: Limits) -> Compiled:
         findings, tuner = Findings(f"{self.device} ({self._card.gpu.name})"), Tuner(self._card)
+        is_whole = model.weights.stage == Stage.whole(model.spec)
         self._progress(_TASK, 0, 2)
         try:
             with self._card.active():
@@ -53,7 +56,7 @@ class TritonBackend(TorchBackend):
                 self._progress(_TASK, 1, 2)
                 runner = Runner(model, self._card, self._kernels, self)
                 # torch's shapes follow the batch, and a capture that failed on one rank would leave the others waiting.
-                if not self._kernels.needs_torch and not model.weights.is_split:
+                if not self._kernels.needs_torch and is_whole and not model.is_split:
                     runner.capture_graphs(limits, findings)
         except torch.OutOfMemoryError:
             raise
@@ -72,4 +75,6 @@ class TritonBackend(TorchBackend):
                     f"{check.kernel} failed its self-check on {check.device}: {check.detail}. "
                     "The next best takes its place, which is slower. `llama doctor` lists every kernel."
                 )
-        return runner
+        if unwritten := sorted(self._kernels.unwritten):
+            self._warn(f"On a GPU, this model's {' and '.join(unwritten)} run in plain torch, which is slower.")
+        return Compiled(runner.run, runner.sample, runner.fetch_logits) if is_whole else Compiled(runner.run)

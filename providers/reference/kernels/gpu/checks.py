@@ -7,8 +7,6 @@ from torch import Tensor
 
 from llama_wizard.units import counted
 
-KERNEL_VARIABLE = "LLAMA_WIZARD_GPU_KERNEL"
-
 
 @dataclass(frozen=True)
 class Check:

@@ -7,10 +7,10 @@ import torch
 import triton
 from torch import Tensor
 
-from llama_wizard.architecture import Activation, ModelSpec
+from llama_wizard.architecture.feed_forward import Activation
 from llama_wizard.providers.reference.kernels.gpu.triton_kernels import OPTIONS, fp8, rowwise
-from llama_wizard.providers.reference.model.decoder import Linear, Norm
 from llama_wizard.providers.reference.model.matrix import DTYPES, decode_fp8, encode_fp8
+from llama_wizard.providers.reference.model.weights import Linear, Norm
 from llama_wizard.schemes import CacheFormat
 
 InputFormat = CacheFormat
@@ -19,6 +19,8 @@ _NO_CEILING = 3e38
 
 @dataclass(frozen=True)
 class Deferred:
+    """Rows, and the operation that they have yet to go through."""
+
     source: Tensor
     operation: Literal["copy", "rms", "layer"] | Activation = "copy"
     norm: Norm | None = None
@@ -27,6 +29,10 @@ class Deferred:
     @property
     def width(self) -> int:
         return self.source.shape[1] // (2 if self.gated else 1)
+
+
+def deferred_norm(x: Tensor, norm: Norm) -> Deferred:
+    return Deferred(x, "layer" if norm.centred else "rms", norm)
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class Prepared:
         return values * self.scales[:, None]
 
 
-def prepare(rows: Deferred, format: InputFormat, spec: ModelSpec, layer: Linear | None = None) -> Prepared:
+def prepare(rows: Deferred, format: InputFormat, layer: Linear | None = None) -> Prepared:
     source, tokens, padded = rows.source, len(rows.source), triton.next_power_of_2(rows.width)
     codes = source.new_empty(tokens, rows.width, dtype=torch.uint8 if format == "e4m3" else DTYPES[format])
     scales = source.new_empty(tokens)
@@ -53,7 +59,7 @@ def prepare(rows: Deferred, format: InputFormat, spec: ModelSpec, layer: Linear 
             codes,
             scales,
             rows.width,
-            float(spec.norm_epsilon),
+            float(rows.norm.epsilon if rows.norm else 0),
             float((layer and layer.input_scale) or 0),
             float((layer and layer.input_ceiling) or _NO_CEILING),
             OPERATION=rows.operation,
@@ -66,12 +72,12 @@ def prepare(rows: Deferred, format: InputFormat, spec: ModelSpec, layer: Linear 
     return Prepared(codes, scales)
 
 
-def prepare_in_torch(values: Tensor, format: InputFormat, layer: Linear) -> Prepared:
+def prepare_in_torch(values: Tensor, format: InputFormat, layer: Linear | None = None) -> Prepared:
     """The reference for `prepare`, and its replacement."""
     peaks = values.abs().amax(1)
     if format == "e4m3":
-        scales = (peaks.clamp(max=layer.input_ceiling or _NO_CEILING) / fp8.E4M3_MAX.value).clamp(min=1e-30)
-        scales = torch.full_like(peaks, layer.input_scale) if layer.input_scale else scales
+        scales = (peaks.clamp(max=(layer and layer.input_ceiling) or _NO_CEILING) / fp8.E4M3_MAX.value).clamp(min=1e-30)
+        scales = torch.full_like(peaks, layer.input_scale) if layer and layer.input_scale else scales
         return Prepared(encode_fp8(values / scales[:, None], "e4m3"), scales)
     scales = (peaks / rowwise.FP16_PEAK.value).clamp(min=1e-30) if format == "fp16" else torch.ones_like(peaks)
     return Prepared((values / scales[:, None]).to(DTYPES[format]), scales)

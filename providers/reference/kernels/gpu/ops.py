@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from llama_wizard.architecture.feed_forward import Activation
 from llama_wizard.providers.reference.kernels.gpu import attention as paged
 from llama_wizard.providers.reference.kernels.gpu import inputs, products
 from llama_wizard.providers.reference.kernels.gpu.card import Card
 from llama_wizard.providers.reference.kernels.gpu.inputs import Deferred
 from llama_wizard.providers.reference.kernels.gpu.step import Step
 from llama_wizard.providers.reference.kernels.gpu.tiles import Tile, token_range
-from llama_wizard.providers.reference.kernels.interface import Model
-from llama_wizard.providers.reference.kernels.torch_backend import TorchOps
-from llama_wizard.providers.reference.model.decoder import Attention, Exchange, Linear, Norm
+from llama_wizard.providers.reference.kernels.torch_ops import ElementwiseOps, TorchOps
+from llama_wizard.providers.reference.model.operations import Attention, Convolution, DeltaRule, Experts
+from llama_wizard.providers.reference.model.weights import Collective, Linear, Norm
 from llama_wizard.schemes import Scheme
 
 Rows = Tensor | Deferred
@@ -33,17 +34,22 @@ class Kernels:
     rowwise: bool = True
     attention: bool = True
     sampling: bool = True
+    unwritten: set[str] = field(default_factory=set)  # the model's operations that have no Triton kernel
 
     @property
     def needs_torch(self) -> bool:
-        return not (self.rowwise and self.attention and all(self.tiles.values()))
+        return bool(self.unwritten) or not (self.rowwise and self.attention and all(self.tiles.values()))
 
 
 class TritonOps:
-    def __init__(self, model: Model, card: Card, kernels: Kernels, step: Step, plain: TorchOps | None = None) -> None:
-        """`plain` is for the same batch, and is given if the kernels need it."""
-        self._model, self._spec, self._card, self._kernels, self._step = model, model.spec, card, kernels, step
-        self._torch_ops = plain
+    """The operations for one step."""
+
+    def __init__(
+        self, card: Card, kernels: Kernels, step: Step, embedded: dict[str, Tensor], plain: TorchOps | None = None
+    ) -> None:
+        """`embedded` has each table's rows, on the card. `plain` is for the same batch, if the kernels need it."""
+        self._card, self._kernels, self._step, self._embedded = card, kernels, step, embedded
+        self._torch_ops, self._elementwise = plain, ElementwiseOps()
 
     @property
     def _plain(self) -> TorchOps:
@@ -51,23 +57,41 @@ class TritonOps:
         return self._torch_ops
 
     def computed(self, x: Rows) -> Tensor:
-        return inputs.prepare(x, "fp32", self._spec).codes if isinstance(x, Deferred) else x
+        return inputs.prepare(x, "fp32").codes if isinstance(x, Deferred) else x
+
+    def _computed_if_any(self, x: Rows | None) -> Tensor | None:
+        return None if x is None else self.computed(x)
+
+    def embed(self, table: str, factor: float) -> Rows:
+        rows = self._embedded[table].float()
+        return rows if factor == 1 else rows * factor
 
     def norm(self, x: Rows, norm: Norm, residual: Rows | None = None) -> Rows:
         x = self.computed(x)
-        result = Deferred(x, self._spec.norm, norm) if self._kernels.rowwise else self._plain.norm(x, norm)
+        if not self._kernels.rowwise or x.shape[1] != len(norm.weight):
+            return self._elementwise.norm(x, norm, self._computed_if_any(residual))
+        result = inputs.deferred_norm(x, norm)
         return result if residual is None else self.computed(result) + self.computed(residual)
 
-    def activate(self, x: Rows) -> Rows:
+    def activate(self, x: Rows, function: Activation, gated: bool) -> Rows:
         if not self._kernels.rowwise:
-            return self._plain.activate(self.computed(x))
-        return Deferred(self.computed(x), self._spec.activation, gated=self._spec.gated)
+            return self._elementwise.activate(self.computed(x), function, gated)
+        return Deferred(self.computed(x), function, gated=gated)
+
+    def gate(self, x: Rows, gate: Rows, function: Activation) -> Rows:
+        return self._elementwise.gate(self.computed(x), self.computed(gate), function)
+
+    def scale(self, x: Rows, factor: float, residual: Rows | None = None, cap: float = 0) -> Rows:
+        return self._elementwise.scale(self.computed(x), factor, self._computed_if_any(residual), cap)
+
+    def columns(self, x: Rows, first: int, count: int) -> Rows:
+        return self._elementwise.columns(self.computed(x), first, count)
 
     def linear(self, x: Rows, layer: Linear, residual: Rows | None = None) -> Rows:
         rows = x if isinstance(x, Deferred) else Deferred(x)
         if not len(rows.source):
             return rows.source.new_empty(0, layer.rows)
-        residual = None if residual is None else self.computed(residual)
+        residual = self._computed_if_any(residual)
         tile = self._kernels.tiles[product_of(layer, residual is not None, len(rows.source))]
         if tile is None:
             return self._plain.linear(self.computed(x), layer, residual)
@@ -75,21 +99,29 @@ class TritonOps:
             rows = Deferred(self.computed(x).index_select(1, layer.arrays["column_order"]))
         format = products.input_format(layer.scheme, tile)
         if self._kernels.rowwise:
-            return products.multiply(inputs.prepare(rows, format, self._spec, layer), layer, tile, residual)
+            return products.multiply(inputs.prepare(rows, format, layer), layer, tile, residual)
         return products.multiply(inputs.prepare_in_torch(rows.source, format, layer), layer, tile, residual)
 
     def join(self, left: Rows, right: Rows) -> Rows:
         return torch.cat([self.computed(left), self.computed(right)], dim=1)
 
     def attend(self, qkv: Rows, attention: Attention) -> Rows:
-        if not self._kernels.attention:
+        if not (self._kernels.attention and paged.has_kernel(attention.spec)):
             return self._plain.attend(self.computed(qkv), attention).contiguous()
-        splits = paged.splits_for(self._spec, self._step, self._card.processors)
-        return paged.attend(self.computed(qkv), attention, self._model, self._step, self._card.gpu, splits)
+        splits = paged.splits_for(attention.spec, self._step, self._card.processors)
+        return paged.attend(self.computed(qkv), attention, self._step, self._card.gpu, splits)
+
+    def convolve(self, x: Rows, convolution: Convolution) -> Rows:
+        return self._plain.convolve(self.computed(x), convolution)
+
+    def delta_rule(self, qkv: Rows, rates: Rows, rule: DeltaRule) -> Rows:
+        return self._plain.delta_rule(self.computed(qkv), self.computed(rates), rule)
+
+    def experts(self, x: Rows, scores: Rows, experts: Experts, residual: Rows | None = None) -> Rows:
+        return self._plain.experts(self.computed(x), self.computed(scores), experts, self._computed_if_any(residual))
 
     def select(self, x: Rows) -> Rows:
         return self.computed(x).index_select(0, self._step.output_rows)
 
-    def exchange(self, x: Rows, exchange: Exchange, residual: Rows | None = None) -> Rows:
-        result = exchange(self.computed(x))
-        return result if residual is None else result + self.computed(residual)
+    def communicate(self, x: Rows, collective: Collective, residual: Rows | None = None) -> Rows:
+        return self._elementwise.communicate(self.computed(x), collective, self._computed_if_any(residual))

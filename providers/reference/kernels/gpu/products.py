@@ -8,8 +8,8 @@ from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.kernels.gpu.inputs import InputFormat, Prepared
 from llama_wizard.providers.reference.kernels.gpu.tiles import Tile, group_of
 from llama_wizard.providers.reference.kernels.gpu.triton_kernels import OPTIONS, matmul
-from llama_wizard.providers.reference.model.decoder import Linear
 from llama_wizard.providers.reference.model.matrix import DTYPES
+from llama_wizard.providers.reference.model.weights import Linear
 from llama_wizard.schemes import Scheme
 
 

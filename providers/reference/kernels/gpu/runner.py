@@ -13,12 +13,14 @@ from llama_wizard.providers.reference.kernels.gpu.card import Card
 from llama_wizard.providers.reference.kernels.gpu.checks import Findings
 from llama_wizard.providers.reference.kernels.gpu.ops import Kernels, TritonOps
 from llama_wizard.providers.reference.kernels.gpu.step import Shape, Step, encode
-from llama_wizard.providers.reference.kernels.interface import Model
-from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend, TorchOps
+from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend, reporting_memory
+from llama_wizard.providers.reference.kernels.torch_ops import TorchOps
 from llama_wizard.providers.reference.model.batch import Batch, Draw, Span
+from llama_wizard.providers.reference.model.binding import Model
 from llama_wizard.providers.reference.model.decoder import decode
 from llama_wizard.providers.reference.model.forward import Logits
 from llama_wizard.providers.reference.model.limits import Limits
+from llama_wizard.providers.reference.model.rope import Floats
 
 GRAPHS = "cuda-graphs"
 
@@ -30,35 +32,44 @@ class Runner:
         self._model, self._card, self._kernels, self._plain = model, card, kernels, plain
         self._buckets: list[int] = []
         self._graphs: dict[int, Callable[[], None]] = {}
+        self._has_windows = any(attention.window for attention in model.spec.attentions)
 
     @property
     def has_graphs(self) -> bool:
         return bool(self._buckets)
 
+    def _tile_tokens(self, for_prefill: bool) -> int:
+        return attention.tile_tokens(self._model.spec.attentions, self._card.gpu, for_prefill)
+
     def _bucket_shape(self, tokens: int) -> Shape:
         """Room for any batch of that size: each token may be its own sequence, and want logits."""
-        return Shape(tokens, tokens, tokens, attention.tile_tokens(self._model.spec, self._card.gpu, for_prefill=False))
+        return Shape(tokens, tokens, tokens, self._tile_tokens(for_prefill=False), self._has_windows)
 
-    def _decode(self, embedded: Tensor, step: Step, plain: TorchOps | None = None) -> Tensor:
-        model, x = self._model, embedded.float()
-        ops = TritonOps(model, self._card, self._kernels, step, plain)
-        x = x if model.spec.embedding_scale == 1 else x * model.spec.embedding_scale
-        return ops.computed(decode(ops, model.spec, model.weights, x))
+    def _decode(
+        self, embedded: dict[str, Tensor], step: Step, plain: TorchOps | None = None, rows: Tensor | None = None
+    ) -> Tensor:
+        ops = TritonOps(self._card, self._kernels, step, embedded, plain)
+        return ops.computed(decode(ops, self._model, rows))
 
-    def _embed(self, batch: Batch) -> Tensor:
-        return self._model.weights.embedding.index_select(0, torch.tensor(batch.tokens))
+    def _embed(self, batch: Batch) -> dict[str, Tensor]:
+        tokens = torch.tensor(batch.tokens)
+        return {name: table.index_select(0, tokens) for name, table in self._model.weights.tables.items()}
 
-    def _launch(self, batch: Batch, shape: Shape) -> Tensor:
-        embedded = self._embed(batch)
-        embedded = torch.nn.functional.pad(embedded, (0, 0, 0, shape.tokens - len(embedded)))
+    def _launch(self, batch: Batch, shape: Shape, rows: Floats | None = None) -> Tensor:
+        def upload(rows: Tensor) -> Tensor:
+            return self._card.upload(torch.nn.functional.pad(rows, (0, 0, 0, shape.tokens - len(rows))))
+
+        embedded = {name: upload(each) for name, each in self._embed(batch).items()}
         step = Step(self._card.upload(encode(batch, shape)), shape)
-        plain = TorchOps(self._plain, self._model, batch) if self._kernels.needs_torch else None
-        return self._decode(self._card.upload(embedded), step, plain)[: len(batch.output_rows)]
+        plain = self._plain.ops(self._model, batch) if self._kernels.needs_torch else None
+        result = self._decode(embedded, step, plain, None if rows is None else upload(torch.from_numpy(rows)))
+        return result[: len(batch.output_rows if self._model.weights.stage.has_head else batch.tokens)]
 
     def _replay(self, batch: Batch, bucket: int) -> Tensor:
         numbers = encode(batch, self._bucket_shape(bucket))
         self._card.upload(numbers, self._numbers[: len(numbers)])
-        self._card.upload(self._embed(batch), self._embedded[: len(batch.tokens)])
+        for name, rows in self._embed(batch).items():
+            self._card.upload(rows, self._embedded[name][: len(batch.tokens)])
         self._graphs[bucket]()
         return self._logits[: len(batch.output_rows)]
 
@@ -68,18 +79,19 @@ class Runner:
         buckets = [size for size in gpu_kernels.graph_buckets(limits.max_batch_size) if size <= limits.max_step_tokens]
         largest = buckets[-1]
         # A graph reads and writes fixed addresses. All of them share these.
-        table_room = self._bucket_shape(largest).tables_start + limits.blocks
+        shape = self._bucket_shape(largest)
+        table_room = shape.tables_start + shape.kinds * limits.max_table_entries
         self._numbers = torch.zeros(table_room, dtype=torch.int32, device=device)
-        self._embedded = torch.zeros(
-            largest, spec.hidden_size, dtype=self._model.weights.embedding.dtype, device=device
-        )
+        self._embedded = {
+            name: table.new_zeros(largest, table.shape[1], device=device)
+            for name, table in self._model.weights.tables.items()
+        }
         self._logits = torch.zeros(largest, spec.vocab_size, device=device)
 
         def capture_and_replay(batch: Batch, bucket: int) -> Tensor:
             step = Step(self._numbers, self._bucket_shape(bucket))
-            self._graphs[bucket] = self._card.capture(
-                lambda: self._logits[:bucket].copy_(self._decode(self._embedded[:bucket], step))
-            )
+            embedded = {name: rows[:bucket] for name, rows in self._embedded.items()}
+            self._graphs[bucket] = self._card.capture(lambda: self._logits[:bucket].copy_(self._decode(embedded, step)))
             return self._replay(batch, bucket)
 
         for bucket in reversed(buckets):  # the largest first, so that the others fit in its memory
@@ -90,26 +102,32 @@ class Runner:
                 return
         self._buckets = buckets
 
-    def _compute(self, batch: Batch) -> Tensor:
+    def _compute(self, batch: Batch, rows: Floats | None = None) -> Tensor:
         fitting = self._buckets[bisect.bisect_left(self._buckets, len(batch.tokens)) :]
         if fitting:
             return self._replay(batch, fitting[0])
         for_prefill = len(batch.tokens) > 2 * len(batch.spans)
-        return self._launch(
-            batch, Shape.of(batch, attention.tile_tokens(self._model.spec, self._card.gpu, for_prefill))
-        )
+        return self._launch(batch, Shape.of(batch, self._tile_tokens(for_prefill), self._has_windows), rows)
 
     @torch.inference_mode()
-    def __call__(self, batch: Batch) -> Logits:
+    @reporting_memory()
+    def run(self, batch: Batch, rows: Floats | None = None) -> Floats:
         with self._card.active():
-            return self._compute(batch).cpu().numpy()
+            return self._compute(batch, rows).cpu().numpy()
 
     @torch.inference_mode()
+    @reporting_memory()
     def sample(self, batch: Batch, draws: list[Draw]) -> list[int]:
         with self._card.active():
-            logits = self._compute(batch)
+            self._latest = logits = self._compute(batch)
             if not draws:
                 return []
             if self._kernels.sampling:
                 return sampling.sample(logits, draws, self._card.upload).tolist()
             return sampling.sample(logits.cpu(), draws, Tensor.cpu).tolist()
+
+    @torch.inference_mode()
+    @reporting_memory()
+    def fetch_logits(self, rows: list[int]) -> Logits:
+        with self._card.active():
+            return self._latest[rows].cpu().numpy()

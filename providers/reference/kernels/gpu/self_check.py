@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from llama_wizard.architecture.feed_forward import Activation
 from llama_wizard.providers.reference.kernels.gpu import attention as paged
 from llama_wizard.providers.reference.kernels.gpu import inputs, products, sampling, step, tiles
 from llama_wizard.providers.reference.kernels.gpu.card import Card
@@ -14,11 +15,13 @@ from llama_wizard.providers.reference.kernels.gpu.inputs import Deferred, InputF
 from llama_wizard.providers.reference.kernels.gpu.ops import Kernels, Rows, product_of
 from llama_wizard.providers.reference.kernels.gpu.tiles import Tile
 from llama_wizard.providers.reference.kernels.gpu.tuning import Tuner
-from llama_wizard.providers.reference.kernels.interface import Model
-from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend, TorchOps
+from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
+from llama_wizard.providers.reference.kernels.torch_ops import ElementwiseOps
 from llama_wizard.providers.reference.model.batch import Batch, Draw, Span
-from llama_wizard.providers.reference.model.decoder import Attention, Exchange, Linear, Norm, decode
-from llama_wizard.providers.reference.model.kv_cache import KVCache
+from llama_wizard.providers.reference.model.binding import Model
+from llama_wizard.providers.reference.model.decoder import decode
+from llama_wizard.providers.reference.model.operations import Attention, Convolution, DeltaRule, Experts
+from llama_wizard.providers.reference.model.weights import Collective, Linear, Norm
 
 ROWWISE, ATTENTION, SAMPLING = "triton-norm-activation", "triton-attention", "device-sampling"
 
@@ -44,10 +47,10 @@ class SelfCheck:
         self._seen: set[object] = set()
         self._random = torch.Generator(card.device).manual_seed(0)
         self._reference = TorchBackend(card.device)
-        self._plain = TorchOps(self._reference, model, Batch([]))
+        self._plain = ElementwiseOps()
 
     def run(self) -> Kernels:
-        decode(self, self._spec, self._model.weights, self._noise(self._spec.hidden_size))
+        decode(self, self._model, self._noise(self._spec.hidden_size))
         self._check_sampling()
         return self._kernels
 
@@ -62,30 +65,62 @@ class SelfCheck:
     def _in_torch(self, rows: Rows) -> Tensor:
         if isinstance(rows, Tensor):
             return rows
-        if rows.operation == "copy":
+        if rows.norm:
+            return self._plain.norm(rows.source, rows.norm)
+        if rows.operation in ("copy", "rms", "layer"):
             return rows.source
-        return self._plain.norm(rows.source, rows.norm) if rows.norm else self._plain.activate(rows.source)
+        return self._plain.activate(rows.source, rows.operation, rows.gated)
+
+    def _computed(self, *each: Rows | None) -> Tensor:
+        """Checks the kernels that compute these rows in float32, and returns the first."""
+        for rows in each:
+            if isinstance(rows, Deferred):
+                self._check_rowwise(rows, "fp32")
+        assert each[0] is not None
+        return self._in_torch(each[0])
+
+    def embed(self, table: str, factor: float) -> Rows:
+        return self._noise(self._model.weights.tables[table].shape[1])
 
     def norm(self, x: Rows, norm: Norm, residual: Rows | None = None) -> Rows:
-        rows = Deferred(self._in_torch(x), self._spec.norm, norm)
-        if residual is None:
-            return rows
-        self._check_rowwise(rows, "fp32", self._model.weights.head)
-        return rows.source
+        if (x := self._computed(x)).shape[1] != len(norm.weight):
+            return x
+        rows = inputs.deferred_norm(x, norm)
+        return rows if residual is None else self._computed(rows)
 
-    def activate(self, x: Rows) -> Rows:
-        return Deferred(self._in_torch(x), self._spec.activation, gated=self._spec.gated)
+    def activate(self, x: Rows, function: Activation, gated: bool) -> Rows:
+        return Deferred(self._computed(x), function, gated=gated)
+
+    def gate(self, x: Rows, gate: Rows, function: Activation) -> Rows:
+        return self._computed(x, gate)
+
+    def scale(self, x: Rows, factor: float, residual: Rows | None = None, cap: float = 0) -> Rows:
+        return self._computed(x, residual)
 
     def join(self, left: Rows, right: Rows) -> Rows:
-        return torch.cat([self._in_torch(left), self._in_torch(right)], dim=1)
+        return torch.cat([self._computed(left), self._computed(right)], dim=1)
+
+    def columns(self, x: Rows, first: int, count: int) -> Rows:
+        return self._noise(count)
 
     def select(self, x: Rows) -> Rows:
         return x
 
-    def exchange(self, x: Rows, exchange: Exchange, residual: Rows | None = None) -> Rows:
-        if isinstance(x, Deferred):
-            self._check_rowwise(x, "fp32", self._model.weights.head)
-        return self._noise(exchange.width)
+    def communicate(self, x: Rows, collective: Collective, residual: Rows | None = None) -> Rows:
+        self._computed(x)
+        return self._noise(collective.width)
+
+    def convolve(self, x: Rows, convolution: Convolution) -> Rows:
+        self._kernels.unwritten.add("recurrent layers")
+        return self._computed(x)
+
+    def delta_rule(self, qkv: Rows, rates: Rows, rule: DeltaRule) -> Rows:
+        self._kernels.unwritten.add("recurrent layers")
+        return self._noise(rule.spec.value_width)
+
+    def experts(self, x: Rows, scores: Rows, experts: Experts, residual: Rows | None = None) -> Rows:
+        self._kernels.unwritten.add("experts")
+        return self._computed(x, residual)
 
     def linear(self, x: Rows, layer: Linear, residual: Rows | None = None) -> Rows:
         for first, trial in zip(tiles.TOKEN_RANGES, _TRIAL_TOKENS, strict=True):
@@ -103,11 +138,12 @@ class SelfCheck:
                 self._check_rowwise(rows, products.input_format(layer.scheme, tile), layer)
         return self._noise(layer.rows)
 
-    def _check_rowwise(self, rows: Deferred, format: InputFormat, layer: Linear) -> None:
-        if self._is_new(rows.operation, rows.width, format, bool(layer.input_scale), bool(layer.input_ceiling)):
+    def _check_rowwise(self, rows: Deferred, format: InputFormat, layer: Linear | None = None) -> None:
+        limits = (bool(layer.input_scale), bool(layer.input_ceiling)) if layer else (False, False)
+        if self._is_new(rows.operation, rows.width, format, *limits):
             self._kernels.rowwise &= self._findings.agrees(
                 ROWWISE,
-                lambda: inputs.prepare(rows, format, self._spec, layer).dequantize(),
+                lambda: inputs.prepare(rows, format, layer).dequantize(),
                 inputs.prepare_in_torch(self._in_torch(rows), format, layer).dequantize(),
                 _ROUNDING[format],
             )
@@ -132,33 +168,44 @@ class SelfCheck:
         return None
 
     def attend(self, qkv: Rows, attention: Attention) -> Rows:
-        if self._model.cache.format == "fp32":  # the reference that accuracy is measured against
+        if not paged.has_kernel(attention.spec):
+            self._kernels.unwritten.add("attention")
+        elif attention.format == "fp32":  # the reference that accuracy is measured against
             self._kernels.attention = False
-        elif self._is_new(attention.window is None, attention.query_norm is None, attention.key_scales is None):
+        elif self._is_new(attention.spec, attention.key_scales is None):
             self._check_attention(self._in_torch(qkv).shape[1], attention)
-        return self._noise(self._spec.heads * self._spec.head_dim)
+        return self._noise(attention.spec.query_width)
 
     def _check_attention(self, width: int, attention: Attention) -> None:
         """In small caches of its own: a prefill, then a decoding step that reads it."""
-        positions = torch.arange(_DECODE[0].start + 1, device=self._card.device) % len(attention.cos)
-        attention = replace(
-            attention,
-            index=0,
-            cos=attention.cos[positions],
-            sin=attention.sin[positions],
-            window=attention.window and min(attention.window, 20),
-        )
-        spec, format, card = replace(self._spec, layers=1), self._model.cache.format, self._card
-        ours, theirs = (replace(self._model, cache=KVCache(spec, _ATTENTION_BLOCKS, format, card.device)) for _ in "12")
+
+        def with_own_cache() -> Attention:
+            keys, values = (
+                each.new_zeros(_ATTENTION_BLOCKS, *each.shape[1:]) for each in (attention.keys, attention.values)
+            )
+            return replace(
+                attention,
+                spec=spec,
+                keys=keys,
+                values=values,
+                cos=attention.cos[positions],
+                sin=attention.sin[positions],
+            )
+
+        card, format = self._card, attention.format
+        positions = torch.arange(_DECODE[0].start + 1, device=card.device) % len(attention.cos)
+        spec = replace(attention.spec, window=attention.spec.window and min(attention.spec.window, 20))
+        ours, theirs = with_own_cache(), with_own_cache()
         kernel, tolerance = f"{ATTENTION}, {format} cache", max(_ROUNDING[format], _ATTENTION_TOLERANCE)
         for spans in (_PREFILL, _DECODE):
             batch = Batch(spans)
-            shape = step.Shape.of(batch, paged.tile_tokens(spec, card.gpu, for_prefill=spans is _PREFILL))
+            tile_tokens = paged.tile_tokens(self._spec.attentions, card.gpu, for_prefill=spans is _PREFILL)
+            shape = step.Shape.of(batch, tile_tokens)
             on_card = step.Step(card.upload(step.encode(batch, shape)), shape)
             qkv = self._noise(width, len(batch.tokens))
-            expected = TorchOps(self._reference, theirs, batch).attend(qkv, attention)
+            expected = self._reference.ops(self._model, batch).attend(qkv, theirs)
             for splits in (1, 2):
-                launch = functools.partial(paged.attend, qkv, attention, ours, on_card, card.gpu, splits)
+                launch = functools.partial(paged.attend, qkv, ours, on_card, card.gpu, splits)
                 self._kernels.attention &= self._findings.agrees(kernel, launch, expected, tolerance)
 
     def _check_sampling(self) -> None:

@@ -21,42 +21,59 @@ class Shape:
     outputs: int
     tiles: int
     tile_tokens: int  # how many of a sequence's tokens attend together
+    has_windows: bool = False  # sliding-window layers get slots, tiles and tables of their own
 
     @classmethod
-    def of(cls, batch: Batch, tile_tokens: int) -> "Shape":
+    def of(cls, batch: Batch, tile_tokens: int, has_windows: bool = False) -> "Shape":
         tiles = sum(ceil_div(len(span.tokens), tile_tokens) for span in batch.spans)
-        return cls(len(batch.tokens), len(batch.output_rows), tiles, tile_tokens)
+        return cls(len(batch.tokens), len(batch.output_rows), tiles, tile_tokens, has_windows)
 
     @property
     def section(self) -> int:
         return round_up(self.tokens, _ALIGNMENT)
 
     @property
+    def paging(self) -> int:
+        """The length of one kind's slots and tiles."""
+        return self.section + _TILE_NUMBERS * self.tiles
+
+    @property
+    def kinds(self) -> int:
+        return 2 if self.has_windows else 1
+
+    @property
     def tables_start(self) -> int:
-        return 3 * self.section + _TILE_NUMBERS * self.tiles
+        return 2 * self.section + self.kinds * self.paging
 
 
 class Step:
-    """Views of the array that `encode` makes."""
+    """Views of the array that `encode` makes: positions, output rows, each kind's slots and tiles, and block tables."""
 
     def __init__(self, numbers: Tensor, shape: Shape) -> None:
         self.shape = shape
-        self.positions, self.slots, output_rows = numbers[: 3 * shape.section].view(3, -1)
+        self.positions, output_rows = numbers[: 2 * shape.section].view(2, -1)
         self.output_rows = output_rows[: shape.outputs]
-        self.tiles, self.tables = numbers[3 * shape.section : shape.tables_start], numbers[shape.tables_start :]
+        kinds = numbers[2 * shape.section : shape.tables_start].view(shape.kinds, -1)
+        self.slots, self.tiles = kinds[0, : shape.section], kinds[0, shape.section :]
+        self.window_slots, self.window_tiles = kinds[-1, : shape.section], kinds[-1, shape.section :]
+        self.tables = numbers[shape.tables_start :]
 
 
 def encode(batch: Batch, shape: Shape) -> Tensor:
     """Where the shape is larger than the batch, rows store nothing and tiles hold no token."""
-    tiles: list[int] = []
+    header = np.zeros(shape.tables_start, np.int32)
+    header[: len(batch.positions)] = batch.positions
+    header[shape.section :][: len(batch.output_rows)] = batch.output_rows
     tables: list[int] = []
-    for span, first_row in zip(batch.spans, batch.starts, strict=False):
-        for done in range(0, len(span.tokens), shape.tile_tokens):
-            tiles += (first_row + done, min(shape.tile_tokens, len(span.tokens) - done), span.start + done, len(tables))
-        tables += span.blocks[: ceil_div(span.start + len(span.tokens), BLOCK_TOKENS)]
-    numbers = np.zeros(shape.tables_start + len(tables), np.int32)
-    numbers[shape.section : 2 * shape.section] = -1
-    for index, values in enumerate((batch.positions, batch.slots, batch.output_rows, tiles)):
-        numbers[index * shape.section :][: len(values)] = values
-    numbers[shape.tables_start :] = tables
-    return torch.from_numpy(numbers)
+    for kind, slots in enumerate((batch.slots, batch.window_slots)[: shape.kinds]):
+        tiles: list[int] = []
+        for span, first_row in zip(batch.spans, batch.starts, strict=False):
+            for done in range(0, len(span.tokens), shape.tile_tokens):
+                count = min(shape.tile_tokens, len(span.tokens) - done)
+                tiles += (first_row + done, count, span.start + done, len(tables))
+            tables += (span.window_table if kind else span.blocks)[: ceil_div(span.end, BLOCK_TOKENS)]
+        own = header[2 * shape.section + kind * shape.paging :]
+        own[: shape.section] = -1
+        own[: len(slots)] = slots
+        own[shape.section :][: len(tiles)] = tiles
+    return torch.from_numpy(np.concatenate([header, np.array(tables, np.int32)]))

@@ -92,6 +92,8 @@ typedef struct {
     float *scratch;
 } attention_tile;
 
+struct delta_strip; /* in recurrent.h */
+
 typedef struct {
     const char *name;
     int tile_rows;
@@ -100,12 +102,15 @@ typedef struct {
     /* function(input) * multiplier, or function(input) alone if that is NULL. */
     void (*activate)(const lw_activate *op, const float *input, const float *multiplier, float *output, int64_t count);
     void (*scale)(const lw_scale *op, const float *input, float *output, int64_t count);
+    void (*convolve)(const float *taps, const float *bias, const float *const *rows, int length, int64_t stride,
+                     float *output, int64_t count);
+    void (*delta_rule)(const struct delta_strip *strip);
     void (*store)(const lw_attention *op, const float *qkv, int kv_head, int position, int slot, float *scratch);
     void (*attend)(const attention_tile *tile);
 } isa_kernels;
 
 /* The part of an isa_kernels that rowwise.h and attention.h define, for whatever vector width they were given. */
-#define VECTOR_KERNELS norm, activate, scale, store, attend
+#define VECTOR_KERNELS norm, activate, scale, convolve, delta_rule, store, attend
 
 extern const isa_kernels isa_portable, isa_neon, isa_neon_dotprod, isa_neon_i8mm;
 extern const isa_kernels isa_avx2, isa_avx_vnni, isa_avx512, isa_avx512_vnni, isa_avx512_bf16;

@@ -25,3 +25,6 @@ void run_light(pool_task task, const void *context, int64_t count, int64_t eleme
 /* The drivers that have files of their own. They too return 0 when memory ran out. */
 int run_matmul(const job *work);
 int run_attend(const job *work);
+int run_convolve(const job *work);
+int run_delta_rule(const job *work);
+int run_experts(const job *work);

@@ -117,6 +117,9 @@ static int run_op(const job *work) {
     switch (work->op->kind) {
     case OP_MATMUL: return run_matmul(work);
     case OP_ATTEND: return run_attend(work);
+    case OP_CONVOLVE: return run_convolve(work);
+    case OP_DELTA_RULE: return run_delta_rule(work);
+    case OP_EXPERTS: return run_experts(work);
     case OP_NORM: run_light(norm_row, work, rows, elements); break;
     case OP_SELECT: run_light(select_row, work, rows, elements); break;
     case OP_JOIN: run_light(join_row, work, rows, elements); break;
@@ -131,6 +134,7 @@ static int run_op(const job *work) {
 int64_t lw_size_of(const char *name) {
 #define MATCH(type) if (!strcmp(name, #type)) return sizeof(type);
     MATCH(lw_op) MATCH(lw_batch) MATCH(lw_matrix) MATCH(lw_norm) MATCH(lw_activate) MATCH(lw_attention) MATCH(lw_scale)
+    MATCH(lw_convolution) MATCH(lw_delta_rule) MATCH(lw_experts)
 #undef MATCH
     return 0;
 }

@@ -1,6 +1,8 @@
 /* Norms, activations and scaling, for any vector width. */
 #include <math.h>
 
+#include "recurrent_vectors.h"
+
 static void norm(const lw_norm *op, const float *input, float *output) {
     int64_t width = op->width, i;
     const float *weight = op->weight;

@@ -1,0 +1,143 @@
+"""The memory that a model's weights and state take, from its spec alone. The engine allocates by the same shapes."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from llama_wizard import schemes
+from llama_wizard.architecture import ModelSpec
+from llama_wizard.architecture.mixers import AttentionSpec, DeltaNetSpec, Mixer
+from llama_wizard.architecture.parts import ExpertsPart, MatrixPart, Module
+from llama_wizard.memory import BLOCK_TOKENS, VALUE_ALIGNMENT, matrix_bytes, round_up
+from llama_wizard.schemes import BITS, CacheFormat, FloatFormat, Scheme
+from llama_wizard.state import Capacity, Kind, StateSpec
+
+EXPERT_ROW_MULTIPLE = 32  # each expert's matrices are padded to whole panels of the kernels
+
+
+@dataclass(frozen=True)
+class Holding:
+    """Which scheme each matrix of a plain checkpoint is held in."""
+
+    scheme: Scheme
+    head: Scheme
+    stored: FloatFormat = "bf16"
+
+    @property
+    def unquantized(self) -> Scheme:
+        """For the matrices that stay in floats."""
+        if not self.head.is_quantized:  # the device has one float format, which the head is in
+            return self.head
+        return Scheme("bf16" if self.stored == "bf16" else "fp16")
+
+    def scheme_for(
+        self, part: MatrixPart | ExpertsPart, layer: int, layers: int, module: Module | None = None
+    ) -> Scheme:
+        """For one module of a part, or for its experts."""
+        if isinstance(part, MatrixPart) and part.is_sensitive:
+            return self.unquantized
+        return schemes.scheme_for(self.scheme, (module and module.role) or part.role, layer, layers)
+
+
+def held_rows(part: MatrixPart | ExpertsPart) -> int:
+    """The rows of the one matrix that holds the part. Experts are stacked."""
+    if isinstance(part, MatrixPart):
+        return part.rows
+    return part.count * part.matrices * round_up(part.rows, EXPERT_ROW_MULTIPLE)
+
+
+def weights_bytes(spec: ModelSpec, scheme: Scheme, head: Scheme) -> int:
+    """The matrices of a plain checkpoint. The embedding table is counted apart, since little of it is ever read."""
+    holding, layers = Holding(scheme, head), len(spec.layers)
+    shapes = Counter([(spec.vocab_size, spec.hidden_size, head)])
+    for at, part in spec.products:
+        if isinstance(part, ExpertsPart):
+            shapes[held_rows(part), part.columns, holding.scheme_for(part, at, layers)] += 1
+        else:
+            shapes.update(
+                (each.rows, part.columns, holding.scheme_for(part, at, layers, each)) for each in part.modules
+            )
+    return sum(count * matrix_bytes(*shape) for shape, count in shapes.items())
+
+
+def parameters(spec: ModelSpec) -> int:
+    """Of the matrices and the embedding tables, which is all but a few in ten thousand."""
+
+    def size(part: MatrixPart | ExpertsPart) -> int:
+        return part.rows * part.columns * (1 if isinstance(part, MatrixPart) else part.count * part.matrices)
+
+    head = 0 if spec.tied_head else spec.vocab_size * spec.hidden_size
+    return sum(size(part) for _, part in spec.products) + embedding_parameters(spec) + head
+
+
+def embedding_parameters(spec: ModelSpec) -> int:
+    return spec.vocab_size * (spec.hidden_size + spec.layer_inputs_width)
+
+
+def token_widths(spec: ModelSpec) -> list[tuple[int, int]]:
+    """For each distinct product, the floats that it writes and reads for one token."""
+
+    def widths(part: MatrixPart | ExpertsPart) -> tuple[int, int]:
+        if isinstance(part, MatrixPart):
+            return part.rows, part.columns
+        return part.active * part.matrices * part.rows, part.active * part.columns
+
+    return list({(part.role, widths(part)): widths(part) for _, part in spec.products}.values())
+
+
+@dataclass(frozen=True)
+class StateArray:
+    """One of a layer's arrays of state. It has an entry of this shape for each block or slot of its kind."""
+
+    name: str
+    kind: Kind
+    shape: tuple[int, ...]
+    format: CacheFormat
+
+
+def state_arrays(mixer: Mixer, format: CacheFormat) -> list[StateArray]:
+    """`format` is that of keys and values. Recurrent state gathers rounding errors, so it is always float32."""
+    if isinstance(mixer, AttentionSpec):
+        if mixer.kv_source is not None:
+            return []
+        kind, heads = Kind.WINDOW if mixer.window else Kind.PAGES, mixer.kv_heads
+        return [
+            # Tokens are innermost, so that the scores of a block are whole vectors.
+            StateArray("keys", kind, (heads, mixer.head_dim, BLOCK_TOKENS), format),
+            StateArray("values", kind, (heads, BLOCK_TOKENS, round_up(mixer.head_dim, VALUE_ALIGNMENT)), format),
+        ]
+    arrays = [StateArray("history", Kind.RECURRENT, (mixer.taps - 1, mixer.channels), "fp32")]
+    if isinstance(mixer, DeltaNetSpec):
+        shape = (mixer.value_heads, mixer.key_dim, round_up(mixer.value_dim, VALUE_ALIGNMENT))
+        arrays.append(StateArray("matrices", Kind.RECURRENT, shape, "fp32"))
+    return arrays
+
+
+def state_of(spec: ModelSpec) -> StateSpec:
+    """The kinds of state that the scheduler must look after."""
+    windows = [attention.window or 0 for attention in spec.attentions]
+    return StateSpec(
+        pages=0 in windows,
+        window=max(windows, default=0),
+        recurrent=not all(isinstance(layer.mixer, AttentionSpec) for layer in spec.layers),
+    )
+
+
+def entries_of(kind: Kind, capacity: Capacity) -> int:
+    counts = {
+        Kind.PAGES: capacity.blocks,
+        Kind.WINDOW: capacity.window_blocks,
+        Kind.RECURRENT: capacity.recurrent_slots,
+    }
+    return counts[kind]
+
+
+def _array_bytes(arrays: Iterable[StateArray], capacity: Capacity) -> int:
+    return sum(entries_of(each.kind, capacity) * math.prod(each.shape) * BITS[each.format] // 8 for each in arrays)
+
+
+def state_bytes(spec: ModelSpec, capacity: Capacity, format: CacheFormat) -> int:
+    """The KV cache and the recurrent state, when both are full."""
+    mixers = Counter(layer.mixer for layer in spec.layers)
+    return sum(count * _array_bytes(state_arrays(mixer, format), capacity) for mixer, count in mixers.items())
