@@ -53,14 +53,16 @@ class PipSettings:
         return "[global]\n" + "".join(f"{key} = {value}\n" for key, value in kept.items())
 
     @property
-    def find_links(self) -> list[str]:
-        return self.values.get("find-links", "").split()
+    def wheel_folders(self) -> list[Path]:
+        """The places in `find-links` that are folders on this machine."""
+        places = self.values.get("find-links", "").split()
+        paths = (expand(url2pathname(urlsplit(p).path) if p.startswith("file:") else p) for p in places)
+        return [path for path in paths if path.is_dir()]
 
     def local_wheels(self, recipe: Recipe, torch: TorchChoice | None) -> list[Path]:
         """The wheels in the user's `find-links` folders that the recipe pins."""
-        folders = [expand(url2pathname(urlsplit(p).path) if p.startswith("file:") else p) for p in self.find_links]
         wheels = []
-        for wheel in (wheel for folder in folders for wheel in sorted(folder.glob("*.whl"))):
+        for wheel in (wheel for folder in self.wheel_folders for wheel in sorted(folder.glob("*.whl"))):
             try:
                 name, version, *_ = parse_wheel_filename(wheel.name)
             except InvalidWheelFilename:

@@ -4,7 +4,7 @@ import importlib.util
 import os
 import shutil
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -38,14 +38,19 @@ def pip_in(python: Path) -> Command:
     return [python, "-m", "pip", "--disable-pip-version-check", "--no-input"]
 
 
+def _uv_index_options(index: str) -> list[str]:
+    """By default uv would take each package from this index alone, whose copies lag behind our pins."""
+    return ["--extra-index-url", index, "--index-strategy", "unsafe-best-match"]
+
+
 def _uv_torch_sources(torch: TorchChoice) -> list[list[str]]:
     """Where uv may find torch, in the order to try. Pip has seen the wheel, but uv does not read pip's settings."""
     if torch.index:
-        return [torch.index_options]
-    folders = [word for place in PipSettings.read().find_links for word in ("--find-links", place)]
+        return [_uv_index_options(torch.index)]
+    folders = [word for folder in PipSettings.read().wheel_folders for word in ("--find-links", str(folder))]
     if torch.build == torch_builds.DEFAULT:
         return [folders]
-    return [folders, replace(torch, index=torch_builds.index_url(torch.build)).index_options]
+    return [folders, _uv_index_options(torch_builds.index_url(torch.build))]
 
 
 @dataclass(frozen=True)
@@ -71,20 +76,19 @@ class _PrefixBuilder:
         recipe, torch = self.recipe, self._torch
         if self.wheelhouse:
             install = [*install, "--no-index", "--find-links", self.wheelhouse]
-        if is_uv and torch and torch.build != torch_builds.DEFAULT:
-            # uv would take torch's dependencies only from PyTorch's index, whose copies lag behind our pins.
-            install = [*install, "--index-strategy", "unsafe-best-match"]
         constrained: Command = [*install, "-c", folder / "constraints.txt"]
         # Where the running install has no kernels, a compiler may have arrived since.
         compiles = bool(recipe.torch_build) and not own_package.has_kernels() and not self.wheelhouse
         ours = folder / ("source" if compiles else own_package.wheel_name())
 
         def prepare() -> None:
-            write_files(folder, recipe.files(torch))
+            write_files(folder, recipe.files(torch, is_from_bundle=bool(self.wheelhouse)))
             own_package.write_sources(ours) if compiles else own_package.write_wheel(folder)
 
         steps = [Step("Copying this llama-wizard", action=prepare)]
         index = torch.index_options if torch else []
+        if is_uv and torch and torch.index:
+            index = _uv_index_options(torch.index)
         if torch:
             sources = _uv_torch_sources(torch) if is_uv and not self.wheelhouse else [index]
             attempts = [[*constrained, torch.requirement, *source] for source in sources]

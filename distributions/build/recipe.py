@@ -185,7 +185,11 @@ class Recipe:
         parts = (self.environment.type, settings, self.provider, self.torch_build)
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
-    def files(self, torch: TorchChoice | None) -> dict[str, str]:
+    def files(self, torch: TorchChoice | None, is_from_bundle: bool = False) -> dict[str, str]:
         """The constraints name torch's build too, so that no later step can swap in another."""
         pins = self.pins | ({"torch": torch.version} if torch else {})
-        return {"requirements.txt": "\n".join([*self.requirements, ""]), "constraints.txt": format_pins(pins)}
+        requirements = self.requirements
+        if is_from_bundle:
+            # An older bundle lacks what llama-wizard has required since. Generating a token shows if it is missed.
+            requirements = [line for line in requirements if name_of(line) in pins or line in self.environment.packages]
+        return {"requirements.txt": "\n".join([*requirements, ""]), "constraints.txt": format_pins(pins)}

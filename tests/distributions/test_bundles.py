@@ -11,6 +11,7 @@ from huggingface_hub import constants
 from llama_wizard import hub
 from llama_wizard.distributions import store
 from llama_wizard.distributions.build import environments
+from llama_wizard.distributions.build.recipe import name_of
 from llama_wizard.distributions.export import bundles
 from llama_wizard.distributions.file.answers import from_answers
 from llama_wizard.errors import BadInputError
@@ -58,6 +59,15 @@ def test_a_folder_travels_and_its_wheels_are_all_that_a_build_uses(tmp_path, tin
     assert "--no-index" in llama("install", "demo", "--dry-run").out
     assert "The model generates" in llama("install", bundle, "--environment", "current").err
     assert "only wheels" in llama("install", bundle, "--environment", "conda", code=2).err
+
+
+def test_an_older_bundle_is_not_asked_for_a_package_that_we_have_required_since(tmp_path, tiny_llama):
+    llama("install", write(tmp_path, model=tiny_llama.as_posix()), "--no-download")
+    distribution = store.load("demo")
+    (environments.wheelhouse_for(distribution) / "requirements.lock").write_text("rich==15.0.0\ntorch==2.13.0+cpu\n")
+    _, copying, *_ = environments.builder_for(distribution).steps(tmp_path / "build")
+    copying.action()
+    assert list(map(name_of, (tmp_path / "build" / "requirements.txt").read_text().split())) == ["rich", "torch"]
 
 
 def test_a_bundle_with_other_versions_calls_for_a_new_build(tmp_path, tiny_llama):
