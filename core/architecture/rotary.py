@@ -57,6 +57,10 @@ def _long(rope: Values, dimensions: int, theta: float, original: int, factor: fl
 def read_rope(config: Values, rope: Values, head_dim: int, theta: float, fraction: float | None = None) -> Rope:
     """`rope` is the config's section for it. Without a `fraction`, the architecture rotates whole heads."""
     share = rope.number("partial_rotary_factor", fraction or config.number("partial_rotary_factor", 1))
+    if _kind(rope) == "proportional" and share <= 1 and head_dim % 2 == 0:
+        # Gemma 4 spaces its frequencies over the whole head, and stops the lowest ones.
+        turning = int(share * head_dim // 2)
+        return Rope(head_dim, rope.number("rope_theta", theta), rope.number("factor", 1), turning=turning)
     dimensions = int(head_dim * share)
     if dimensions % 2 or not 0 < dimensions <= head_dim or (fraction is None and share != 1):
         raise BadInputError(
@@ -66,7 +70,8 @@ def read_rope(config: Values, rope: Values, head_dim: int, theta: float, fractio
     theta, context = rope.number("rope_theta", theta), config.count("max_position_embeddings", 2048)
     original = config.count("original_max_position_embeddings", rope.count("original_max_position_embeddings", context))
     kind = _kind(rope)
-    if kind in ("default", "dynamic"):  # "dynamic" changes only lengths past the context, which we never run
+    # "dynamic" changes only lengths past the context, which we never run, and "mrope" only the positions of images.
+    if kind in ("default", "dynamic", "mrope"):
         return Rope(dimensions, theta)
     if kind == "linear":
         return Rope(dimensions, theta, rope.number("factor"))

@@ -126,6 +126,9 @@ def claim_model(tensors: dict[str, StoredTensor], spec: ModelSpec, config: Quant
     if spec.tied_head and not is_stored(claims, head_name):
         claims.unclaimed[f"{head_name}.weight"] = embedding
     head = claim_matrix(claims, head_name, *table, config, spec.head_bias)
+    if spec.is_multimodal:  # every wrapper names its other parts differently, but they all lie outside the text model
+        own = (root, f"{head_name}.")
+        claims.unclaimed = {name: tensor for name, tensor in claims.unclaimed.items() if name.startswith(own)}
     claims.require_none_left(names.unused)
     model = StoredModel(embedding, layer_embedding, layers, outer, head)
     require_declared_groups(model.matrices, config)

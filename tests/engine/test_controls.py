@@ -11,7 +11,17 @@ from llama_wizard.providers.reference.engine.loop import Engine
 from llama_wizard.providers.reference.engine.sampler import pick
 from llama_wizard.providers.reference.engine.speculation import Speculator
 from llama_wizard.providers.reference.model.limits import Limits
-from support.engine import FP32, complete, generated, greedy, load, random_tokens, run_to_end, transformers_model
+from support.engine import (
+    FP32,
+    Drafter,
+    complete,
+    generated,
+    greedy,
+    load,
+    random_tokens,
+    run_to_end,
+    transformers_model,
+)
 
 WIDE = Limits(128, 6)
 PROMPT = random_tokens(27)  # so that beams fork on both sides of a block's edge
@@ -161,25 +171,6 @@ class SamplingDevice:
     def sample(self, batch, draws):
         self.calls.append("sample")
         return [pick(row, draw) for row, draw in zip(self.forward(batch), draws, strict=True)]
-
-
-class Drafter:
-    """Drafts two tokens right and the next one wrong."""
-
-    def __init__(self, texts):
-        self.texts = texts
-
-    def propose(self, sequences, most):
-        for sequence in sequences:
-            [text] = [text for text in self.texts if text[: len(sequence.tokens)] == sequence.tokens]
-            ahead = text[len(sequence.tokens) : -1][:4]
-            sequence.draft = [token ^ (at == 2) for at, token in enumerate(ahead)]
-
-    def observe(self, rows, seconds):
-        pass
-
-    def forget(self, sequence):
-        pass
 
 
 @pytest.mark.parametrize("drafting", [False, True])

@@ -109,7 +109,9 @@ def test_the_text_model_of_a_gemma_3_that_also_sees(tmp_path):
     torch.manual_seed(0)
     Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path)
     save_byte_tokenizer(tmp_path)
-    assert_matches_transformers(tmp_path)
+    warnings = []
+    assert_matches_transformers(tmp_path, warn=warnings.append)
+    assert "takes no images" in warnings[0]
 
 
 @pytest.mark.parametrize(

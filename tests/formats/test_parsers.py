@@ -17,7 +17,7 @@ from llama_wizard.errors import BadInputError
 from llama_wizard.providers.reference.model.rope import rotary_tables
 from support.engine import FP8
 from support.exports import awq, compressed_tensors, export, fp8, gptq, packed
-from support.models import FAMILIES
+from support.models import FAMILIES, RECENT_FAMILIES
 
 JUNK = [None, True, 0, -1, 1, 3, 0.5, 1e30, float("nan"), "", "yarn", "longrope", [], [1], [[]], {}, {"type": []}]
 EXPORTS = [
@@ -47,7 +47,7 @@ def assert_reads_or_refuses(read, rounds=300):
     assert 0 < refused < rounds
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "gpt2"])
+@pytest.mark.parametrize("family", [*FAMILIES, *RECENT_FAMILIES, "gpt2"])
 def test_configs(tiny, family):
     config = json.loads((tiny(family) / "config.json").read_text())
 

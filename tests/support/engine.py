@@ -88,6 +88,25 @@ def greedy(max_tokens, **settings):
     return Sampling(temperature=0, max_tokens=max_tokens, **settings)
 
 
+class Drafter:
+    """Drafts two tokens right and the next one wrong."""
+
+    def __init__(self, texts):
+        self.texts = texts
+
+    def propose(self, sequences, most):
+        for sequence in sequences:
+            [text] = [text for text in self.texts if text[: len(sequence.tokens)] == sequence.tokens]
+            ahead = text[len(sequence.tokens) : -1][: min(4, most // len(sequences))]
+            sequence.draft = [token ^ (at == 2) for at, token in enumerate(ahead)]
+
+    def observe(self, rows, seconds):
+        pass
+
+    def forget(self, sequence):
+        pass
+
+
 def run_to_end(engine):
     """Every step's outputs."""
     steps = []

@@ -42,6 +42,67 @@ FAMILIES = {
     "gptj": {"rotary_dim": 16, "n_inner": 300},
 }
 
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+_LOCAL_EXPERTS = {**_GROUPED, "num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 40}
+_DELTA_NET = {
+    **_GROUPED,
+    "head_dim": 40,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
+_GEMMA_4 = {
+    **FAMILIES["gemma3_text"],
+    "global_head_dim": 48,
+    "final_logit_softcapping": 3.0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
+_GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 0.7, "residual_multiplier": 0.6, "attention_multiplier": 0.1}
+_MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "llama_4_scaling_beta": 0.4}
+# Those with experts, recurrent layers or layers that differ from each other.
+RECENT_FAMILIES = {
+    "smollm3": {**_GROUPED, "no_rope_layer_interval": 2, "pad_token_id": 1},
+    "ministral3": {
+        **_GROUPED,
+        "head_dim": 40,
+        "rope_parameters": {**_MINISTRAL_ROPE, "original_max_position_embeddings": 16},
+    },
+    "mixtral": _LOCAL_EXPERTS,
+    "qwen3_moe": {**_GROUPED, **_EXPERTS, "mlp_only_layers": [0]},
+    "qwen3_next": {**_DELTA_NET, **_EXPERTS, "shared_expert_intermediate_size": 50},
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": {**_DELTA_NET, **_EXPERTS, "shared_expert_intermediate_size": 50},
+    "gemma4_text": {
+        **_GEMMA_4,
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 20,
+        "vocab_size_per_layer_input": SIZES["vocab_size"],
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 40,
+    },
+    "gemma4_unified_text": _GEMMA_4,
+    "gpt_oss": {**_LOCAL_EXPERTS, "head_dim": 40, "sliding_window": 21, "swiglu_limit": 1.0},
+    "lfm2": {**_GROUPED, "full_attn_idxs": [1], "block_multiple_of": 44, "conv_bias": True},
+    "lfm2_moe": {**_GROUPED, **_EXPERTS, "layer_types": ["full_attention", "conv"], "num_dense_layers": 1},
+    "granite": {**_GROUPED, **_GRANITE},
+    "granitemoe": {**_LOCAL_EXPERTS, **_GRANITE},
+    "granitemoehybrid": {
+        **_LOCAL_EXPERTS,
+        **_GRANITE,
+        "layer_types": ["attention"] * 2,
+        "shared_intermediate_size": 50,
+        "mamba_n_heads": 4,
+    },
+}
+
 
 def save_byte_tokenizer(folder):
     """<s>, </s>, then a token for each byte."""
@@ -63,17 +124,26 @@ def save_byte_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
+def disturb(model):
+    """Norms start at one and biases at zero, which would hide mistakes. Most decays start too fast to remember."""
+    import torch
+
+    with torch.no_grad():
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if name.endswith("A_log"):
+                tensor.uniform_(-4, 0)
+            elif tensor.is_floating_point() and (tensor.dim() == 1 or name.endswith("_bias")):
+                tensor += 0.2 * torch.randn_like(tensor)
+
+
 def save_tiny_model(folder, family, dtype="bfloat16", seed=0, shard_size="1GB", **settings):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    extra = FAMILIES.get(family, {})
+    extra = (FAMILIES | RECENT_FAMILIES).get(family, {})
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **{**SIZES, **extra, **settings}))
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:  # norms start at one and biases at zero, which would hide mistakes
-                parameter += 0.2 * torch.randn_like(parameter)
+    disturb(model)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     save_byte_tokenizer(folder)
     return folder

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from llama_wizard.architecture.feed_forward import Activation, MlpSpec
+from llama_wizard.architecture.feed_forward import Activation, ExpertsSpec, MlpSpec
 from llama_wizard.architecture.mixers import AttentionSpec
 from llama_wizard.architecture.rotary import read_context, read_rope, rope_section
 from llama_wizard.architecture.spec import LayerSpec, ModelSpec
 from llama_wizard.checkpoint.values import Values
 
 MOST_LAYERS = 4096
+MOST_EXPERTS = 65536
 HEAD_NORMS = ("q_norm", "k_norm")
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -27,6 +28,17 @@ def read_activation(config: Values, key: str = "hidden_act", default: str = "sil
     if (name := config.text(key, default)) not in _ACTIVATIONS:
         raise config.unimplemented(key)
     return _ACTIVATIONS[name]
+
+
+def count_or_zero(config: Values, key: str, default: int = 0) -> int:
+    return 0 if config.get(key, default) == 0 else config.count(key, default)
+
+
+def numbers_in(config: Values, key: str, default: list[int]) -> list[int]:
+    numbers = config.get(key, default)
+    if not isinstance(numbers, list) or not all(isinstance(number, int) for number in numbers):
+        raise config.refuse(key, "a list of whole numbers there")
+    return numbers
 
 
 def layer_count(config: Values) -> int:
@@ -73,6 +85,18 @@ def with_attention_bias(attention: AttentionSpec, config: Values, default: bool 
 
 def read_mlp(config: Values) -> MlpSpec:
     return MlpSpec(width=config.count("intermediate_size"), activation=read_activation(config))
+
+
+def read_experts(
+    config: Values, width_key: str, count: int, active: int, active_key: str = "num_experts_per_tok"
+) -> ExpertsSpec:
+    """`count` and `active` are the defaults. transformers takes either name for the count in most families."""
+    count = config.count("num_local_experts", config.count("num_experts", count))
+    if count > MOST_EXPERTS:
+        raise config.refuse("num_experts", f"at most {MOST_EXPERTS} there")
+    if (active := config.count(active_key, active)) > count:
+        raise config.refuse(active_key, f"at most the number of experts, {count}, there")
+    return ExpertsSpec(count=count, active=active, width=config.count(width_key), activation=read_activation(config))
 
 
 def read_model(config: Values, family: str, layers: list[LayerSpec]) -> ModelSpec:

@@ -1,4 +1,4 @@
-"""The Gemma models."""
+"""Gemma 3."""
 
 from dataclasses import replace
 
@@ -12,10 +12,10 @@ from llama_wizard.architecture.families.common import (
 )
 from llama_wizard.architecture.feed_forward import MlpSpec
 from llama_wizard.architecture.rotary import read_rope
-from llama_wizard.architecture.spec import LayerNorms, LayerSpec, ModelSpec, TensorNames
+from llama_wizard.architecture.spec import LayerNorms, LayerSpec, ModelSpec
 from llama_wizard.checkpoint.values import Values
 
-_NORMS = LayerNorms(
+SANDWICH_NORMS = LayerNorms(
     mixer_result="post_attention_layernorm",
     feed_forward_input="pre_feedforward_layernorm",
     feed_forward_result="post_feedforward_layernorm",
@@ -51,18 +51,8 @@ def gemma3_text(config: Values) -> ModelSpec:
     mlp = MlpSpec(width=config.count("intermediate_size"), activation=activation)
     period = config.count("sliding_window_pattern", 6)
     layers = [
-        LayerSpec(mixer=replace(attention, window=window, rope=near if window else far), mlp=mlp, norms=_NORMS)
+        LayerSpec(mixer=replace(attention, window=window, rope=near if window else far), mlp=mlp, norms=SANDWICH_NORMS)
         for window in windows(config, lambda layer: (layer + 1) % period > 0)
     ]
     spec = read_model(config, "Gemma3", layers)
     return replace(spec, norms_from_zero=True, embedding_scale=spec.hidden_size**0.5)
-
-
-def gemma3(config: Values) -> ModelSpec:
-    """The larger sizes come with a vision tower."""
-    names = TensorNames(
-        roots=("language_model.model.", "model.language_model."),
-        heads=("lm_head", "language_model.lm_head"),
-        unused=("vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector."),
-    )
-    return replace(gemma3_text(config.section("text_config")), names=names)

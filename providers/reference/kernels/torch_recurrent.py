@@ -21,7 +21,9 @@ def convolve(x: Tensor, convolution: Convolution, batch: Batch) -> Tensor:
         for after, slot in span.state_writes:
             convolution.history[slot] = inputs[after : after + taps - 1]
     result = torch.cat(results)
-    return result if convolution.bias is None else result.add_(convolution.bias)
+    if convolution.bias is not None:
+        result += convolution.bias
+    return result
 
 
 def delta_rule(qkv: Tensor, rates: Tensor, rule: DeltaRule, batch: Batch) -> Tensor:
