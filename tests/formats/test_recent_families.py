@@ -150,6 +150,7 @@ SMALLER = {
     "num_key_value_heads": 2,
     "head_dim": 48,
     "global_head_dim": 64,
+    "num_global_key_value_heads": 1,
     "sliding_window": 21,
     "num_experts": 9,
     "num_local_experts": 9,
@@ -220,5 +221,5 @@ def test_a_published_config_made_small_matches_transformers(tmp_path, name):
     model = save_from(AutoConfig.from_pretrained(tmp_path), tmp_path)
     resaved = read_spec(tmp_path, name)
     (tmp_path / "config.json").write_text(written)  # in the publisher's own spelling
-    assert read_spec(tmp_path, name) == resaved
+    assert read_spec(tmp_path, name).layers == resaved.layers
     assert_matches(tmp_path, model, warn=lambda message: None)

@@ -134,6 +134,8 @@ def disturb(model):
                 tensor.uniform_(-4, 0)
             elif tensor.is_floating_point() and (tensor.dim() == 1 or name.endswith("_bias")):
                 tensor += 0.2 * torch.randn_like(tensor)
+            if model.config.model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
+                tensor *= 0.2  # its scores have no other scale, and would be far sharper than a trained model's
 
 
 def save_tiny_model(folder, family, dtype="bfloat16", seed=0, shard_size="1GB", **settings):
