@@ -26,16 +26,21 @@ _noted: set[str] = set()
 IdleValues = Mapping[str, Collection[object]]
 
 
+def _loggable(name: str) -> str:
+    """A field's name that is no identifier might be the client's own text."""
+    return name if re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", name) else "a field with an unusual name"
+
+
 def note_ignored(name: str) -> None:
-    """Logs a field's name once. A name that is no identifier might be the client's own text, so it is not shown."""
-    shown = name if re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", name) else "a field with an unusual name"
+    shown = _loggable(name)
     if shown not in _noted and len(_noted) < _MOST_NOTED:
         _noted.add(shown)
         logger.warning("A client sent %s, which has no effect here. This is logged once.", shown)
 
 
 def unsupported(name: str, fix: str = "Leave it out.") -> ApiError:
-    return ApiError(400, f"This server does not support {name[:100]}. {fix}", name, "unsupported_parameter")
+    cause = f"This server does not support {_loggable(name)}."
+    return ApiError(400, f"This server does not support {name[:100]}. {fix}", name, "unsupported_parameter", cause)
 
 
 @cache

@@ -1,15 +1,30 @@
 """The parts of a chat that every API translates alike."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 
-from llama_wizard.errors import OptionError
-from llama_wizard.generation import Json, Tool, ToolCall
-from llama_wizard.server.reading import without_lone_surrogates
+from llama_wizard.errors import OptionError, UserError
+from llama_wizard.generation import Json, Message, Tool, ToolCall
+from llama_wizard.server.failures import ApiError
+from llama_wizard.server.reading import parse_json, without_lone_surrogates
 
 
 def earlier_call(id: str, name: str, arguments: str) -> ToolCall:
     """A call in the chat's history. Its arguments are JSON inside JSON, with escapes of their own."""
     return ToolCall(id, name, without_lone_surrogates(arguments.encode()).decode())
+
+
+def arguments_of(call: ToolCall) -> Json:
+    """For the APIs that give a call's arguments as an object. Only a remote server can send broken ones."""
+    with suppress(ApiError, UnicodeError):
+        if isinstance(arguments := parse_json(call.arguments or "{}"), dict):
+            return arguments
+    raise UserError(f"The model called {call.name} with arguments that are not a JSON object.", "Try again.")
+
+
+def ends_with_prefill(chat: Sequence[Message]) -> bool:
+    """In Anthropic's and Ollama's APIs, an assistant's text at the end of a chat is the start of the answer."""
+    return bool(chat) and chat[-1].role == "assistant" and not chat[-1].tool_calls
 
 
 def offered(tools: Sequence[Tool], allowed: Collection[str] | None = None) -> list[Tool]:

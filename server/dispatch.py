@@ -4,14 +4,12 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from llama_wizard.errors import BusyError, OptionError
 from llama_wizard.generation import Chunk, Request
 from llama_wizard.providers.protocol import Provider, Sink
-from llama_wizard.server.bodies import note_ignored
 from llama_wizard.server.budget import Account, size_of
 from llama_wizard.server.failures import ApiError
 from llama_wizard.server.metrics import Metrics
@@ -44,6 +42,7 @@ class Ticket:
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
     cancels: list[Callable[[], None]] = field(default_factory=list)
     is_closed: bool = False
+    first_token_at: float | None = None
     _taken_at: float = 0.0
     _timer: asyncio.TimerHandle | None = None
 
@@ -92,22 +91,15 @@ class Dispatcher:
 
     def submit(self, ticket: Ticket, loop: asyncio.AbstractEventLoop) -> None:
         for index, request in enumerate(ticket.order.requests):
-            cancel = self._start(request, ticket.order.hints, partial(self._post, loop, ticket, index))
+            submit = partial(self._submit_one, partial(self._post, loop, ticket, index))
+            cancel = ticket.order.attempt(submit, request)
             ticket.cancels.append(cancel)
             if ticket.is_closed:  # `close` ran meanwhile, perhaps before this answer was in `cancels`
                 cancel()
                 return
 
-    def _start(self, request: Request, hints: frozenset[str], sink: Sink) -> Callable[[], None]:
-        try:
-            return self.provider.submit(request, sink)
-        except OptionError as error:
-            if error.option not in hints:
-                raise
-            note_ignored(error.option)
-            unset: dict[str, Any] = {error.option: None}
-            simpler = replace(request, sampling=replace(request.sampling, **unset))
-            return self._start(simpler, hints - {error.option}, sink)
+    def _submit_one(self, sink: Sink, request: Request) -> Callable[[], None]:
+        return self.provider.submit(request, sink)
 
     def close(self, ticket: Ticket, outcome: str) -> None:
         """Cancels what is unfinished."""
@@ -158,6 +150,7 @@ class Dispatcher:
         progress.tokens += count
         if progress.first_token_at is None:
             progress.first_token_at = now
+            ticket.first_token_at = ticket.first_token_at or now
             metrics.first_token.observe(now - ticket.started)
         elif chunk.finish_reason and progress.tokens > 1 and now > progress.first_token_at:
             metrics.token_rate.observe((progress.tokens - 1) / (now - progress.first_token_at))

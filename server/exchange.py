@@ -17,7 +17,9 @@ from llama_wizard.server.encoding import client_left, json_response
 from llama_wizard.server.failures import ApiError, as_api_error, error_response
 from llama_wizard.server.order import Choices, Order
 from llama_wizard.server.reading import threads_for
+from llama_wizard.server.request_log import entry_of
 
+HEARTBEAT_SECONDS = 15
 _SCORES_AN_EVENT = 128
 _CHARACTERS_A_WRITE = 2**16
 
@@ -26,12 +28,17 @@ class Writer:
     """Puts answers in the shapes of one API. Each method but `whole` gives the next text of a stream."""
 
     stream_type = "text/event-stream; charset=utf-8"
+    first_token_at: float | None = None  # by `time.perf_counter`; the exchange sets it
 
     def whole(self, answers: list[Chunk], usage: Usage) -> Json:
         """The reply to a request that is not streamed."""
         raise NotImplementedError
 
     def opening(self) -> str:
+        return ""
+
+    def heartbeat(self) -> str:
+        """Tells the client to keep waiting, as it must while a long prompt is read or a long call is written."""
         return ""
 
     def events(self, index: int, chunk: Chunk) -> str:
@@ -72,6 +79,8 @@ class Exchange(Response):
         self._scope = scope
         self._receive = receive
         self._to_client = send
+        entry = entry_of(scope)
+        entry.model = self._dispatcher.provider.info.model
         ticket = self._dispatcher.admit(self._order, account_of(scope))
         answering = asyncio.create_task(self._answer(ticket))
         leaving = asyncio.create_task(client_left(receive))
@@ -83,6 +92,9 @@ class Exchange(Response):
                 async with asyncio.timeout(1):
                     await self._fail(ApiError(503, "The server stopped before the answer was complete."))
         finally:
+            entry.usage = self._choices.usage if self._choices.has_usage else None
+            if ticket.unfinished and not entry.cause:
+                entry.cause = "The client left."
             answering.cancel()
             leaving.cancel()
             self._dispatcher.close(ticket, "cancelled")
@@ -121,6 +133,7 @@ class Exchange(Response):
             events, _ = await ticket.take()
             if error := self._sort(events):
                 raise error
+        self._writer.first_token_at = ticket.first_token_at
         answers = self._order.best(list(self._choices.take().values()))
         await self._respond(json_response(self._writer.whole(answers, self._choices.usage)))
 
@@ -129,7 +142,13 @@ class Exchange(Response):
         if isinstance(self._dispatcher.provider, Tokenizing):
             await self._begin()
         while ticket.unfinished or ticket.events:
-            events, size = await ticket.take()
+            try:
+                async with asyncio.timeout(HEARTBEAT_SECONDS if self._has_begun else None):
+                    events, size = await ticket.take()
+            except TimeoutError:
+                await self._write(self._writer.heartbeat())
+                continue
+            self._writer.first_token_at = ticket.first_token_at
             error = self._sort(events)
             await self._write_pieces(self._choices.take())
             ticket.account.release(size)
@@ -154,6 +173,7 @@ class Exchange(Response):
         if not self._has_begun:
             await self._respond(error_response(error, self._scope))
         elif self._order.stream:
+            entry_of(self._scope).cause = error.cause
             await self._write(self._writer.failure(error), is_last=True)
 
     async def _send(self, message: Message) -> None:

@@ -61,13 +61,14 @@ def _collecting_often() -> Iterator[None]:
 def serve(app: ASGIApp, listener: socket.socket, when_ready: Callable[[], None] = lambda: None) -> None:
     """Until SIGTERM or Ctrl-C, after which the requests under way get `DRAIN_SECONDS` to finish."""
     from llama_wizard.server.connections import HttpServer
+    from llama_wizard.server.request_log import logging_to_stderr
 
     server = HttpServer(app, DRAIN_SECONDS)
     # Once it has drained, uvicorn raises the signal again. Being asked to stop is no failure, so we absorb that.
     previous = signal.signal(signal.SIGTERM, server.handle_exit)
     try:
         when_ready()
-        with _collecting_often():
+        with _collecting_often(), logging_to_stderr():
             server.run([listener])
     finally:
         signal.signal(signal.SIGTERM, previous)

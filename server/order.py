@@ -3,13 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, TypeVar
 
 from llama_wizard.errors import OptionError
 from llama_wizard.generation import Chunk, Request, Sampling, Usage
+from llama_wizard.server.bodies import note_ignored
 
 MOST_ANSWERS = 256
 MOST_PROMPT_SCORES = 1_000_000
+THINKING_HINT = "chat_template_kwargs"
 _MANY_ANSWERS = 8
+
+T = TypeVar("T")
 
 
 def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
@@ -37,7 +42,7 @@ class Order:
     stream: bool
     n: int = 1
     best_of: int | None = None
-    hints: frozenset[str] = frozenset()  # sampling options to leave out if the provider refuses them
+    hints: frozenset[str] = frozenset()  # sampling options, or THINKING_HINT, to leave out if the provider refuses them
 
     def __post_init__(self) -> None:
         width = self.prompts[0].sampling.beam_width or 1
@@ -98,6 +103,23 @@ class Order:
             only_scores = Sampling(max_tokens=0, logprobs=sampling.logprobs)
             requests += [Request(prompt.prompt, only_scores, echo=True) for prompt in self.prompts]
         return requests
+
+    def attempt(self, ask: Callable[[Request], T], request: Request) -> T:
+        """Asks a provider, and again without each hint that it refuses."""
+        hints = set(self.hints)
+        while True:
+            try:
+                return ask(request)
+            except OptionError as error:
+                if error.option not in hints:
+                    raise
+                hints.remove(error.option)
+                if error.option == THINKING_HINT:
+                    request = replace(request, template_options={})
+                else:
+                    note_ignored(error.option)
+                    unset: dict[str, Any] = {error.option: None}
+                    request = replace(request, sampling=replace(request.sampling, **unset))
 
     def check_prompt_scores(self, count_tokens: Callable[[Request], int]) -> None:
         """Refuses an echo whose log-probabilities would be too many to hold and to write."""
@@ -172,6 +194,10 @@ class Choices:
         taken = {index: join_chunks(self._ready[index]) for index in sorted(self._ready)}
         self._ready = {}
         return taken
+
+    @property
+    def has_usage(self) -> bool:
+        return bool(self._usages)
 
     @property
     def usage(self) -> Usage:

@@ -1,7 +1,6 @@
 """What the routes share: the provider, and the names that its model answers to."""
 
 import re
-from contextlib import suppress
 
 from llama_wizard.errors import BadInputError
 from llama_wizard.model_names import resolve_model
@@ -15,6 +14,17 @@ from llama_wizard.server.failures import ApiError
 _ALIAS = re.compile(r"\w[\w.: -]{0,99}(/\w[\w.-]{0,99})?")
 
 
+def is_name_of(asked: str, name: str, model: str) -> bool:
+    """Whether a client means the distribution `name`, which runs `model`."""
+    bare = asked.removesuffix(":latest")  # Ollama's clients add it
+    if {asked, bare} & {name, model}:
+        return True
+    try:
+        return bool(_ALIAS.fullmatch(bare)) and resolve_model(bare) == model
+    except BadInputError:
+        return False
+
+
 class Service:
     """The one model that a server runs, with its queue."""
 
@@ -26,9 +36,8 @@ class Service:
     def served_name(self, asked: str | None) -> str:
         """The model's name for the reply, which is the one that the client used. Another model's name is a 404."""
         model = self.provider.info.model
-        with suppress(BadInputError):
-            if not asked or asked in (self.name, model) or (_ALIAS.fullmatch(asked) and resolve_model(asked) == model):
-                return asked or model
+        if not asked or is_name_of(asked, self.name, model):
+            return asked or model
         raise ApiError(404, f"This server runs {model!r}, not {asked!r}.", "model", "model_not_found")
 
     def tokenizer(self, asked: str | None) -> Tokenizing:

@@ -83,12 +83,13 @@ class Function(Body):
     description: str = ""
     parameters: Json | None = None
     strict: bool = False
+    grammar: str | None = None  # our own addition, with which the remote provider forwards a custom tool
 
 
 class FunctionTool(Body):
     """An entry of `tools`."""
 
-    type: Literal["function"]
+    type: Literal["function"] = "function"
     function: Function
 
     def tool(self) -> Tool:

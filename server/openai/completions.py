@@ -22,12 +22,13 @@ def _text_or_ids(value: object, as_ids: ValidatorFunctionWrapHandler) -> object:
 class CompletionBody(OpenAiBody):
     """Asks for the continuations of one or more prompts."""
 
-    lacking: ClassVar = {**OpenAiBody.lacking, "suffix": [""], "tools": [[]], "messages": [[]]}
+    lacking: ClassVar = {**OpenAiBody.lacking, "tools": [[]], "messages": [[]]}
     prompt: Annotated[
         list[Annotated[TokenIds, WrapValidator(_text_or_ids)]],
         Field(max_length=MOST_ANSWERS, fail_fast=True),
         one_or_many(_is_one_prompt),
     ]
+    suffix: str = ""
     echo: bool = False
     logprobs: int | None = None
     best_of: int | None = Field(None, ge=1, le=MOST_CHOICES)
@@ -35,5 +36,5 @@ class CompletionBody(OpenAiBody):
     def order(self) -> Order:
         sampling = self.sampling(self.logprobs, max_tokens=self.completion_tokens)
         schema = self.response_format.rules()
-        prompts = [Request(prompt, sampling, self.echo, schema) for prompt in self.prompt]
+        prompts = [Request(prompt, sampling, self.echo, schema, suffix=self.suffix) for prompt in self.prompt]
         return Order(prompts, self.stream, self.n, self.best_of, self.hints)

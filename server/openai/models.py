@@ -1,7 +1,7 @@
-"""The listing of models at /v1/models."""
+"""The listing of models at /v1/models, which OpenAI's, Anthropic's and Llama Stack's clients all read."""
 
-import time
 from dataclasses import asdict
+from datetime import UTC, datetime
 
 from llama_wizard import __version__
 from llama_wizard.generation import Json
@@ -10,13 +10,20 @@ from llama_wizard.providers.protocol import UNKNOWN_LENGTH, ProviderInfo
 
 def model_card(info: ProviderInfo, name: str) -> Json:
     """`name` is the distribution's."""
+    now = datetime.now(UTC).replace(microsecond=0)
+    length = None if info.max_seq_len == UNKNOWN_LENGTH else info.max_seq_len
     return {
         "id": info.model,
         "object": "model",
-        "created": int(time.time()),
+        "created": int(now.timestamp()),
         "owned_by": "llama-wizard",
-        "max_model_len": None if info.max_seq_len == UNKNOWN_LENGTH else info.max_seq_len,
+        "max_model_len": length,
         "llama_wizard": {**asdict(info), "name": name, "version": __version__},
+        # Anthropic's clients read these.
+        "display_name": info.model,
+        "created_at": now.isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": length,
         # Llama Stack's clients read these.
         "identifier": info.model,
         "type": "model",
@@ -28,4 +35,4 @@ def model_card(info: ProviderInfo, name: str) -> Json:
 
 
 def model_list(cards: list[Json]) -> Json:
-    return {"object": "list", "data": cards}
+    return {"object": "list", "data": cards, "has_more": False}

@@ -3,12 +3,12 @@
 import time
 import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from llama_wizard.generation import Chunk, Json, TokenScore, Usage
 from llama_wizard.server.encoding import event
 from llama_wizard.server.exchange import Writer
-from llama_wizard.server.failures import ApiError, error_body
+from llama_wizard.server.failures import ApiError, openai_error
 from llama_wizard.server.openai.chat import ChatBody
 from llama_wizard.server.openai.options import OpenAiBody
 
@@ -27,6 +27,16 @@ def _usage_json(usage: Usage) -> Json:
 
 def _bytes(score: TokenScore) -> bytes:
     return score.raw or score.text.encode(errors="replace")
+
+
+def _token(score: TokenScore) -> Json:
+    return {"token": score.text, "logprob": score.logprob, "bytes": list(_bytes(score))}
+
+
+def token_logprobs(scores: Sequence[TokenScore]) -> Iterator[Json]:
+    """As a chat completion lists them."""
+    shown = (score for score in scores if not score.hidden)
+    return ({**_token(score), "top_logprobs": list(map(_token, score.alternatives))} for score in shown)
 
 
 class _OpenAiWriter(Writer):
@@ -73,7 +83,7 @@ class _OpenAiWriter(Writer):
         return (event(self.whole([], usage)) if self._with_usage else "") + _DONE
 
     def failure(self, error: ApiError) -> str:
-        return event(error_body(error, "/v1/")) + _DONE
+        return event(openai_error(error)) + _DONE
 
 
 class CompletionWriter(_OpenAiWriter):
@@ -135,13 +145,4 @@ class ChatWriter(_OpenAiWriter):
         return {"delta": message} if self._streams else {"message": {**message, "refusal": None}}
 
     def _logprobs(self, index: int, scores: Sequence[TokenScore]) -> Json:
-        content = (
-            {**self._token(score), "top_logprobs": [self._token(other) for other in score.alternatives]}
-            for score in scores
-            if not score.hidden
-        )
-        return {"content": content, "refusal": None}
-
-    @staticmethod
-    def _token(score: TokenScore) -> Json:
-        return {"token": score.text, "logprob": score.logprob, "bytes": list(_bytes(score))}
+        return {"content": token_logprobs(scores), "refusal": None}

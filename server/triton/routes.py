@@ -12,7 +12,7 @@ from llama_wizard.server import foreign_options
 from llama_wizard.server.bodies import unsupported
 from llama_wizard.server.encoding import event
 from llama_wizard.server.exchange import Exchange, Writer
-from llama_wizard.server.failures import ApiError, error_body
+from llama_wizard.server.failures import ApiError, plain_error
 from llama_wizard.server.order import Order
 from llama_wizard.server.reading import parse_json, read_body
 from llama_wizard.server.sampling import SamplingBody
@@ -99,7 +99,7 @@ class TritonWriter(Writer):
         return event(self.piece(index, chunk))
 
     def failure(self, error: ApiError) -> str:
-        return event(error_body(error, "/v2/"))
+        return event(plain_error(error))
 
 
 def triton_routes(service: Service) -> list[Route]:

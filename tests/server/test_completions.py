@@ -153,7 +153,7 @@ def test_a_long_prompt_is_refused_with_both_counts(client, stream):
         ({"n": 3, "best_of": 2}, "best_of is less"),
         ({"best_of": 2, "stream": True}, "best_of can.*t be streamed"),
         ({"stop": ["a"] * 65}, "stop: .*at most 64"),
-        ({"suffix": "end"}, "not support suffix"),
+        ({"suffix": "end"}, "suffix needs a model"),
         ({"logit_bias": {"49152": 1}}, "logit_bias has token id 49152"),
         ({"logit_bias": {"x": 1}}, "logit_bias.x: "),
         ({"extra_body": {"stop_token_ids": [-2]}}, "stop_token_ids has token id -2"),

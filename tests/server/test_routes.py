@@ -1,3 +1,5 @@
+import re
+
 import openai
 import pytest
 
@@ -52,7 +54,9 @@ def test_metrics_count_what_was_served_and_the_log_never_has_a_prompt(server, cl
     assert (growth["prompt_tokens_total"], growth["generated_tokens_total"]) == (usage.prompt_tokens, 3)
     assert growth["answers_total length"] == growth["time_to_first_token_seconds_count"] == 1
     assert growth["time_to_first_token_seconds_sum"] > 0 and growth["answer_tokens_per_second_sum"] > 0
-    assert "Confidential" not in server.log.read_text()
+    log = server.log.read_text()
+    assert re.search(r"^[\d-]{10}T[\d:+-]+ POST /v1/completions 200 .* generated=3 time=", log, re.MULTILINE)
+    assert "Confidential" not in log
 
 
 def test_another_model_is_not_answered_by_ours(client):

@@ -29,9 +29,13 @@ class Server:
     port: int
     log: Path | None
 
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
     def client(self, api_key="unused", **options):
-        direct = openai.DefaultHttpxClient(trust_env=False)
-        url = f"http://127.0.0.1:{self.port}/v1"
+        direct = openai.DefaultHttpxClient(trust_env=False, verify=False)  # plain HTTP, so no certificates to load
+        url = f"{self.url}/v1"
         return openai.OpenAI(base_url=url, api_key=api_key, max_retries=0, timeout=90, http_client=direct, **options)
 
     def send(self, path, body=None, method=None, **headers):
@@ -101,6 +105,16 @@ def serving_provider(provider, key=None, **settings):
         finally:
             server.should_exit = server.force_exit = True
             thread.join()
+
+
+@contextmanager
+def serving_script(*turns, key=None):
+    """Answers each request with the next turn's chunks, or exception. `server.provider` keeps the requests."""
+    waiting = iter(turns)
+    provider = Parrot(lambda request, sink: [sink(event) for event in next(waiting)])
+    with serving_provider(provider, key) as server:
+        server.provider = provider
+        yield server
 
 
 class Parrot:
