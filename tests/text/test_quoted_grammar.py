@@ -90,6 +90,7 @@ def test_whole_grammars_keep_their_meaning(fits, lark, text, expected):
         "start: /a b/x",
         r'start: "\q"',
         "start: a0\n" + "".join(f"a{at}: a{at + 1}\n" for at in range(600)),
+        "start: " + '("a" ' * 600 + ")" * 600,
         "start: " + '"a" ' * 20_000,
     ],
     ids=lambda lark: lark[:20],

@@ -13,7 +13,7 @@ from tokenizers import Regex, normalizers
 from llama_wizard.errors import OptionError
 
 LONGEST_GRAMMAR = 2**16
-MOST_DEFINITIONS = 500  # llguidance follows a chain of them by recursion
+MOST_PARTS = 500  # rules, terminals and groups: llguidance follows a chain of them by recursion
 
 _ESCAPED = "".join(map(chr, range(0x20))) + '"\\'  # the characters that a JSON string can't hold as they are
 _UNESCAPED = r'[^"\\\x00-\x1f]'
@@ -175,8 +175,6 @@ def _is_regular(tokens: list[tuple[str, str]]) -> bool:
             used = uses.setdefault(text, set())
         elif kind == "name":
             used.add(text)
-    if len(uses) > MOST_DEFINITIONS:
-        raise _refusal(f"it has over {MOST_DEFINITIONS} rules and terminals")
     try:
         graphlib.TopologicalSorter(uses).prepare()
     except graphlib.CycleError:
@@ -189,6 +187,8 @@ def json_quoted(lark: str) -> str:
     if len(lark) > LONGEST_GRAMMAR:
         raise _refusal(f"it has over {LONGEST_GRAMMAR:,} characters")
     tokens = _tokens(lark)
+    if sum(kind == "definition" or text in ("(", "[") for kind, text in tokens) > MOST_PARTS:
+        raise _refusal(f"it has over {MOST_PARTS} rules, terminals and groups")
     # llguidance's lexer can't go back. After /.*/, it takes the backslash of a following "\n" as the start of one
     # more character, such as \", and then has no way to end the line. A single terminal has no such boundaries.
     merges = _is_regular(tokens)
