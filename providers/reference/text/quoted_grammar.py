@@ -7,11 +7,13 @@ import graphlib
 import json
 import re
 from functools import lru_cache
+from itertools import starmap
 
 from tokenizers import Regex, normalizers
 
 from llama_wizard.errors import OptionError
 
+START_TERMINAL = "RULE_START"
 LONGEST_GRAMMAR = 2**16
 MOST_PARTS = 500  # rules, terminals and groups: llguidance follows a chain of them by recursion
 
@@ -182,36 +184,52 @@ def _is_regular(tokens: list[tuple[str, str]]) -> bool:
     return all(kind != "ignore" for kind, _ in tokens)
 
 
-def json_quoted(lark: str) -> str:
-    """A grammar for what stands between the quotes of a JSON string whose value fits `lark`."""
+def _checked_tokens(lark: str) -> list[tuple[str, str]]:
     if len(lark) > LONGEST_GRAMMAR:
         raise _refusal(f"it has over {LONGEST_GRAMMAR:,} characters")
     tokens = _tokens(lark)
     if sum(kind == "definition" or text in ("(", "[") for kind, text in tokens) > MOST_PARTS:
         raise _refusal(f"it has over {MOST_PARTS} rules, terminals and groups")
+    return tokens
+
+
+def _with_rules_as_terminals(tokens: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """In Lark, a name in upper case is a terminal."""
+    return [
+        (kind, f"RULE_{text.upper()}" if kind in ("definition", "name") and text.islower() else text)
+        for kind, text in tokens
+    ]
+
+
+def _plain(kind: str, text: str) -> str:
+    return {"definition": f"{text}:", "alias": "", "comment": ""}.get(kind, text)
+
+
+def _quoted(kind: str, text: str) -> str:
+    match kind:
+        case "string":
+            return _quoted_string(text)
+        case "range":
+            return _quoted_range(text)
+        case "regex":
+            pattern, _, flags = text[1:].rpartition("/")
+            return _quoted_regex(pattern, flags)
+        case "imports":
+            return _quoted_imports(text)
+    return _plain(kind, text)
+
+
+def as_terminal(lark: str) -> str | None:
+    """Definitions in which `START_TERMINAL` matches the grammar's texts, unquoted. None if no terminal can."""
+    tokens = _checked_tokens(lark)
+    return "".join(starmap(_plain, _with_rules_as_terminals(tokens))) if _is_regular(tokens) else None
+
+
+def json_quoted(lark: str) -> str:
+    """A grammar for what stands between the quotes of a JSON string whose value fits `lark`."""
+    tokens = _checked_tokens(lark)
+    if not _is_regular(tokens):
+        return "".join(starmap(_quoted, tokens))
     # llguidance's lexer can't go back. After /.*/, it takes the backslash of a following "\n" as the start of one
     # more character, such as \", and then has no way to end the line. A single terminal has no such boundaries.
-    merges = _is_regular(tokens)
-
-    def renamed(name: str) -> str:
-        return f"RULE_{name.upper()}" if merges and name.islower() else name
-
-    parts = [f"start: {renamed('start')}\n"] if merges else []
-    for kind, text in tokens:
-        match kind:
-            case "definition":
-                parts.append(f"{renamed(text)}:")
-            case "name":
-                parts.append(renamed(text))
-            case "string":
-                parts.append(_quoted_string(text))
-            case "range":
-                parts.append(_quoted_range(text))
-            case "regex":
-                pattern, _, flags = text[1:].rpartition("/")
-                parts.append(_quoted_regex(pattern, flags))
-            case "imports":
-                parts.append(_quoted_imports(text))
-            case "ignore" | "other":
-                parts.append(text)
-    return "".join(parts)
+    return f"start: {START_TERMINAL}\n" + "".join(starmap(_quoted, _with_rules_as_terminals(tokens)))

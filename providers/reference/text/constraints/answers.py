@@ -7,6 +7,7 @@ from llama_wizard.providers.reference.text.calls.formats import JSON_HEAD, ToolF
 from llama_wizard.providers.reference.text.calls.patterns import fill
 from llama_wizard.providers.reference.text.calls.reading import Calling
 from llama_wizard.providers.reference.text.constraints.arguments import ArgumentsGrammar
+from llama_wizard.providers.reference.text.constraints.free_input import input_arguments
 from llama_wizard.providers.reference.text.constraints.lark import ANY_TEXT, SOME_SPACE, Lark, either
 from llama_wizard.providers.reference.text.constraints.narrowing import arguments_schema, narrowed
 from llama_wizard.providers.reference.text.reasoning import Channels, Thinking
@@ -24,7 +25,11 @@ def _any_spelling(lark: Lark, format: ToolFormat, patterns: tuple[str, ...], nam
 def _call(lark: Lark, format: ToolFormat, tool: Tool, is_forced: bool) -> str:
     schema = narrowed(arguments_schema(tool)) if tool.strict or is_forced else {"type": "object"}
     tail = _any_spelling(lark, format, format.tails, tool.name)
-    if arguments := ArgumentsGrammar(lark, schema).write(format.notation):
+    if tool.grammar:
+        arguments: str | None = input_arguments(lark, tool.grammar, format.notation)
+    else:
+        arguments = ArgumentsGrammar(lark, schema).write(format.notation)
+    if arguments:
         return lark.rule(f"{_any_spelling(lark, format, format.heads, tool.name)} {arguments} {tail}")
     return lark.rule(f'{lark.literal(fill(JSON_HEAD, name=tool.name))} {lark.json(schema)} "}}" {tail}')
 

@@ -39,6 +39,10 @@ class Lark:
         self._count = 0
         self._length = 0
 
+    def empty_copy(self) -> "Lark":
+        """For writing a grammar to nest in this one."""
+        return Lark(self._special)
+
     def new_name(self, kind: str = "rule") -> str:
         """For a rule that refers to itself, and so needs its name before its body."""
         self._count += 1
