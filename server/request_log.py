@@ -26,6 +26,7 @@ class Entry:
     model: str | None = None
     usage: Usage | None = None
     cause: str | None = None  # why it was refused or ended early
+    is_logged_elsewhere: bool = False  # it was forwarded to a process that logs it
 
 
 def entry_of(scope: Scope) -> Entry:
@@ -71,7 +72,8 @@ class RequestLog:
         try:
             await self._app(scope, receive, note_status)
         finally:
-            if status != 200 or scope["path"] not in self._polled:
+            is_routine = status == 200 and scope["path"] in self._polled
+            if not (is_routine or entry.is_logged_elsewhere):
                 logger.info("%s", _line(scope, entry, status, time.perf_counter() - started))
 
 

@@ -1,10 +1,14 @@
 import math
+from contextlib import closing
 
 import openai
 import pytest
 from tokenizers import Tokenizer
 
+from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.registry import start_provider
 from support.models import SMOL
+from support.serving import serving_provider
 
 DAYS = "Sunday, Monday, Tuesday, Wednesday,"
 
@@ -24,6 +28,13 @@ def both_ways(client, prompt=DAYS, **options):
 @pytest.fixture(scope="module")
 def tokenizer(smol_folder):
     return Tokenizer.from_file(str(smol_folder / "tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def tiny_server(tiny_llama):
+    config = ReferenceConfig(model=str(tiny_llama), max_seq_len=512, threads=1)
+    with closing(start_provider(config)) as provider, serving_provider(provider) as server:
+        yield server
 
 
 def test_text_and_token_ids_continue_alike(client, tokenizer):
@@ -126,14 +137,21 @@ def test_a_beam_ends_at_a_stop_string(client):
     )
 
 
+@pytest.mark.parametrize("max_tokens", [-1, 65_535, 10**40])
+def test_max_tokens_is_a_ceiling_and_the_context_ends_the_answer(tiny_server, max_tokens):
+    body = {"prompt": [50] * 500, "max_tokens": max_tokens, "ignore_eos": True}
+    _, answer = tiny_server.request("/v1/completions", body)
+    assert (answer["choices"][0]["finish_reason"], answer["usage"]["total_tokens"]) == ("length", 512)
+
+
 def test_a_huge_prompt_is_refused_by_its_start(client):
-    with pytest.raises(openai.BadRequestError, match=r"has over \d+ tokens.*8192"):
+    with pytest.raises(openai.BadRequestError, match=r"8192.*has at least \d+ tokens"):
         complete(client, "word " * 1_500_000)
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_long_prompt_is_refused_with_both_counts(client, stream):
-    with pytest.raises(openai.BadRequestError, match=r"9000 tokens.*8192") as caught:
+    with pytest.raises(openai.BadRequestError, match=r"maximum context length is 8192.*9000 tokens") as caught:
         complete(client, [100] * 9000, stream=stream)
     assert caught.value.code == "context_length_exceeded"
 
