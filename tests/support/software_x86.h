@@ -8,7 +8,6 @@
 /* The compiler may use none of those instructions itself, and the processor claims them all. */
 #define BEGIN_TARGET(features)
 #define END_TARGET
-#define KEEP_IN_REGISTER(value)
 #define __builtin_cpu_supports(feature) 1
 #define __get_cpuid_count(leaf, subleaf, a, b, c, d) (*(a) = *(b) = *(c) = *(d) = ~0u)
 
@@ -40,8 +39,10 @@ typedef union {
 static inline float soft_bf16(uint16_t bits) { return (soft){.u32 = {(uint32_t)bits << 16}}.f32[0]; }
 static inline uint16_t rounded_bf16(uint32_t bits) { return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16; }
 
-SOFT(maddubs, 2, r.half[i] = _mm256_maddubs_epi16(a.half[i], b.half[i]))
-SOFT(madd, 2, r.half[i] = _mm256_madd_epi16(a.half[i], b.half[i]))
+SOFT(vpmaddubsw, 2, r.half[i] = _mm256_maddubs_epi16(a.half[i], b.half[i]))
+SOFT(vpmaddwd, 2, r.half[i] = _mm256_madd_epi16(a.half[i], b.half[i]))
+SOFT(vpaddw, 2, r.half[i] = _mm256_add_epi16(a.half[i], b.half[i]))
+SOFT(vpaddd, 2, r.half[i] = _mm256_add_epi32(a.half[i], b.half[i]))
 SOFT(shuffle, 2, r.half[i] = _mm256_shuffle_epi8(a.half[i], b.half[i]))
 SOFT(unpacklo, 2, r.half[i] = _mm256_unpacklo_epi8(a.half[i], b.half[i]))
 SOFT(unpackhi, 2, r.half[i] = _mm256_unpackhi_epi8(a.half[i], b.half[i]))
@@ -53,8 +54,8 @@ SOFT(from_i16, 16, r.i32[i] = a.i16[i])
 SOFT(from_u16, 16, r.i32[i] = a.u16[i])
 SOFT(repeat, 16, r.u32[i] = a.u32[0])
 SOFT(repeat_byte, 64, r.u8[i] = a.u8[0])
-SOFT(dpbusd, 64, r.u32[i / 4] += b.u8[i] * c.i8[i] + (i % 4 ? 0 : a.u32[i / 4]))
-SOFT(dpwssd, 16, r.u32[i] = a.u32[i] + b.i16[2 * i] * c.i16[2 * i] + b.i16[2 * i + 1] * c.i16[2 * i + 1])
+SOFT(vpdpbusd, 64, r.u32[i / 4] += b.u8[i] * c.i8[i] + (i % 4 ? 0 : a.u32[i / 4]))
+SOFT(vpdpwssd, 16, r.u32[i] = a.u32[i] + b.i16[2 * i] * c.i16[2 * i] + b.i16[2 * i + 1] * c.i16[2 * i + 1])
 SOFT(dpbf16, 16, r.f32[i] = a.f32[i] + soft_bf16(b.u16[2 * i + 1]) * soft_bf16(c.u16[2 * i + 1]) +
                             soft_bf16(b.u16[2 * i]) * soft_bf16(c.u16[2 * i]))
 SOFT(to_bf16, 32, r.u16[i] = rounded_bf16((i < 16 ? b : a).u32[i % 16]))
@@ -76,15 +77,17 @@ static inline soft soft_load(const void *source) {
 
 static inline void soft_store(void *target, soft value) { memcpy(target, &value, sizeof value); }
 
+/* In place of matmul_x86.h's assembly. */
+#define SET(target, value) ({ soft value_ = (value); memcpy(&(target), &value_, sizeof(target)); })
+#define ADD_PRODUCTS(multiply, add, sums, weights, inputs) SET(sums, CALL(add, sums, CALL(multiply, weights, inputs, 0), 0))
+#define LEAVE_LOOP(sums) (void)0
+#define ADD_DOT_PRODUCTS(name, sums, weights, inputs) SET(sums, CALL(name, sums, weights, inputs))
+
 /* The compiler's header may have made these macros. */
-#undef _mm256_dpbusd_avx_epi32
-#undef _mm256_dpwssd_avx_epi32
 #undef _mm512_cvtps_ph
 #undef _mm512_extracti64x4_epi64
 #undef _mm512_ternarylogic_epi32
 
-#define _mm256_dpbusd_avx_epi32(a, b, c) CALL(dpbusd, a, b, c).half[0]
-#define _mm256_dpwssd_avx_epi32(a, b, c) CALL(dpwssd, a, b, c).half[0]
 #define _mm512_castsi512_si256(a) OPERAND(a).half[0]
 #define _mm512_cvtepi16_epi32(a) CALL(from_i16, a, 0, 0).whole
 #define _mm512_cvtepi8_epi32(a) CALL(from_i8, a, 0, 0).whole
@@ -93,15 +96,13 @@ static inline void soft_store(void *target, soft value) { memcpy(target, &value,
 #define _mm512_cvtph_ps(a) CALL(from_fp16, a, 0, 0).floats
 #define _mm512_cvtps_ph(a, rounding) CALL(to_fp16, a, 0, 0).half[0]
 #define _mm512_dpbf16_ps(a, b, c) CALL(dpbf16, a, b, c).floats
-#define _mm512_dpbusd_epi32(a, b, c) CALL(dpbusd, a, b, c).whole
-#define _mm512_dpwssd_epi32(a, b, c) CALL(dpwssd, a, b, c).whole
 #define _mm512_extracti64x4_epi64(a, part) OPERAND(a).half[part]
 #define _mm512_fmadd_ps(a, b, c) CALL(fmadd, a, b, c).floats
 #define _mm512_load_si512(source) soft_load(source).whole
 #define _mm512_loadu_ps(source) soft_load(source).floats
 #define _mm512_loadu_si512(source) soft_load(source).whole
-#define _mm512_madd_epi16(a, b) CALL(madd, a, b, 0).whole
-#define _mm512_maddubs_epi16(a, b) CALL(maddubs, a, b, 0).whole
+#define _mm512_madd_epi16(a, b) CALL(vpmaddwd, a, b, 0).whole
+#define _mm512_maddubs_epi16(a, b) CALL(vpmaddubsw, a, b, 0).whole
 #define _mm512_permutex2var_epi8(a, b, c) CALL(permute_two, a, b, c).whole
 #define _mm512_set1_epi32(a) CALL(repeat, a, 0, 0).whole
 #define _mm512_set1_epi8(a) CALL(repeat_byte, a, 0, 0).whole

@@ -9,7 +9,7 @@ BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vnni")
 #define LANES 16
 #define TILE_TOKENS 8
 #define X86(name) _mm512_##name
-#define VNNI(name) _mm512_##name##_epi32
+#define VNNI_PREFIX ""
 #include "matmul_x86.h"
 END_TARGET
 

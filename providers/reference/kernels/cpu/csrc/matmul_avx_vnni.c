@@ -9,7 +9,7 @@ BEGIN_TARGET("avx2,fma,f16c,avxvnni")
 #define LANES 8
 #define TILE_TOKENS 6
 #define X86(name) _mm256_##name
-#define VNNI(name) _mm256_##name##_avx_epi32
+#define VNNI_PREFIX "%{vex%} "
 #include "matmul_x86.h"
 END_TARGET
 

@@ -1,12 +1,13 @@
 /* Integer matrix products for x86, at either vector width, with or without VNNI. matrix.h has the layouts.
 
    The including file defines LANES, TILE_TOKENS and X86(name), which names an intrinsic at its width,
-   and VNNI(name) if it has that. A 32-bit lane of weights belongs to one output row. It decodes to two
+   and, if it has VNNI, VNNI_PREFIX, which picks its encoding.
+   A 32-bit lane of weights belongs to one output row. It decodes to two
    lanes, and each of those meets 4 bytes of a token's inputs. */
 #include "vector.h"
 #include "integer_inputs.h"
 
-enum { VECTORS = PANEL_ROWS / LANES, STEP_BYTES = 4 * PANEL_ROWS, STREAM_TOKENS = 4 };
+enum { VECTORS = PANEL_ROWS / LANES, STEP_BYTES = 4 * PANEL_ROWS, STREAM_TOKENS = 4, TURN_STEPS = 2 };
 
 /* As the intrinsics want them. */
 typedef long long integers __attribute__((vector_size(LANES * 4)));
@@ -14,12 +15,20 @@ typedef long long half_integers __attribute__((vector_size(LANES * 2)));
 
 typedef struct { ivec part[2]; } decoded_step;
 
-/* Stops the compiler from reordering sums and reloading weights, which would run it out of registers. */
-#ifndef KEEP_IN_REGISTER
-#define KEEP_IN_REGISTER(value) __asm__("" : "+v"(value))
+/* The innermost instructions are assembly. With intrinsics, GCC reorders them and runs out of registers.
+   The tests define these for instructions that they do in software. */
+#ifndef ADD_PRODUCTS
+#define ADD_PRODUCTS(multiply, add, sums, weights, inputs) ({ \
+    ivec products_; \
+    __asm__ volatile(#multiply " %3, %2, %1; " #add " %1, %0, %0" : "+v"(sums), "=&v"(products_) : "v"(weights), "v"(inputs)); })
+#define ADD_DOT_PRODUCTS(name, sums, weights, inputs) \
+    __asm__ volatile(VNNI_PREFIX #name " %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs))
+/* Makes a sum a new value after its loop. Otherwise GCC keeps two copies of it inside the loop. */
+#define LEAVE_LOOP(sums) __asm__ volatile("" : "+v"(sums))
 #endif
 
 INLINE int step_columns(int format) { return 32 / format_bits(format); }
+INLINE int record_bytes(int format) { return format_bits(format) == 4 ? sizeof(byte_inputs) : sizeof(word_inputs); }
 
 /* Multiplies unsigned bytes by signed ones, and adds neighbours into 16 bits. */
 INLINE ivec multiply_bytes(ivec unsigned_bytes, ivec signed_bytes) {
@@ -51,21 +60,21 @@ INLINE decoded_step decode_step(int format, ivec codes) {
     return nibbles;
 }
 
-#ifdef VNNI
+#ifdef VNNI_PREFIX
 enum { SUMS_ARE_SPLIT = 0 };
 
-INLINE ivec accumulate(int four_bit, ivec sums, ivec weights, ivec inputs) {
-    if (four_bit) return (ivec)VNNI(dpbusd)((integers)sums, (integers)weights, (integers)inputs);
-    return (ivec)VNNI(dpwssd)((integers)sums, (integers)weights, (integers)inputs);
+INLINE void accumulate(int four_bit, ivec *sums, ivec weights, ivec inputs) {
+    if (four_bit) ADD_DOT_PRODUCTS(vpdpbusd, *sums, weights, inputs);
+    else ADD_DOT_PRODUCTS(vpdpwssd, *sums, weights, inputs);
 }
 #else
 enum { SUMS_ARE_SPLIT = 1 };
 
 /* 4-bit products are summed in the two halves of a lane. Such a sum may wrap on the way, but it ends in
    range: it has at most 32 products of an int4 (or 16 of a doubled e2m1) and an input within 127. */
-INLINE ivec accumulate(int four_bit, ivec sums, ivec weights, ivec inputs) {
-    if (four_bit) return (ivec)((ushorts)sums + (ushorts)multiply_bytes(weights, inputs));
-    return sums + multiply_words(weights, inputs);
+INLINE void accumulate(int four_bit, ivec *sums, ivec weights, ivec inputs) {
+    if (four_bit) ADD_PRODUCTS(vpmaddubsw, vpaddw, *sums, weights, inputs);
+    else ADD_PRODUCTS(vpmaddwd, vpaddd, *sums, weights, inputs);
 }
 #endif
 
@@ -103,16 +112,37 @@ INLINE void add_span(int four_bit, int tokens, const ivec *sums, vec scales, con
     }
 }
 
+INLINE void multiply_step(int format, int streaming, int tokens, int vectors, const uint8_t *source,
+                          const uint8_t *input, ivec sums[][TILE_TOKENS]) {
+    decoded_step weights[VECTORS];
+    if (streaming) UNROLL for (int v = 0; v < vectors; v++) {
+        if (v * sizeof(ivec) % 64 == 0) __builtin_prefetch(source + PREFETCH_BYTES + v * sizeof(ivec));
+        weights[v] = decode_step(format, LOAD(ivec, source + v * sizeof(ivec)));
+    }
+    UNROLL for (int part = 0; part < 2; part++) {
+        if (!streaming) UNROLL for (int v = 0; v < vectors; v++)
+            weights[v].part[part] = LOAD(ivec, source + (2 * v + part) * sizeof(ivec));
+        UNROLL for (int t = 0; t < tokens; t++) {
+            ivec repeated = repeat(LOAD(int32_t, input + t * record_bytes(format) + 4 * part));
+            UNROLL for (int v = 0; v < vectors; v++)
+                accumulate(format_bits(format) == 4, &sums[v][t], weights[v].part[part], repeated);
+        }
+    }
+}
+
 /* `tokens` tokens by `vectors` vectors of rows. A streaming tile decodes the weights in registers.
    Any other reads them decoded, and takes from `format` only how many bits they had. */
 INLINE void multiply_tile(int format, int streaming, int tokens, int vectors, const tile_place *place) {
     const matmul_chunk chunk = *place->chunk;
-    int four_bit = format_bits(format) == 4, token_bytes = four_bit ? sizeof(byte_inputs) : sizeof(word_inputs);
+    int four_bit = format_bits(format) == 4, token_bytes = record_bytes(format);
     int span = four_bit ? MIN(chunk.span, LONGEST_BYTE_SPAN) : chunk.span, span_shift = __builtin_ctz(chunk.span);
     int spread = streaming ? 1 : 2; /* decoded weights take twice the room */
     const uint8_t *source = streaming ? chunk.weights : chunk.decoded, *ahead = place->ahead;
     source += place->first_vector * sizeof(ivec) * spread;
     const uint8_t *inputs = (const uint8_t *)chunk.inputs + place->first_token * token_bytes, *input = inputs;
+    /* The passes over these tokens fetch the next tile's inputs, which a long batch has pushed out of L2. */
+    int turns = CHUNK / step_columns(format) / TURN_STEPS, inputs_step = tokens * token_bytes / (VECTORS / 2 * turns);
+    const uint8_t *next_inputs = inputs + tokens * token_bytes + place->first_vector / 2 * turns * inputs_step;
     float *totals = chunk.totals + place->first_token * PANEL_ROWS + place->first_vector * LANES;
 
     for (int first = 0, span_index = 0; first < chunk.columns; first += span, span_index++) {
@@ -122,34 +152,18 @@ INLINE void multiply_tile(int format, int streaming, int tokens, int vectors, co
                 sums[v][t] = repeat(four_bit ? ((const byte_inputs *)inputs)[t].spans[span_index].start : 0);
         const uint8_t *end = input + (unsigned)MIN(span, chunk.columns - first) / step_columns(format) * 8;
         NO_UNROLL do {
-            decoded_step weights[VECTORS];
-            if (streaming) {
-                UNROLL for (int v = 0; v < vectors; v++) {
-                    if (v * sizeof(ivec) % 64 == 0) __builtin_prefetch(source + PREFETCH_BYTES + v * sizeof(ivec));
-                    weights[v] = decode_step(format, LOAD(ivec, source + v * sizeof(ivec)));
-                }
-            } else {
-                __builtin_prefetch(ahead, 0, 2);
-                if (VECTORS == 2) __builtin_prefetch(ahead + 64, 0, 2);
+            if (!streaming) {
+                UNROLL for (int line = 0; line < TURN_STEPS * STEP_BYTES / VECTORS; line += 64)
+                    __builtin_prefetch(ahead + line, 0, 2);
                 ahead += place->ahead_step;
+                UNROLL for (int line = 0; line < inputs_step; line += 64) __builtin_prefetch(next_inputs + line);
+                next_inputs += inputs_step;
             }
-            UNROLL for (int part = 0; part < 2; part++) {
-                if (!streaming) UNROLL for (int v = 0; v < vectors; v++) {
-                    ivec loaded = LOAD(ivec, source + (2 * v + part) * sizeof(ivec));
-                    KEEP_IN_REGISTER(loaded);
-                    weights[v].part[part] = loaded;
-                }
-                UNROLL for (int t = 0; t < tokens; t++) {
-                    ivec repeated = repeat(LOAD(int32_t, input + t * token_bytes + 4 * part));
-                    UNROLL for (int v = 0; v < vectors; v++) {
-                        ivec sum = accumulate(four_bit, sums[v][t], weights[v].part[part], repeated);
-                        KEEP_IN_REGISTER(sum);
-                        sums[v][t] = sum;
-                    }
-                }
-            }
-            source += STEP_BYTES * spread;
-        } while ((input += 8) < end);
+            UNROLL for (int i = 0; i < TURN_STEPS; i++, input += 8, source += STEP_BYTES * spread)
+                multiply_step(format, streaming, tokens, vectors, source, input, sums);
+        } while (input < end);
+        UNROLL for (int v = 0; v < vectors; v++) UNROLL for (int t = 0; t < tokens; t++) LEAVE_LOOP(sums[v][t]);
+        __asm__ volatile("" ::: "memory"); /* or the compiler would hold the totals in registers too */
 
         UNROLL for (int v = 0; v < vectors; v++) {
             int at = (first >> span_shift) * PANEL_ROWS + (place->first_vector + v) * LANES;
@@ -167,7 +181,8 @@ INLINE void multiply_tile(int format, int streaming, int tokens, int vectors, co
 /* Several tiles share one decoding, and between them they fetch the next chunk's weights. */
 INLINE void multiply_decoded(int format, const matmul_chunk *chunk) {
     int steps = chunk->columns / step_columns(format), passes = CEIL_DIV(chunk->tokens, TILE_TOKENS) * VECTORS / 2;
-    tile_place place = {chunk, .ahead = chunk->weights + steps * STEP_BYTES, .ahead_step = CEIL_DIV(STEP_BYTES, passes)};
+    tile_place place = {chunk, .ahead = chunk->weights + steps * STEP_BYTES};
+    place.ahead_step = CEIL_DIV(TURN_STEPS * STEP_BYTES, passes);
     FOR_EACH_TILE(chunk->tokens, TILE_TOKENS) {
         place.first_token = done;
         for (place.first_vector = 0; place.first_vector < VECTORS; place.first_vector += 2) {
@@ -176,7 +191,7 @@ INLINE void multiply_decoded(int format, const matmul_chunk *chunk) {
                 UP_TO_8(CASE)
 #undef CASE
             }
-            place.ahead += steps * place.ahead_step;
+            place.ahead += steps / TURN_STEPS * place.ahead_step;
         }
     }
 }
