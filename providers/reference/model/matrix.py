@@ -22,6 +22,8 @@ _SMALLEST_FP8_SCALE = 1e-30
 _SCALE_CANDIDATES = 8
 _WEIGHTS_PER_SAMPLE = 16
 _RANGE_STRETCHES = (-0.1, 0.5, 1.1)  # the steps added to a group's range, in the candidates for its scale
+_GIANT_OVER_USUAL_PEAK = 2.5
+_MOST_GIANT = 8
 _SMALLEST_FP16 = 2.0**-24
 _SLICE_ELEMENTS = 2**18  # float32 copies of this size stay in the processor's cache
 
@@ -149,10 +151,20 @@ def _integer_scales(groups: Tensor, scheme: Scheme, signed: bool) -> Tensor:
     return ideal.abs().clamp(_SMALLEST_FP16, torch.finfo(torch.float16).max).copysign(ideal).half()
 
 
-def _scales_and_zeros(groups: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+def _column_importance(weight: Tensor) -> Tensor:
+    """How much each column's errors count, judged from the weights alone.
+
+    The few inputs that grow to thousands of times the others meet columns that hold a giant weight.
+    """
+    peaks = torch.maximum(weight.amax(0), -weight.amin(0)).float()
+    giant = _GIANT_OVER_USUAL_PEAK * peaks.median().clamp(min=_SMALLEST_FP16)
+    return 1 + (peaks / giant).clamp(max=_MOST_GIANT) ** 4
+
+
+def _scales_and_zeros(groups: Tensor, importance: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     """For each group, the best of a few grids of codes. A finer grid clips the extremes and rounds the rest better.
 
-    Each grid is centred on the group's range, and its scale is then fitted to its codes by least squares.
+    Each grid is centred on the group's range, and its scale is then fitted to its codes by weighted least squares.
     """
     steps = 2 ** BITS[format] - 1
     highest = steps // 2
@@ -162,8 +174,9 @@ def _scales_and_zeros(groups: Tensor, format: Format) -> tuple[Tensor, Tensor]:
         scales = ((high - low) / (steps + stretch)).clamp_(min=_SMALLEST_FP16)
         zeros = (-0.5 - (high + low) / 2 / scales).round_().clamp_(-highest - 1, highest)
         multiples = (groups / scales).round_().clamp_(-highest - 1 - zeros, highest - zeros)
-        agreement = torch.linalg.vecdot(multiples, groups)
-        fitted = agreement / torch.linalg.vecdot(multiples, multiples).clamp_(min=1)
+        weighted = multiples * importance
+        agreement = torch.linalg.vecdot(weighted, groups)
+        fitted = agreement / torch.linalg.vecdot(weighted, multiples).clamp_(min=1)
         # The squared error is the group's own sum of squares, less this.
         candidates.append((fitted * agreement, fitted, zeros[:, :, 0]))
     explained, scales, zeros = candidates[0]
@@ -195,13 +208,16 @@ def quantize(
     tensor_peak = peak_of(weight) if scheme.granularity == "tensor" else 0.0
     step = round_up(_SLICE_ELEMENTS // columns + 1, BLOCK_SIZE if scheme.granularity == "block" else 1)
     codes = torch.empty(rows, columns, dtype=torch.uint8 if scheme.is_fp8 else torch.int8)
+    importance = None
+    if scheme.has_zeros:
+        importance = _grouped(_column_importance(weight)[None], scheme.columns_per_scale(columns))
 
     def quantize_slice(start: int) -> Matrix:
         groups, zeros = _grouped(weight[start : start + step].float(), scheme.columns_per_scale(columns)), None
         if scheme.is_fp8:
             scales = _fp8_scales(groups, scheme, tensor_peak)
-        elif scheme.has_zeros:
-            scales, zeros = _scales_and_zeros(groups, scheme.format)
+        elif importance is not None:
+            scales, zeros = _scales_and_zeros(groups, importance, scheme.format)
         else:
             scales = _integer_scales(groups, scheme, signed=export_dtype is None)
         if export_dtype:

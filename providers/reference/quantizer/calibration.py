@@ -1,5 +1,6 @@
-"""Finds how large a model's activations get on a text, holding one layer at a time."""
+"""Measures a model's activations on a text, holding one layer at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 
 from llama_wizard import footprint
 from llama_wizard.checkpoint.inventory import Holding
-from llama_wizard.errors import UserError
+from llama_wizard.checkpoint.matrices import StoredMatrix
+from llama_wizard.errors import BadInputError, UserError
 from llama_wizard.hub import Progress
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.formats.opened import Checkpoint
@@ -24,22 +26,39 @@ from llama_wizard.providers.reference.model.weights import Linear, Stage, assemb
 from llama_wizard.schemes import Scheme
 
 MOST_TOKENS = 16384
-FEWEST_TOKENS = 256  # below this, the peaks say little of other texts
+FEWEST_TOKENS = 256  # fewer say little of other texts
 _SAMPLE_TOKENS = 512
+
+# Takes matrices that share an input, and the sum of x.T @ x over that input's rows.
+TakeMoments = Callable[[list[StoredMatrix], Tensor], None]
 
 
 @dataclass
 class Peaks:
+    """The largest magnitudes that were seen."""
+
     inputs: dict[str, float] = field(default_factory=dict)  # by matrix
     attention: dict[str, list[float]] = field(default_factory=dict)  # of q, k and v, by attention module
 
 
 class _Observer(TorchOps):
-    """Keeps the peak of each product's input, and those of q, k and v, over all the samples of one layer."""
+    """Keeps the peak of each product's input, and those of q, k and v, over all the samples of one layer.
 
-    def __init__(self, backend: TorchBackend, model: Model, batch: Batch, seen: dict[str, Tensor]) -> None:
+    Given `moments`, it also adds up each input's second moments there.
+    """
+
+    def __init__(
+        self,
+        backend: TorchBackend,
+        model: Model,
+        batch: Batch,
+        seen: dict[str, Tensor],
+        moments: dict[str, Tensor] | None,
+    ) -> None:
         super().__init__(backend.device, backend.multiply, model.weights, batch)
-        self._seen, (layer,) = seen, model.layers
+        self._seen = seen
+        self._moments = moments
+        (layer,) = model.layers
         self._roles = {id(linear): role for role, fused in layer.weights.linears.items() for linear in fused}
 
     def _note(self, key: str, x: Tensor) -> None:
@@ -47,7 +66,12 @@ class _Observer(TorchOps):
         self._seen[key] = torch.maximum(self._seen.get(key, peak), peak)
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
-        self._note(self._roles.get(id(layer), "outside the layer"), x)
+        if role := self._roles.get(id(layer)):
+            self._note(role, x)
+            if self._moments is not None:
+                if role not in self._moments:
+                    self._moments[role] = x.new_zeros(layer.columns, layer.columns)
+                self._moments[role].addmm_(x.t(), x)
         return super().linear(x, layer, residual)
 
     def split_heads(self, qkv: Tensor, attention: Attention) -> list[Tensor]:
@@ -65,8 +89,21 @@ def samples_of(tokens: list[int], opening: list[int], context: int) -> list[list
     return [opening + tokens[start : start + length] for start in starts[::step]]
 
 
+def unseen(checkpoint: Checkpoint, matrices: list[StoredMatrix]) -> list[StoredMatrix]:
+    """The matrices whose inputs calibration does not measure, such as experts."""
+    if any(attention.kv_source is not None for attention in checkpoint.spec.attentions):
+        raise BadInputError(
+            f"{checkpoint.name} shares keys and values between layers, and calibration runs one layer at a time.",
+            "Leave out --calibration.",
+        )
+    seen = {each.name for layer in checkpoint.model.layers for group in layer.linears.values() for each in group}
+    return [each for each in matrices if each.name not in seen]
+
+
 @torch.inference_mode()
-def measure_peaks(checkpoint: Checkpoint, samples: list[list[int]], device: str, progress: Progress) -> Peaks:
+def calibrate(
+    checkpoint: Checkpoint, samples: list[list[int]], device: str, progress: Progress, take: TakeMoments | None = None
+) -> Peaks:
     spec, backend, length, exact = checkpoint.spec, TorchBackend(device), max(map(len, samples)), Scheme("fp32")
     loader, limits = Loader(checkpoint, Holding(exact, exact), backend, None), Limits(length, 1, length)
     batches = [Batch([Span.alone(sample, 0, 0, limits.capacity(footprint.state_of(spec)))]) for sample in samples]
@@ -78,8 +115,10 @@ def measure_peaks(checkpoint: Checkpoint, samples: list[list[int]], device: str,
         stage = Stage(range(index, index + 1), has_head=False)
         model = bind_to_new_state(spec, assemble(spec, stage, dict(loader.entries(stage))), backend, limits, "fp32")
         seen: dict[str, Tensor] = {}
+        moments: dict[str, Tensor] = {}
         for number, batch in enumerate(batches):
-            streams[number] = decode(_Observer(backend, model, batch, seen), model, streams[number])
+            observer = _Observer(backend, model, batch, seen, moments if take else None)
+            streams[number] = decode(observer, model, streams[number])
         if not all(peak.isfinite() for peak in seen.values()):
             raise UserError(f"The activations of {stored.name} overflow on the calibration text.", "Check the model.")
         if "k" in seen:
@@ -87,5 +126,8 @@ def measure_peaks(checkpoint: Checkpoint, samples: list[list[int]], device: str,
                 float(seen[letter]) for letter in "qkv"
             ]
         peaks.inputs |= {each.name: float(seen[role]) for role, group in stored.linears.items() for each in group}
+        if take:
+            for role, group in stored.linears.items():
+                take(group, moments.pop(role))
     progress("Calibrating", len(layers) * size, len(layers) * size)
     return peaks

@@ -1,5 +1,6 @@
 """`llama quantize`, from the provider's config to the folder and its report."""
 
+import functools
 from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
@@ -17,7 +18,7 @@ from llama_wizard.providers.reference.loading.threads import loading_threads
 from llama_wizard.providers.reference.quantizer import calibration, quality
 from llama_wizard.providers.reference.quantizer.output_folder import building, check_output
 from llama_wizard.providers.reference.quantizer.recipe import Recipe
-from llama_wizard.providers.reference.quantizer.selection import select_layers
+from llama_wizard.providers.reference.quantizer.selection import Selection, select_layers
 from llama_wizard.providers.reference.quantizer.writer import Writer
 from llama_wizard.providers.reference.text.tokenizer import load_tokenizer
 from llama_wizard.text_files import TextFiles
@@ -46,8 +47,20 @@ def _samples(checkpoint: Checkpoint, tokenizer: Tokenizer, text: str, reporter: 
     if not tokens:
         raise BadInputError("The calibration file has no text.", "Give text like that which the model will see.")
     if len(tokens) < calibration.FEWEST_TOKENS:
-        reporter.warn(f"The calibration text has only {len(tokens)} tokens, so its scales may clip other texts.")
+        reporter.warn(f"The calibration text has only {len(tokens)} tokens, so the result may suit other texts poorly.")
     return calibration.samples_of(tokens, opening, checkpoint.spec.context)
+
+
+def _check_reach(checkpoint: Checkpoint, recipe: Recipe, selection: Selection, reporter: Reporter) -> None:
+    """Calibration does not see the inputs of every matrix."""
+    unseen = calibration.unseen(checkpoint, [matrix for matrix, _ in selection.chosen.values()])
+    if unseen and recipe.static_activations:
+        raise BadInputError(
+            f"Static scales can't be measured for experts, or for layers outside the decoder's: {unseen[0].name}.",
+            "Leave out --calibration, or use `--quantization fp8_block`, whose activation scales are dynamic.",
+        )
+    if unseen and recipe.feeds_errors_back:
+        reporter.warn(f"Calibration does not reach experts, so some layers are rounded without it: {unseen[0].name}.")
 
 
 def _source_folders(checkpoint: Checkpoint) -> list[Path]:
@@ -81,11 +94,14 @@ def write_quantized(config: ReferenceConfig, recipe: Recipe, output: Path, force
     _warn_of_other_programs(checkpoint, reporter)
     selection = select_layers(checkpoint, recipe, settings, reporter.warn)
     samples = [] if recipe.calibration is None else _samples(checkpoint, tokenizer, recipe.calibration, reporter)
+    if samples:
+        _check_reach(checkpoint, recipe, selection, reporter)
     writer, peaks = Writer(checkpoint, recipe, selection), calibration.Peaks()
     with building(output, force, writer.size()) as partial:
         if samples:
             device = find_device(config.device).name
-            peaks = calibration.measure_peaks(checkpoint, samples, device, reporter.progress)
+            take = functools.partial(writer.round_ahead, partial) if recipe.feeds_errors_back else None
+            peaks = calibration.calibrate(checkpoint, samples, device, reporter.progress, take)
         with loading_threads(config.threads or hardware.usable_threads()) as threads:
             writer.write(partial, peaks, threads, reporter.progress)
         output_bytes = sum(file.stat().st_size for file in partial.glob("*.safetensors"))
