@@ -129,7 +129,7 @@ def test_a_base_model_continues_the_text_of_a_chat(start, tiny_llama, tmp_path):
 def test_a_chat_is_read_and_scheduled_without_importing_a_framework(tiny_llama):
     code = """
 import pathlib, sys
-import llama_wizard.providers.reference.worker
+import llama_wizard.providers.reference.engine.loop, llama_wizard.providers.reference.text.answer
 from llama_wizard.generation import Message, Request
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.text.model_text import ModelText
@@ -140,4 +140,4 @@ print(*sys.modules)
 """
     modules = set(subprocess.check_output([sys.executable, "-c", code, tiny_llama], text=True).split())
     assert "tokenizers" in modules
-    assert not modules & {"torch", "transformers", "llguidance", "pydantic", "fastapi", "questionary", "typer"}
+    assert modules & {"torch", "transformers", "llguidance", "pydantic", "fastapi", "questionary", "typer"} == set()

@@ -62,11 +62,10 @@ def test_a_template_that_fails_is_a_clear_error(folder, template, cause):
         prompt_ids(folder, CHAT)
 
 
-def test_older_tokenizer_files_are_converted(smol_folder, tmp_path):
-    for name in ("config.json", "tokenizer_config.json"):
-        shutil.copy(smol_folder / name, tmp_path)
+def test_a_rare_class_of_tokenizer_is_converted_by_transformers(smol_folder, tmp_path):
     original = ModelText(smol_folder)
     original.tokenizer.model.save(str(tmp_path))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "CodeGenTokenizer"}')
     assert ModelText(tmp_path).encode("Hello, wörld") == original.encode("Hello, wörld")
 
 

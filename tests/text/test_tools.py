@@ -23,6 +23,7 @@ from llama_wizard.server.order import join_chunks
 from support.chat_formats import FAMILIES, as_family
 from support.models import edit_json
 from support.prompts import prompt_ids
+from support.text_models import calls_of
 
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 TERMS = {"properties": {"a": DIGIT, "b": {"$ref": "#/$defs/digit"}}, "required": ["a", "b"], "$defs": {"digit": DIGIT}}
@@ -73,10 +74,6 @@ def puppet(request, tiny_llama, tmp_path_factory):
         )
     with closing(puppet.provider):
         yield puppet
-
-
-def calls_of(answer):
-    return [(call.name, json.loads(call.arguments)) for call in answer.tool_calls]
 
 
 def test_a_model_may_call_tools_or_answer(puppet):

@@ -10,7 +10,6 @@ MOST_LEVELS = 64
 MOST_VALUES = 200_000
 MOST_BAD_WORD_CHARACTERS = 2**18
 # These apply only to schemas that are enforced. Those that a model is merely shown are bounded by its context.
-MOST_SUBSCHEMAS = 20_000
 MOST_REFERENCE_LEVELS = 256
 MOST_GRAMMAR_CHARACTERS = 2**21
 

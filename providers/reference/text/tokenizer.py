@@ -144,13 +144,3 @@ def read_tokenizer(files: TextFiles) -> Tokenizer:
 
 def load_tokenizer(folder: Path, adapter: Path | None = None) -> Tokenizer:
     return read_tokenizer(TextFiles(folder, adapter))
-
-
-def find_model_file(folder: Path) -> Path | None:
-    return TextFiles(folder).path(SENTENCEPIECE_FILE)
-
-
-def read_text_config(folder: Path, filename: str) -> dict[str, Any]:
-    from llama_wizard.providers.reference.text.files import open_text_files
-
-    return open_text_files(folder).settings(filename)

@@ -53,7 +53,8 @@ class PythonKeywords:
 
     def write(self, arguments: Json) -> str:
         written = (
-            f"{key}={to_json(value) if isinstance(value, str) else repr(value)}" for key, value in arguments.items()
+            f"{key}={value if value is None or isinstance(value, bool) else to_json(value)}"
+            for key, value in arguments.items()
         )
         return f"({', '.join(written)})"
 

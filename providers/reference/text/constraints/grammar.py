@@ -14,6 +14,7 @@ from llama_wizard.providers.reference.text import limits
 from llama_wizard.providers.reference.text.calls.reading import Calling
 from llama_wizard.providers.reference.text.constraints.answers import answer_grammar
 from llama_wizard.providers.reference.text.constraints.lark import TooLargeError
+from llama_wizard.providers.reference.text.constraints.trial import is_safe_to_compile
 from llama_wizard.providers.reference.text.model_text import ModelText
 from llama_wizard.providers.reference.text.reasoning import Thinking
 from llama_wizard.providers.reference.text.recent import Recent
@@ -22,7 +23,7 @@ from llama_wizard.providers.reference.text.unicode import well_formed_json
 
 def _reason(error: str) -> str:
     """llguidance's message, without the place in our grammar and the listing of it."""
-    message = re.split(r"\n *\d+ \|", error)[0]
+    message = re.split(r"\n *\d+ \||<backtrace>", error)[0]
     message = " ".join(re.sub(r"^at \d+\(\d+\): ", "", message).split()).rstrip(".")
     return message if len(message) <= 400 else f"{message[:200]} ... {message[-200:]}"
 
@@ -86,11 +87,16 @@ class GrammarCompiler:
         written = " ".join(part.fixed_text for part in (thinking, calling and calling.format) if part)
         added = self._text.added_tokens.items()
         special = {mark: id for mark, id in added if mark in written and tokenizer.is_special_token(id)}
+        too_complex = OptionError(option, f"The schema in {option} is too complex to enforce.", "Simplify it.")
         try:
-            grammar = LLMatcher.grammar_from_lark(answer_grammar(request, thinking, calling, special))
+            lark = answer_grammar(request, thinking, calling, special)
         except (TooLargeError, RecursionError) as error:
-            raise OptionError(option, f"The schema in {option} is too large to enforce.", "Simplify it.") from error
+            raise too_complex from error
+        if not is_safe_to_compile(lark):
+            raise too_complex
+        grammar = LLMatcher.grammar_from_lark(lark)
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher.compute_bitmask()  # the first mask is often the slowest, and here it stalls no other stream
         if matcher.is_error():
             problem = f"The schema in {option} can't be enforced: {_reason(matcher.get_error())}."
             raise OptionError(option, problem, "Correct or simplify it.")
