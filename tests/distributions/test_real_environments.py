@@ -33,6 +33,7 @@ def install_and_start(file):
     build = environments.current("demo")
     assert build.pins()["transformers"] == metadata.version("transformers") and "pytest" not in build.pins()
     assert VECTOR_FP8.search(llama("start", "demo").err)
+    llama("run", "demo", "Hi", "--max-tokens", 1)  # the weights are mapped, and take memory only once they are read
     report = running()
     assert (report["state"], report["device"]) == ("ready", "cpu") and report["memory_bytes"] > 130 * 2**20
     return build, report
