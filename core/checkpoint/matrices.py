@@ -5,17 +5,18 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from llama_wizard.checkpoint.claims import CHECK_CONFIG, Claims
-from llama_wizard.checkpoint.quantization import INTEGER_BITS, QuantizationConfig
+from llama_wizard.checkpoint.quantization import INTEGER_BITS, MXFP4, NVFP4, QuantizationConfig
 from llama_wizard.checkpoint.stored import FLOAT_FORMATS, TYPES, StoredTensor
 from llama_wizard.memory import ceil_div
 from llama_wizard.schemes import BLOCK_SIZE, DEFAULT_INT8, GROUP_SIZES, SMALLEST_GROUP, Format, Scheme
 
-Packing = Literal["plain", "bytes", "uncompressed", "words", "gptq", "awq"]
+Packing = Literal["plain", "bytes", "uncompressed", "words", "gptq", "awq", "fp4"]
 
 WEIGHT_NAMES = ("weight", "weight_packed", "qweight")
 
 _BYTE_FORMATS: dict[str, Format] = {"F8_E4M3": "e4m3", "F8_E4M3FNUZ": "e4m3", "F8_E5M2": "e5m2", "I8": "int8"}
-_EXPONENT_TYPES = ("F8_E8M0", "U8")  # FP8 scales may be bare powers of two
+_EXPONENT_TYPES = ("F8_E8M0", "U8")  # the scales of FP8 and FP4 may be bare powers of two
+_FP4_SCHEMES = {"F8_E4M3": NVFP4, "F8_E8M0": MXFP4, "U8": MXFP4}  # by the type of the scales
 _WORDS = ("I32",)
 _INDICES = ("I32", "I64")
 
@@ -28,7 +29,7 @@ class StoredMatrix:
     rows: int
     columns: int
     packing: Packing
-    scheme: Scheme  # that holds it exactly
+    scheme: Scheme  # that holds it exactly, unless it is widened
     weight: StoredTensor
     bits: int = 8  # of each code in a word
     scales: StoredTensor | None = None
@@ -38,8 +39,15 @@ class StoredMatrix:
     shape: StoredTensor | None = None
     input_scale: StoredTensor | None = None
     bias: StoredTensor | None = None
-    divided: tuple[StoredTensor, Scheme] | None = None  # a divisor for each column, and the stored codes' own scheme
-    by_column: bool = False  # a plain weight that is stored as [columns, rows]
+    widened_from: Scheme | None = None  # the codes' own scheme, if they can't be kept and are rounded to `scheme`
+    divisors: StoredTensor | None = None  # one for each column, folded into the weights
+    # NVFP4's second level of scales: one for the matrix, or one for each half of its rows.
+    global_scale: StoredTensor | None = None
+    global_scale_divides: bool = False  # compressed-tensors stores the reciprocal of ModelOpt's
+
+    def widened(self) -> "StoredMatrix":
+        """Held in 8 bits, which lose next to nothing of 4-bit weights."""
+        return replace(self, scheme=DEFAULT_INT8, widened_from=self.scheme)
 
 
 def _span(size: int, count: int, config: QuantizationConfig) -> int | None:
@@ -148,6 +156,29 @@ def _unpacked(claims: Claims, name: str, rows: int, columns: int, config: Quanti
     return _with_scales(matrix, claims.take(scales, dtypes=dtypes), config)
 
 
+def _fp4_weight(claims: Claims, name: str) -> str | None:
+    """The name of the layer's weight, if that holds two 4-bit floats in each byte."""
+    spellings = (f"{name}.weight", f"{name}.weight_packed")
+    return next((each for each in spellings if each in claims and claims.unclaimed[each].dtype == "U8"), None)
+
+
+def _fp4(claims: Claims, name: str, weight_name: str, rows: int, columns: int) -> StoredMatrix:
+    weight = claims.take(weight_name, (rows, ceil_div(columns, 2)), ("U8",))
+    scales = claims.take(f"{name}.weight_scale", dtypes=_FP4_SCHEMES)
+    scheme = _FP4_SCHEMES[scales.dtype]
+    if scales.shape != (expected := (rows, ceil_div(columns, scheme.group_size))):
+        raise scales.refuse(f"has shape {list(scales.shape)}, but the config implies {list(expected)}", CHECK_CONFIG)
+    matrix = StoredMatrix(name=name, rows=rows, columns=columns, packing="fp4", scheme=scheme, weight=weight, bits=4)
+    matrix = replace(matrix, scales=scales, tile=(1, scheme.group_size))
+    claims.take_if_there(f"{name}.input_global_scale")  # activations are never held in 4 bits
+    if scheme != NVFP4:
+        return matrix
+    divides = weight_name.endswith("_packed")
+    global_name = f"{name}.weight_global_scale" if divides else f"{name}.weight_scale_2"
+    global_scale = claims.take_scale([global_name]) or claims.take(global_name)  # which is refused as missing
+    return replace(matrix, global_scale=global_scale, global_scale_divides=divides)
+
+
 def _with_compressed_tensors_extras(claims: Claims, matrix: StoredMatrix) -> StoredMatrix:
     assert matrix.scales is not None
     name, zeros = f"{matrix.name}.weight_zero_point", None
@@ -164,15 +195,15 @@ def with_divided_input(claims: Claims, matrix: StoredMatrix, name: str) -> Store
     """AWQ divides an ungated activation by a vector. That is folded into the weights, which then need 8 bits."""
     if matrix.packing != "awq" or name not in claims:
         return matrix
-    return replace(matrix, scheme=DEFAULT_INT8, divided=(claims.take(name, (matrix.columns,)), matrix.scheme))
+    return replace(matrix.widened(), divisors=claims.take(name, (matrix.columns,)))
 
 
 def require_declared_groups(matrices: list[StoredMatrix], config: QuantizationConfig) -> None:
-    """If all of the tensors contradict the config, they win. If only some do, those are damaged."""
+    """Refuses a few layers whose groups differ from the config's. If most layers differ, the config is wrong."""
     odd: list[StoredTensor] = []
     usual: list[StoredTensor] = []
     for matrix in matrices:
-        if matrix.scales and config.only_groups:
+        if matrix.scales and matrix.packing != "fp4" and config.only_groups:
             declared = matrix.tile[1] in (min(size, matrix.columns) for size in config.group_sizes)
             (usual if declared else odd).append(matrix.scales)
     if odd and len(odd) < len(usual):
@@ -188,6 +219,8 @@ def claim_matrix(
 ) -> StoredMatrix:
     if f"{name}.qweight" in claims or (f"{name}.qzeros" in claims and not is_stored(claims, name)):
         matrix = _gptq_or_awq(claims, name, rows, columns, config)
+    elif fp4_weight := _fp4_weight(claims, name):
+        matrix = _fp4(claims, name, fp4_weight, rows, columns)
     else:
         is_packed = f"{name}.weight_packed" in claims or f"{name}.weight_shape" in claims
         matrix = (_words if is_packed else _unpacked)(claims, name, rows, columns, config)

@@ -89,7 +89,8 @@ class Overlay:
 
     def _match(self, saved: Iterable[StoredTensor]) -> None:
         changes: dict[str, Change] = defaultdict(dict)
-        experts = ExpertFactors(self.config, self._modules, self.tensors)
+        interleaved = any(layer.experts and layer.experts.fused_interleaved for layer in self.spec.layers)
+        experts = ExpertFactors(self.config, self._modules, self.tensors, interleaved)
         for tensor in saved:
             name = tensor.name.removeprefix(PEFT_PREFIX)
             if is_harmless(name) or _ONLY_FOR_TRAINING.search(name):
@@ -181,7 +182,10 @@ class Overlay:
     def check_shapes(self, matrices: Iterable[StoredMatrix]) -> None:
         """`matrices` give the shapes of weights that are stored packed."""
         shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
-        shapes |= {f"{matrix.name}.weight": (matrix.rows, matrix.columns) for matrix in matrices}
+        for matrix in matrices:
+            if matrix.scales:  # a quantized stack of experts can't be replaced as a whole
+                shapes.pop(matrix.weight.name, None)
+            shapes[f"{matrix.name}.weight"] = (matrix.rows, matrix.columns)
         for name in list(self.changes):
             try:
                 self._check(name, shapes.get(name))

@@ -42,14 +42,22 @@ class StoredTensor:
     offset: int  # in a safetensors file
     size: int
     index: int | None = None  # if set, it is only this entry along the first axis of the tensor with that name
+    transposed: bool = False  # that entry lies in the file with its two axes swapped
 
     def entry(self, index: int) -> "StoredTensor":
         """One expert's part of a tensor that holds them all."""
         size = self.size // self.shape[0]
         return replace(self, shape=self.shape[1:], offset=self.offset + index * size, size=size, index=index)
 
+    def for_expert(self, index: int) -> "StoredTensor":
+        """The same view of another entry. A tensor that all the experts share is returned as it is."""
+        if self.index is None:
+            return self
+        return replace(self, offset=self.offset + (index - self.index) * self.size, index=index)
+
     def refuse(self, fault: str, fix: str = FETCH_AGAIN) -> BadInputError:
-        return BadInputError(f"In {self.file}, {self.name} {fault}.", fix)
+        entry = "" if self.index is None else f"[{self.index}]"
+        return BadInputError(f"In {self.file}, {self.name}{entry} {fault}.", fix)
 
 
 def read_start(file: Path, count: int) -> bytes:

@@ -262,7 +262,8 @@ def test_settings_in_a_file_of_their_own(tiny, tmp_path, filename, settings):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {UP: {"quant_algo": "W4A8_AWQ"}}}, "W4A8_AWQ"),
         ({**GPTQ, "bits": 1}, "bits 1"),
         ({**GPTQ, "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "awq", "version": "GEMV"}, "GEMV"),

@@ -123,6 +123,56 @@ def int8(symmetric=True, uncompressed=False):
     return pack
 
 
+def _e2m1(weight, group, scales_for):
+    """Packed by compressed-tensors. Returns the bytes, the scales and the weight that they stand for."""
+    from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
+
+    groups = weight.unflatten(1, (-1, group))
+    scales = scales_for(groups.abs().amax(2, keepdim=True) / 6)
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    codes = sizes[((groups / scales).abs()[..., None] - sizes).abs().argmin(-1)] * groups.sign()
+    return pack_fp4_to_uint8(codes.flatten(1)), scales[..., 0], (codes * scales).flatten(1)
+
+
+def nvfp4(modelopt=False):
+    def pack(module, weight):
+        factor = weight.abs().max() / 6 / 448
+        codes, scales, values = _e2m1(weight, 16, lambda ideal: (ideal / factor).to(E4M3).float() * factor)
+        if modelopt:
+            tensors = {"weight": codes, "weight_scale_2": factor, "input_scale": torch.tensor(0.01)}
+        else:
+            tensors = {"weight_packed": codes, "weight_global_scale": 1 / factor[None]}
+            tensors["input_global_scale"] = torch.tensor([100.0])
+        return tensors | {"weight_scale": (scales / factor).to(E4M3)}, values
+
+    return pack
+
+
+def mxfp4(module, weight):
+    codes, scales, values = _e2m1(weight, 32, lambda ideal: 2 ** ideal.log2().ceil())
+    return {"weight_packed": codes, "weight_scale": (scales.log2() + 127).to(torch.uint8)}, values
+
+
+def export_stacks(source, target, store, config, by_column=False):
+    """As `export`, for experts that `source` holds fused.
+
+    `store(name, stack)` is given [expert, output, input], and returns whole names with the stack that they stand for.
+    """
+    torch.manual_seed(0)
+    reference = shutil.copytree(source, target.with_name(f"{target.name}-reference"))
+    shutil.copytree(source, target)
+    changes, values = {}, {}
+    for name, stack in load_file(source / "model.safetensors").items():
+        if stack.dim() == 3 and "conv" not in name:
+            tensors, exact = store(name.removesuffix(".weight"), (stack.mT if by_column else stack).float())
+            changes |= {name: None} | tensors
+            values[name] = exact.mT if by_column else exact
+    edit_tensors(target, changes)
+    edit_tensors(reference, values)
+    edit_json(target / "config.json", quantization_config=config)
+    return reference
+
+
 def compressed_tensors(*groups, **settings):
     config_groups = {f"group_{index}": {"targets": ["Linear"], "weights": each} for index, each in enumerate(groups)}
     return {"quant_method": "compressed-tensors", "config_groups": config_groups, **settings}

@@ -19,7 +19,7 @@ from llama_wizard.checkpoint.stored import StoredTensor
 from llama_wizard.providers.reference.formats import readers
 from llama_wizard.providers.reference.formats.lora import Adapter, OverlaidSource
 from llama_wizard.providers.reference.formats.meta import MetaSource
-from llama_wizard.providers.reference.formats.sources import Source, open_files, require_finite
+from llama_wizard.providers.reference.formats.sources import Source, in_shape_of, open_files, require_finite
 from llama_wizard.providers.reference.model.matrix import Matrix, peak_of, quantize
 from llama_wizard.schemes import Scheme
 
@@ -86,7 +86,7 @@ class Checkpoint:
             # An adapter changes a stack of experts as a whole, and the loader then asks for each of them in turn.
             if tensor.name not in self._latest_stack:
                 self._latest_stack = {tensor.name: self.values(self.source.tensors[tensor.name])}
-            return self._latest_stack[tensor.name][tensor.index]
+            return in_shape_of(tensor, self._latest_stack[tensor.name][tensor.index])
         return self._merged(tensor.name, require_finite(self.source.read(tensor), tensor))
 
     def owned(self, tensor: StoredTensor) -> Tensor:
@@ -113,7 +113,7 @@ class Checkpoint:
             values = self.values(stored.weight)
         else:
             values = require_finite(self.source.read(stored.weight), stored.weight)
-        return self._merged(f"{stored.name}.weight", values.t().contiguous() if stored.by_column else values)
+        return self._merged(f"{stored.name}.weight", values)
 
     def _keeps_codes(self, stored: StoredMatrix, scheme: Scheme) -> bool:
         return scheme.is_quantized and scheme == stored.scheme and f"{stored.name}.weight" not in self.adapted

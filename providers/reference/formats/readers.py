@@ -14,6 +14,7 @@ from llama_wizard.checkpoint.stored import StoredTensor
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.formats.sources import Source, require_finite
 from llama_wizard.providers.reference.model.matrix import Matrix, encode, encode_fp8, peak_of, quantize
+from llama_wizard.schemes import Scheme
 
 _NOT_FINITE = {"F8_E4M3": 0x7F, "F8_E5M2": 0x7C}  # magnitudes from this code up
 
@@ -33,8 +34,20 @@ def _unpack(words: Tensor, bits: int, count: int | None = None) -> Tensor:
     return (torch.stack(fields, dim=2).flatten(1)[:, :count] - (1 << (bits - 1))).view(torch.int8)
 
 
+def _is_integer(scheme: Scheme) -> bool:
+    """The scales of integers are held in float16."""
+    return scheme.format in ("int4", "int8")
+
+
 def _grid(values: Tensor, stored: StoredMatrix) -> Tensor:
     return values.reshape(ceil_div(stored.rows, stored.tile[0]), -1)
+
+
+def _read_positive(source: Source, tensor: StoredTensor) -> Tensor:
+    values = require_finite(source.read(tensor), tensor).float()
+    if values.min() <= 0:
+        raise tensor.refuse(f"holds {float(values.min()):g}, and a scale must be positive")
+    return values
 
 
 def _read_scales(source: Source, stored: StoredMatrix) -> Tensor:
@@ -42,7 +55,11 @@ def _read_scales(source: Source, stored: StoredMatrix) -> Tensor:
     values = source.read(stored.scales)
     values = (values.view(torch.float8_e8m0fnu) if values.dtype == torch.uint8 else values).float()
     require_finite(values, stored.scales)
-    if not stored.scheme.is_fp8 and peak_of(values) > torch.finfo(torch.float16).max:
+    if stored.global_scale:
+        factors = _read_positive(source, stored.global_scale).flatten()
+        factors = factors.repeat_interleave(stored.rows // len(factors))[:, None]
+        values = values / factors if stored.global_scale_divides else values * factors
+    if _is_integer(stored.scheme) and peak_of(values) > torch.finfo(torch.float16).max:
         raise stored.scales.refuse(f"holds {peak_of(values):g}, too large to be a scale")
     return values.t() if stored.packing in ("gptq", "awq") else _grid(values, stored)
 
@@ -50,6 +67,8 @@ def _read_scales(source: Source, stored: StoredMatrix) -> Tensor:
 def _spread(grid: Tensor, stored: StoredMatrix, columns_per_scale: int) -> Tensor:
     """From the stored tiles to a row of groups for each row."""
     tall, wide = stored.tile
+    if (tall, wide) == (1, columns_per_scale):
+        return grid.contiguous()
     return grid[torch.arange(stored.rows) // tall][:, torch.arange(0, stored.columns, columns_per_scale) // wide]
 
 
@@ -59,7 +78,7 @@ def _plain_zeros(source: Source, stored: StoredMatrix) -> Tensor | None:
 
 def _bytes(source: Source, stored: StoredMatrix, config: QuantizationConfig) -> _Codes:
     codes = source.read(stored.weight)
-    if stored.weight.dtype == "F8_E4M3FNUZ":  # AMD's. Only its values under 2^-6 are not e4m3's as well.
+    if stored.weight.dtype == "F8_E4M3FNUZ":  # AMD's variant: e4m3 holds all of its values from 2^-6 up exactly
         codes = encode_fp8(require_finite(codes.float(), stored.weight), "e4m3")
     elif stored.scheme.is_fp8:
         codes = codes.view(torch.uint8)
@@ -108,18 +127,24 @@ def _awq(source: Source, stored: StoredMatrix, config: QuantizationConfig) -> _C
     return unpack(stored.weight), unpack(stored.zeros)
 
 
+def _fp4(source: Source, stored: StoredMatrix, config: QuantizationConfig) -> _Codes:
+    pairs = source.read(stored.weight)
+    return torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1)[:, : stored.columns].view(torch.int8), None
+
+
 _READERS: dict[str, Callable[[Source, StoredMatrix, QuantizationConfig], _Codes]] = {
     "bytes": _bytes,
     "uncompressed": _uncompressed,
     "words": _words,
     "gptq": _gptq,
     "awq": _awq,
+    "fp4": _fp4,
 }
 
 
 def read_column_order(source: Source, stored: StoredMatrix) -> Tensor | None:
     """The order that makes each group's columns neighbours, unless they already are."""
-    if stored.groups is None:
+    if stored.groups is None or stored.widened_from:
         return None
     groups, in_order = source.read(stored.groups).long(), torch.arange(stored.columns) // stored.tile[1]
     if torch.equal(groups, in_order) or (groups == -1).all():  # compressed-tensors' mark for no order
@@ -131,13 +156,11 @@ def read_column_order(source: Source, stored: StoredMatrix) -> Tensor | None:
 
 
 def read_matrix(source: Source, stored: StoredMatrix, config: QuantizationConfig) -> Matrix:
-    if stored.divided:
-        divisors, scheme = stored.divided
-        weight = read_matrix(source, replace(stored, scheme=scheme, divided=None), config).dequantize()
-        values = require_finite(source.read(divisors), divisors).float()
-        if values.min() <= 0:
-            raise divisors.refuse(f"holds {float(values.min()):g}, and a scale must be positive")
-        return quantize(weight / values, stored.scheme)
+    if stored.widened_from:
+        weight = read_matrix(
+            source, replace(stored, scheme=stored.widened_from, widened_from=None), config
+        ).dequantize()
+        return quantize(weight / _read_positive(source, stored.divisors) if stored.divisors else weight, stored.scheme)
     scheme, order = stored.scheme, read_column_order(source, stored)
     codes, zeros = _READERS[stored.packing](source, stored, config)
     group = scheme.columns_per_scale(stored.columns)
@@ -147,7 +170,7 @@ def read_matrix(source: Source, stored: StoredMatrix, config: QuantizationConfig
     return Matrix(
         scheme,
         (codes if order is None else codes[:, order]).contiguous(),
-        scales if scheme.is_fp8 else scales.half(),
+        scales.half() if _is_integer(scheme) else scales,
         _spread(zeros, stored, group).to(torch.int8) if zeros is not None and scheme.has_zeros else None,
         order,
     )

@@ -36,6 +36,13 @@ def require_finite(values: Tensor, tensor: StoredTensor) -> Tensor:
     return values
 
 
+def in_shape_of(tensor: StoredTensor, values: Tensor) -> Tensor:
+    """`values` are the tensor's, in the order in which the file holds them."""
+    if tensor.transposed:
+        return values.reshape(tensor.shape[::-1]).t().contiguous()
+    return values.reshape(tensor.shape)
+
+
 class SafetensorsSource:
     def __init__(self, files: list[Path]) -> None:
         self.tensors = by_name([tensor for file in files for tensor in read_header(file)])
@@ -54,7 +61,7 @@ class SafetensorsSource:
             file.seek(tensor.offset)
             if file.readinto(raw.numpy().data) != tensor.size:
                 raise BadInputError(f"{tensor.file} was cut short while {tensor.name} was read.", FETCH_AGAIN)
-        return raw.view(self._dtype(tensor)).view(tensor.shape)
+        return in_shape_of(tensor, raw.view(self._dtype(tensor)))
 
     def map(self, tensor: StoredTensor) -> Tensor:
         dtype = self._dtype(tensor)
@@ -64,7 +71,7 @@ class SafetensorsSource:
         with tensor.file.open("rb") as file:
             start = tensor.offset - skipped
             pages = mmap.mmap(file.fileno(), skipped + tensor.size, access=mmap.ACCESS_COPY, offset=start)
-        return torch.frombuffer(pages, dtype=dtype, offset=skipped).view(tensor.shape)
+        return in_shape_of(tensor, torch.frombuffer(pages, dtype=dtype, offset=skipped))
 
 
 def _unpickle(file: Path) -> dict[str, Tensor]:
@@ -116,10 +123,10 @@ class PickleSource:
         if tensor.file not in self._open:
             self._open[tensor.file] = _unpickle(tensor.file)
         values = self._open[tensor.file][tensor.name].detach()
-        return (values if tensor.index is None else values[tensor.index]).contiguous()
+        return in_shape_of(tensor, values if tensor.index is None else values[tensor.index]).contiguous()
 
     def map(self, tensor: StoredTensor) -> Tensor:
-        if self._bytes_read:  # what is kept would keep the pages that were read before it
+        if self._bytes_read:  # the result outlives this call, and would keep the earlier reads' pages resident
             self._release()
         values = self.read(tensor)
         self._bytes_read = 0

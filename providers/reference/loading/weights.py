@@ -148,9 +148,10 @@ class Loader:
         return values if rows is None else values[rows]
 
     def _entry(self, matrix: Matrix, stored: list[StoredMatrix], bias: Tensor | None) -> Entry:
-        scales = [float(self._checkpoint.scales(each.input_scale)) for each in stored if each.input_scale]
+        tensors = dict.fromkeys(each.input_scale for each in stored if each.input_scale)
+        scales = [float(self._checkpoint.scales(tensor).max()) for tensor in tensors]
         # Static input scales apply only to FP8 weights. The matrices share their input, so the largest serves all.
-        is_static = len(scales) == len(stored) and all(each.scheme.is_fp8 for each in stored)
+        is_static = all(each.input_scale and each.scheme.is_fp8 for each in stored)
         facts = {
             "scheme": asdict(matrix.scheme),
             "rows": matrix.codes.shape[0],
@@ -171,19 +172,12 @@ class Loader:
     def _experts(self, part: ExpertsPart, stored: StoredExperts, wanted: Scheme) -> Entry:
         """Stacks them: each expert's gate, then its up projection, each padded to whole panels."""
         scheme = self._holding.scheme_of_experts(stored.matrices, wanted)
-        if len(stored.each[0]) == part.matrices:
-            cuts = [slice(None)]
-        else:
-            cuts = (
-                [slice(0, None, 2), slice(1, None, 2)]
-                if stored.interleaved
-                else [slice(part.rows), slice(part.rows, None)]
-            )
+        cuts = stored.row_cuts(part.matrices)
         pieces, biases = [], []
         for each in stored.matrices:
-            if self._checkpoint.column_order(each, scheme) is not None:
-                fault = "is an expert quantized in activation order, which llama-wizard can't keep as stored"
-                raise each.weight.refuse(fault, "Use `--quantization int8`, or a copy made without desc_act.")
+            if each.groups and self._checkpoint.column_order(each, scheme) is not None:
+                fault = "puts the columns in activation order, though the config says that they are not"
+                raise each.groups.refuse(fault, "Set desc_act to true in its quantization_config.")
             matrix = self._checkpoint.matrix(each, scheme, self._threads)
             pieces += [_padded(matrix.take_rows(rows)) for rows in cuts]
             biases += [pad(self._bias(each, rows), (0, -part.rows % EXPERT_ROW_MULTIPLE)) for rows in cuts]
