@@ -47,8 +47,7 @@ class ReferenceProvider:
         return self._prompts.tokenize(request, add_special_tokens)
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        self._prompts.check_ids(tokens, "tokens")
-        return str(self._text.tokenizer.decode(list(tokens), skip_special_tokens=False))
+        return self._prompts.detokenize(tokens)
 
     def occupancy(self) -> Occupancy:
         return self._worker.occupancy()

@@ -19,6 +19,7 @@ from support.cli import llama
 from support.engine import load, logits_of, mean_kl, random_tokens, transformers_logits, transformers_model
 from support.exports import save_meta_layout
 from support.models import FAMILIES, PYTHIA, edit_tensors, save_adapter, save_tiny_model
+from support.prompts import prompt_ids
 
 PROSE = resources.files("llama_wizard.templates").joinpath("prose.txt").read_text()
 TOKENS = random_tokens(48)
@@ -171,7 +172,7 @@ def test_metas_layout_gains_a_config_a_tokenizer_and_a_template(tmp_path, output
     assert mean_kl(transformers_logits(tmp_path / "source", TOKENS), assert_transformers_agrees(output)) < 0.01
     chat = [{"role": "user", "content": "Hi"}]
     theirs = AutoTokenizer.from_pretrained(output).apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    assert theirs == ModelText(source).encode_chat([Message("user", "Hi")])
+    assert theirs == prompt_ids(source, [Message("user", "Hi")])
     assert ModelText(output).end_tokens == ModelText(source).end_tokens
 
 

@@ -76,6 +76,14 @@ def test_keywords_that_forbid_something_are_never_dropped(text, strict):
         reader_of(text).read(Request(HI, json_schema=strict))
 
 
+def test_too_much_to_detokenize_is_refused(tmp_path):
+    reader = reader_of(text_model(tmp_path, added=["=" * 200]))
+    assert reader.detokenize([0, 258]) == "<s>" + "=" * 200
+    for tokens, cause in (([5] * (2**20 + 1), "ids"), ([258] * 100_000, "characters")):
+        with pytest.raises(OptionError, match=cause):
+            reader.detokenize(tokens)
+
+
 def test_a_requests_choices_share_their_preparation(text, monkeypatch):
     done = []
     for owner, name in ((ModelText, "encode"), (Sandbox, "render"), (grammar, "answer_grammar")):

@@ -1,4 +1,4 @@
-"""Bounds on a request's JSON and grammars, far above what clients send, and checked before any library sees them."""
+"""Bounds on a request's texts, JSON and grammars. They lie far above what clients send."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,8 @@ from llama_wizard.providers.reference.text.schemas import referred_to, subschema
 MOST_LEVELS = 64
 MOST_VALUES = 200_000
 MOST_BAD_WORD_CHARACTERS = 2**18
+MOST_DECODED_TOKENS = 2**20
+MOST_DECODED_CHARACTERS = 2**24
 # These apply only to schemas that are enforced. Those that a model is merely shown are bounded by its context.
 MOST_REFERENCE_LEVELS = 256
 MOST_GRAMMAR_CHARACTERS = 2**21

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from llama_wizard.errors import BadInputError
-from llama_wizard.generation import Message, Sampling
+from llama_wizard.generation import Sampling
 from llama_wizard.providers.reference.text.chat.template import ChatTemplate
 from llama_wizard.providers.reference.text.files import open_text_files
 from llama_wizard.providers.reference.text.tokenizer import read_tokenizer, tokens_by_role
@@ -133,10 +133,6 @@ class ModelText:
                 break
         ids += trailing
         return ids
-
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        template = self.template()
-        return self.encode(template.render(messages).text, False) if template else []
 
     def decode(self, tokens: Sequence[int], keep: Collection[str] = ()) -> str:
         """Leaves out special tokens, except those in `keep`."""

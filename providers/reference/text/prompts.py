@@ -1,5 +1,6 @@
 """Checks a request against the model, and puts it in the engine's terms."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
@@ -14,7 +15,12 @@ from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.text.calls.reading import Calling
 from llama_wizard.providers.reference.text.chat.options import THINKING_OPTIONS
 from llama_wizard.providers.reference.text.chat.template import RenderedChat
-from llama_wizard.providers.reference.text.limits import MOST_BAD_WORD_CHARACTERS, check_json
+from llama_wizard.providers.reference.text.limits import (
+    MOST_BAD_WORD_CHARACTERS,
+    MOST_DECODED_CHARACTERS,
+    MOST_DECODED_TOKENS,
+    check_json,
+)
 from llama_wizard.providers.reference.text.model_text import ModelText
 from llama_wizard.providers.reference.text.parser import Markup
 from llama_wizard.providers.reference.text.recent import Recent
@@ -122,6 +128,17 @@ class PromptReader:
 
     def tokenize(self, request: Request, add_special_tokens: bool) -> list[int]:
         return self._encode(request, self._render(request), add_special_tokens)
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        if len(tokens) > (most := max(MOST_DECODED_TOKENS, self._limits.max_seq_len)):
+            raise OptionError("tokens", f"tokens has over {most:,} ids.", "Send them in parts.")
+        self.check_ids(tokens, "tokens")
+        length = sum(len(self._text.token_text(token)) * count for token, count in Counter(tokens).items())
+        if length > MOST_DECODED_CHARACTERS:
+            problem = f"tokens would decode to over {MOST_DECODED_CHARACTERS:,} characters."
+            raise OptionError("tokens", problem, "Send them in parts.")
+        # The batch form releases the interpreter's lock.
+        return str(self._text.tokenizer.decode_batch([list(tokens)], skip_special_tokens=False)[0])
 
     def _markup(self, request: Request, chat: RenderedChat) -> Markup:
         calling = None
