@@ -56,9 +56,9 @@ class EngineConfig(LocalModelConfig):
         if entry := catalogue_entry(self.model):
             self.length_within(entry.context)
         folder = hub.fetch_config(self.model, self.revision)
-        self.context_length(folder)
-        self.check_split(read_spec(folder, self.model))
-        take_inventory(folder, self.model, {})  # refuses a quantization that we don't read
+        spec = take_inventory(folder, self.model, {}).spec  # which refuses a quantization that we don't read
+        self.length_for(spec)
+        self.check_split(spec)
         if self.adapter and (adapter := hub.find_adapter(self.adapter)):
             read_adapter_config(adapter)
         if self.draft_model:
