@@ -265,7 +265,7 @@ _METHODS: dict[str, Callable[[Values], QuantizationConfig]] = {
 }
 
 
-def find_settings(config: Values, folder: Path) -> Values:
+def _find_settings(config: Values, folder: Path) -> Values:
     settings = config.section("quantization_config" if config.get("quantization_config") else "compression_config")
     if not settings.written:
         settings = config.section("text_config").section("quantization_config")
@@ -278,11 +278,11 @@ def find_settings(config: Values, folder: Path) -> Values:
 
 def is_quantized(config: dict[str, Any], folder: Path, model: str) -> bool:
     """By any method, whether we read it or not."""
-    return bool(find_settings(Values(config, model), folder).written)
+    return bool(_find_settings(Values(config, model), folder).written)
 
 
 def read_quantization(config: dict[str, Any], folder: Path, model: str) -> QuantizationConfig:
-    settings = find_settings(Values(config, model), folder)
+    settings = _find_settings(Values(config, model), folder)
     if not settings.written:
         return QuantizationConfig()
     method = settings.text("quant_method").lower().replace("_", "-").removeprefix("intel/")

@@ -1,8 +1,10 @@
-"""Experts, fused or in modules, and 4-bit floats, as other programs store them."""
+"""Experts, fused or in modules, and 4-bit floats, as other programs store them and as `llama quantize` writes them."""
 
 import functools
 import json
+import re
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,7 @@ from llama_wizard.checkpoint.quantization import MXFP4, NVFP4, read_quantization
 from llama_wizard.errors import BadInputError
 from llama_wizard.providers.reference.formats.opened import Checkpoint
 from llama_wizard.schemes import DEFAULT_INT8, Scheme
+from support.cli import llama
 from support.engine import (
     FP8,
     FP32,
@@ -38,7 +41,7 @@ from support.exports import (
     packed,
     save_pickles,
 )
-from support.models import edit_json, edit_tensors, save_adapter, save_tiny_model
+from support.models import RECENT_FAMILIES, edit_json, edit_tensors, save_adapter, save_tiny_model
 
 CONFIGS = Path(__file__).parents[3] / "shared" / "samples" / "model-configs"
 TOKENS = random_tokens(40)
@@ -340,3 +343,72 @@ def test_what_a_config_says_is_quantized(even, tmp_path, settings, attention, ex
 def test_what_publishers_configs_say_is_quantized(tmp_path, name, schemes):
     found = declared(json.loads((CONFIGS / f"{name}_config.json").read_text()), tmp_path, 3)
     assert {role: found[role] for role in schemes} == schemes
+
+
+def quantized(source, output, *flags):
+    """Returns the command's warnings, the tensors that it wrote, and their config."""
+    notes = llama("quantize", source, "--output", output, "--no-quality", *flags).err
+    config = json.loads((output / "config.json").read_text())
+    return notes, load_file(output / "model.safetensors"), config["quantization_config"]
+
+
+def assert_config_tells_the_truth(folder):
+    inventory = Checkpoint("tiny", folder).inventory
+    for index, layer in enumerate(inventory.model.layers):
+        for part in inventory.spec.layer_parts[index]:
+            if matrices := layer.linears.get(part.role) or (
+                part.role in layer.experts and layer.experts[part.role].matrices
+            ):
+                stored = matrices[0].scheme if matrices[0].scales else None
+                assert declared_scheme(inventory.quantization, inventory.spec, part, index) == stored, part.role
+
+
+@pytest.mark.parametrize("family", RECENT_FAMILIES)
+def test_each_recent_family_is_written_and_read_back(tiny, tmp_path, family):
+    _, tensors, config = quantized(tiny(family), tmp_path / "out", "--quantization", "int8")
+    experts = [name for name in tensors if ".experts." in name and name.endswith("weight_packed")]
+    spec = Checkpoint("tiny", tiny(family)).spec
+    assert len(experts) == sum(3 * layer.experts.count for layer in spec.layers if layer.experts)
+    for name, tensor in tensors.items():
+        if re.search(r"(router(\.\w+)?|\.gate|expert_gate|in_proj_b?a|in_proj_b)\.weight", name):
+            assert tensor.dtype == torch.bfloat16 and name.removesuffix(".weight") in config["ignore"]
+    found, expected = (logits_alone(load(each, FP32), TOKENS) for each in (tmp_path / "out", tiny(family)))
+    assert_close_by_token(found, expected, 0.08)
+    assert_config_tells_the_truth(tmp_path / "out")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantization", ["fp8", "int4"])
+def test_transformers_reads_the_experts_that_we_write(even, tmp_path, quantization):
+    from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+
+    quantized(even("qwen3_moe"), tmp_path / "out", "--quantization", quantization)
+    settings = {"dtype": torch.float32, "quantization_config": CompressedTensorsConfig(dequantize=True)}
+    with warnings.catch_warnings(action="ignore"):
+        expected = AutoModelForCausalLM.from_pretrained(tmp_path / "out", **settings)(torch.tensor([TOKENS])).logits[0]
+    assert_close_by_token(logits_alone(load(tmp_path / "out", FP32), TOKENS), expected.detach(), 0.02)
+
+
+def test_a_layers_experts_are_written_in_one_scheme_that_suits_both_widths(even, tmp_path):
+    notes, tensors, config = quantized(even("granitemoe"), tmp_path / "out", "--quantization", "int8")
+    assert tensors["model.layers.0.block_sparse_moe.experts.4.gate_proj.weight_scale"].shape == (96, 192 // 32)
+    assert "down_proj has 96 columns" in notes
+    assert len(config["config_groups"]["group_1"]["targets"]) == 2  # a pattern for each layer
+
+
+def test_skipped_experts_stay_fused_unless_others_of_their_layer_are_quantized(even, tmp_path):
+    flags = ["--skip", "layers.0.mlp.experts", "--skip", "layers.1.mlp.experts.2.up_proj"]
+    notes, tensors, _ = quantized(even("gpt_oss"), tmp_path / "out", *flags)
+    source, stack = load_file(even("gpt_oss") / "model.safetensors"), "model.layers.{}.mlp.experts.gate_up_proj"
+    assert torch.equal(tensors[stack.format(0)], source[stack.format(0)])
+    assert torch.equal(tensors["model.layers.1.mlp.experts.2.up_proj.weight"], source[stack.format(1)][2, :, 1::2].T)
+    assert "vLLM won't load this" in notes
+    found = logits_alone(load(tmp_path / "out", None), TOKENS)
+    assert_close_by_token(found, transformers_logits(even("gpt_oss"), TOKENS), 0.2)
+
+
+def test_an_adapter_is_merged_into_the_experts_that_are_written(even, tmp_path):
+    targets = {"target_modules": ["v_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    expected = save_adapter(even("gpt_oss"), tmp_path / "adapter", **targets)(torch.tensor([TOKENS])).logits[0]
+    quantized(even("gpt_oss"), tmp_path / "out", "--quantization", "int8", "--adapter", tmp_path / "adapter")
+    assert_close_by_token(logits_alone(load(tmp_path / "out", FP32), TOKENS), expected.detach(), 0.03)

@@ -37,7 +37,7 @@ def describe(recipe: Recipe, selection: Selection, family: str) -> dict[str, Any
         targets.setdefault(scheme, []).append(name)
     groups: list[dict[str, Any]] = [
         {
-            "targets": names if len(targets) > 1 else ["Linear"],
+            "targets": selection.in_config(names) if len(targets) > 1 else ["Linear"],
             "weights": _weights(scheme),
             "input_activations": _activations(recipe, scheme),
             "format": format,
@@ -51,6 +51,6 @@ def describe(recipe: Recipe, selection: Selection, family: str) -> dict[str, Any
         "format": format,
         "quantization_status": "compressed",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": selection.ignored,
+        "ignore": selection.in_config(selection.ignored),
         "kv_cache_scheme": _STATIC_FP8 if recipe.kv_scales else None,
     }

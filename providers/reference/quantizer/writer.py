@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import Executor
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from llama_wizard import memory
 from llama_wizard.checkpoint.claims import is_harmless
 from llama_wizard.checkpoint.containers import CONFIG_FILE
 from llama_wizard.checkpoint.matrices import StoredMatrix
+from llama_wizard.checkpoint.stored import TYPES
 from llama_wizard.hub import Progress
 from llama_wizard.providers.reference.formats.opened import Checkpoint
 from llama_wizard.providers.reference.formats.sources import TORCH_TYPES
@@ -24,6 +26,7 @@ from llama_wizard.providers.reference.quantizer.description import describe
 from llama_wizard.providers.reference.quantizer.error_feedback import plan_feedback, round_with_feedback
 from llama_wizard.providers.reference.quantizer.recipe import Recipe
 from llama_wizard.providers.reference.quantizer.selection import Selection
+from llama_wizard.providers.reference.quantizer.split_experts import Piece
 from llama_wizard.providers.reference.quantizer.tensor_files import Named, write_tensors
 from llama_wizard.providers.reference.text.files import write_text_files
 from llama_wizard.schemes import BITS, BLOCK_SIZE, Scheme
@@ -57,8 +60,14 @@ class Writer:
     def __init__(self, checkpoint: Checkpoint, recipe: Recipe, selection: Selection) -> None:
         self._checkpoint, self._recipe, self._selection = checkpoint, recipe, selection
         self._dtype = DTYPES[checkpoint.inventory.stored]
-        self._chosen = {each[0].weight.name: each for each in selection.chosen.values()}
+        self._chosen = {f"{each[0].name}.weight": each for each in selection.chosen.values()}
+        self._pieces: dict[str, list[Piece]] = {}  # by the fused tensor that they are cut from
+        for piece in selection.pieces:
+            self._pieces.setdefault(piece.source.weight.name, []).append(piece)
         self._tensors = {name: each for name, each in checkpoint.source.tensors.items() if not is_harmless(name)}
+        for piece in selection.pieces:
+            if piece.source.bias:  # it is written in pieces too
+                self._tensors.pop(piece.source.bias.name, None)
         self._config = dict(checkpoint.config)
         self._rounded: dict[str, Path] = {}  # where each matrix that calibration has rounded waits, by its name
         self._own_head: StoredMatrix | None = None
@@ -79,7 +88,8 @@ class Writer:
 
     def size(self) -> int:
         quantized = sum(memory.matrix_bytes(each.rows, each.columns, scheme) for each, scheme in self._chosen.values())
-        plain = sum(tensor.size for name, tensor in self._tensors.items() if name not in self._chosen)
+        replaced = sum(each.rows * each.columns * TYPES[each.weight.dtype][0] for each, _ in self._chosen.values())
+        plain = sum(tensor.size for tensor in self._tensors.values()) - replaced
         return quantized + plain + (self._own_head.weight.size if self._own_head else 0)
 
     def _activation_scale(self, peak: float) -> Tensor:
@@ -104,11 +114,25 @@ class Writer:
         else:
             yield from _tensors_of(stored, quantize(self._checkpoint.weight(stored), scheme, threads, self._dtype))
 
+    def _split(self, pieces: list[Piece], threads: Executor) -> Iterator[Named]:
+        for source, own_pieces in groupby(pieces, lambda piece: piece.source):
+            weight = self._checkpoint.weight(source)
+            for piece in own_pieces:
+                name, rows = piece.matrix.name, weight[piece.rows]
+                if chosen := self._chosen.get(f"{name}.weight"):
+                    yield from _tensors_of(piece.matrix, quantize(rows, chosen[1], threads, self._dtype))
+                else:
+                    yield f"{name}.weight", rows.to(self._dtype)
+                if source.bias:
+                    yield f"{name}.bias", self._checkpoint.values(source.bias)[piece.rows].to(self._dtype)
+
     def _stream(self, peaks: Peaks, threads: Executor, progress: Progress) -> Iterator[Named]:
         done, total = 0, sum(tensor.size for tensor in self._tensors.values())
         for name, tensor in self._tensors.items():
             progress("Quantizing", done, total)
-            if name in self._chosen:
+            if name in self._pieces:
+                yield from self._split(self._pieces[name], threads)
+            elif name in self._chosen:
                 stored, scheme = self._chosen[name]
                 yield from self._quantized(stored, scheme, threads)
                 if self._recipe.static_activations:
@@ -138,5 +162,6 @@ class Writer:
 
     def write(self, folder: Path, peaks: Peaks, threads: Executor, progress: Progress) -> None:
         like = [*self._tensors, "lm_head.weight", *list(self._chosen) * _EXTRAS_PER_MATRIX, *list(peaks.attention) * 3]
+        like += [f"{piece.matrix.name}.{each}" for piece in self._selection.pieces for each in ("weight", "bias")]
         write_tensors(folder, self._stream(peaks, threads, progress), like)
         self._write_small_files(folder)
