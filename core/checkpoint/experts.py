@@ -11,7 +11,7 @@ from llama_wizard.checkpoint.quantization import QuantizationConfig
 # The modules of one expert: the gate and the up projection, or one that holds both, and then the down projection.
 # Exporters that split fused tensors choose these names themselves, whatever the family.
 USUAL_MODULES = ("gate_proj", "up_proj", "down_proj")
-MODULE_SPELLINGS = (USUAL_MODULES, ("w1", "w3", "w2"), ("gate_up_proj", "down_proj"))
+MODULE_SPELLINGS: list[tuple[str, ...]] = [USUAL_MODULES, ("w1", "w3", "w2"), ("gate_up_proj", "down_proj")]
 
 
 @dataclass(frozen=True)

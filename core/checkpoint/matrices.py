@@ -227,7 +227,7 @@ def claim_matrix(
         if matrix.scales:
             matrix = _with_compressed_tensors_extras(claims, matrix)
     if matrix.scales:
-        # Activations are never held in integers, so their zero point has nothing to act on.
+        # Activations are never held in integers, so their zero point is not needed.
         claims.take_if_there(f"{name}.input_zero_point", dtypes=TYPES)
         matrix = replace(matrix, input_scale=claims.take_scale([f"{name}.input_scale", f"{name}.activation_scale"]))
     take = claims.take if needs_bias else claims.take_if_there

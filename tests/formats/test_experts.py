@@ -41,7 +41,7 @@ from support.exports import (
     packed,
     save_pickles,
 )
-from support.models import RECENT_FAMILIES, edit_json, edit_tensors, save_adapter, save_tiny_model
+from support.models import RECENT_FAMILIES, edit_json, edit_tensors, save_adapter, save_byte_tokenizer, save_tiny_model
 
 CONFIGS = Path(__file__).parents[3] / "shared" / "samples" / "model-configs"
 TOKENS = random_tokens(40)
@@ -412,3 +412,24 @@ def test_an_adapter_is_merged_into_the_experts_that_are_written(even, tmp_path):
     expected = save_adapter(even("gpt_oss"), tmp_path / "adapter", **targets)(torch.tensor([TOKENS])).logits[0]
     quantized(even("gpt_oss"), tmp_path / "out", "--quantization", "int8", "--adapter", tmp_path / "adapter")
     assert_close_by_token(logits_alone(load(tmp_path / "out", FP32), TOKENS), expected.detach(), 0.03)
+
+
+@pytest.mark.slow
+def test_a_wrapped_mixture_is_written_with_its_vision_tower_left_plain(even, tmp_path):
+    from transformers import AutoModelForImageTextToText, Qwen3VLMoeConfig
+
+    text = json.loads((even("qwen3_moe") / "config.json").read_text()) | {"model_type": "qwen3_vl_moe_text"}
+    text |= {"head_dim": 24, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 4, 4]}}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 96}
+    config = Qwen3VLMoeConfig(text_config=text, vision_config=vision | {"deepstack_visual_indexes": []})
+    torch.manual_seed(0)
+    model = AutoModelForImageTextToText.from_config(config).bfloat16()
+    model.save_pretrained(tmp_path / "source")
+    save_byte_tokenizer(tmp_path / "source")
+    _, tensors, _ = quantized(tmp_path / "source", tmp_path / "out", "--quantization", "{type: int8, group_size: 32}")
+    assert "model.language_model.layers.1.mlp.experts.4.down_proj.weight_packed" in tensors
+    assert {each.dtype for name, each in tensors.items() if "visual" in name} == {torch.bfloat16}
+    expected = model.float()(torch.tensor([TOKENS])).logits[0].detach()
+    loaded = load(tmp_path / "out", FP32, warn=lambda message: None)
+    assert_close_by_token(logits_alone(loaded, TOKENS), expected, 0.03)
+    assert_config_tells_the_truth(tmp_path / "out")

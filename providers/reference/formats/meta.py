@@ -37,6 +37,8 @@ def halves_order(heads: int, head_dim: int, rotated: int) -> Tensor:
 
 
 class MetaSource:
+    """Joins the parts of each tensor that Meta's tensor-parallel ranks hold."""
+
     def __init__(self, files: list[Path], config: dict[str, Any]) -> None:
         self._ranks = [PickleSource([file]) for file in files]
         self._config = config

@@ -111,7 +111,7 @@ def _gptq(source: Source, stored: StoredMatrix, config: QuantizationConfig) -> _
     assert stored.zeros is not None
     words, bits = source.read(stored.zeros), stored.bits
     if config.zeros_less_one and 32 % bits == 0:
-        # Added to whole words, which returns what a zero point of 0 borrowed from its neighbour.
+        # Stored less one, a zero point of 0 borrows from the next field. Adding to whole words undoes that too.
         zeros = _unpack(words + sum(1 << shift for shift in range(0, 32, bits)), bits, stored.rows)
     else:
         zeros = _unpack(words, bits, stored.rows) + int(config.zeros_less_one)

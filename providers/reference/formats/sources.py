@@ -20,6 +20,8 @@ TYPE_NAMES = {dtype: name for name, dtype in TORCH_TYPES.items()}
 
 
 class Source(Protocol):
+    """The tensors of a checkpoint, whatever its container."""
+
     @property
     def tensors(self) -> dict[str, StoredTensor]: ...
 
@@ -44,6 +46,8 @@ def in_shape_of(tensor: StoredTensor, values: Tensor) -> Tensor:
 
 
 class SafetensorsSource:
+    """Safetensors files, of which only the headers are read at first."""
+
     def __init__(self, files: list[Path]) -> None:
         self.tensors = by_name([tensor for file in files for tensor in read_header(file)])
 
@@ -97,6 +101,8 @@ def _unpickle(file: Path) -> dict[str, Tensor]:
 
 
 class PickleSource:
+    """Files that `torch.save` wrote, opened so that they can't run code."""
+
     # Pages stay resident until their mapping goes, so the files are mapped afresh after this much.
     _REMAP_BYTES = 2**29
 

@@ -79,7 +79,8 @@ def _with_experts_alike(
     selection: Selection, spec: ModelSpec, experts: list[list[StoredMatrix]], recipe: Recipe
 ) -> Selection:
     """vLLM needs one scheme for all the experts of a layer, and knows them by other names than some files do."""
-    chosen, patterns = dict(selection.chosen), {}
+    chosen = dict(selection.chosen)
+    patterns: dict[str, str] = {}
     for index, matrices in enumerate(experts):
         if not matrices:
             continue
