@@ -259,6 +259,7 @@ def test_nvfp4_is_decoded_as_compressed_tensors_does(even, tmp_path):
     torch.testing.assert_close(checkpoint.weight(stored).bfloat16(), theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt-oss as released", "gpt-oss in modules", "granite's rows"])
 def test_an_adapter_for_quantized_experts_matches_peft(even, tmp_path, name):
     folder, reference = exported_stacks(even, tmp_path, name)
@@ -363,6 +364,7 @@ def assert_config_tells_the_truth(folder):
                 assert declared_scheme(inventory.quantization, inventory.spec, part, index) == stored, part.role
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", RECENT_FAMILIES)
 def test_each_recent_family_is_written_and_read_back(tiny, tmp_path, family):
     _, tensors, config = quantized(tiny(family), tmp_path / "out", "--quantization", "int8")

@@ -30,7 +30,9 @@ def delta_rule(qkv: Tensor, rates: Tensor, rule: DeltaRule, batch: Batch) -> Ten
     spec = rule.spec
 
     def unit_heads(rows: Tensor) -> Tensor:
-        heads: Tensor = rows.unflatten(1, (spec.key_heads, -1)).repeat_interleave(spec.value_heads // spec.key_heads, dim=1)
+        heads: Tensor = rows.unflatten(1, (spec.key_heads, -1)).repeat_interleave(
+            spec.value_heads // spec.key_heads, dim=1
+        )
         return heads * torch.rsqrt(heads.square().sum(2, keepdim=True) + 1e-6)
 
     key_width = spec.key_heads * spec.key_dim
