@@ -31,7 +31,8 @@ LEAST_THROUGHPUT = 0.9
 MOST_GROWTH = 0.03
 LONGEST_PAUSE = 3.0  # seconds between two pieces of a stream, beside a costly request
 SLOWEST_HEALTH = 1.0  # seconds
-_PROMPT_TOKENS, _ANSWER_TOKENS, _CONTEXT = 4, 32, 256
+_PROMPT_TOKENS = 4
+_ANSWER_TOKENS = 32
 
 
 def _metrics(port: int) -> dict[str, float]:
@@ -160,12 +161,13 @@ def main() -> int:
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--max-batch-size", type=int, default=16)
+    parser.add_argument("--context", type=int, default=256, help="for the mixed traffic")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--rounds", type=int, default=5, help="of the throughput comparison; 0 leaves it out")
     parser.add_argument("--costly-context", type=int, default=1024, help="for the costly requests; 0 leaves them out")
     parser.add_argument("--headroom", type=int, default=1024, help="the MiB that costly requests may add to the server")
     options = parser.parse_args()
-    settings = {"model": options.model, "max_seq_len": _CONTEXT, "max_batch_size": options.max_batch_size}
+    settings = {"model": options.model, "max_seq_len": options.context, "max_batch_size": options.max_batch_size}
     settings |= {"threads": options.threads} if options.threads else {}
 
     with tempfile.TemporaryDirectory() as folder:

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -20,6 +21,7 @@ MOST_CONTAINERS = 100_000  # objects and arrays
 MOST_STRINGS = 250_000  # keys included
 MOST_VALUES = 2**20
 _SMALL_BODY = 2**15  # parsing a larger one on the event loop would hold up every stream
+_PIECE_BYTES = 2**15
 # Estimates for the memory budget: a body is held as text, as parsed values and as tokens.
 _MEMORY_PER_BYTE = 8
 _MEMORY_PER_VALUE = 64
@@ -28,9 +30,21 @@ _IS_LARGE = "llama_wizard.has_large_body"
 _HIGH = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
 _LOW = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _SURROGATE = re.compile(rb"%b|%b" % (_HIGH, _LOW))
+_SECOND_HALF = re.compile(_LOW)
 _LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
 BodyT = TypeVar("BodyT", bound=BaseModel)
+
+
+def _between_pairs(raw: bytes) -> Iterator[bytes]:
+    """Pieces that split no surrogate pair. One substitution over megabytes would hold up every other thread."""
+    start = 0
+    while (end := raw.find(b"\\", start + _PIECE_BYTES)) >= 0:
+        if second_half := _SECOND_HALF.match(raw, end):
+            end = second_half.end()
+        yield raw[start:end]
+        start = end
+    yield raw[start:]
 
 
 def without_lone_surrogates(raw: bytes) -> bytes:
@@ -38,8 +52,9 @@ def without_lone_surrogates(raw: bytes) -> bytes:
     if not _SURROGATE.search(raw):
         return raw
     # With escaped backslashes spelled another way, each backslash that is left starts an escape.
-    mended, count = _LONE_SURROGATE.subn(rb"\\ufffd", raw.replace(rb"\\", rb"\u005c"))
-    return mended if count else raw
+    plain = raw.replace(rb"\\", rb"\u005c")
+    mended = b"".join(_LONE_SURROGATE.sub(rb"\\ufffd", piece) for piece in _between_pairs(plain))
+    return raw if mended == plain else mended
 
 
 def _check_count(count: int, most: int, what: str) -> None:

@@ -8,7 +8,7 @@ import pytest
 
 from llama_wizard.errors import ContextLengthError
 from llama_wizard.generation import Sampling
-from llama_wizard.server import bodies
+from llama_wizard.server import bodies, reading
 from llama_wizard.server.reading import parse_json
 from support.serving import Parrot, serving_provider
 
@@ -129,7 +129,8 @@ def test_half_an_emoji_is_replaced_wherever_it_stands(parrot):
     assert request.tools[0].parameters == {"properties": {"\ufffd": {}}}
 
 
-def test_any_mix_of_surrogates_and_backslashes_reads_as_utf_16_does():
+def test_any_mix_of_surrogates_and_backslashes_reads_as_utf_16_does(monkeypatch):
+    monkeypatch.setattr(reading, "_PIECE_BYTES", 3)
     chance = random.Random(0)
     for _ in range(500):
         text = "".join(chance.choices(["\ud83c", "\udf89", "\\", "ud83c", "udf89", '"', "é"], k=chance.randrange(8)))

@@ -144,6 +144,11 @@ def test_max_tokens_is_a_ceiling_and_the_context_ends_the_answer(tiny_server, ma
     assert (answer["choices"][0]["finish_reason"], answer["usage"]["total_tokens"]) == ("length", 512)
 
 
+def test_tokenizing_has_a_limit_of_its_own(tiny_server, monkeypatch):
+    monkeypatch.setattr("llama_wizard.providers.reference.text.prompts.MOST_TOKENIZED", 1000)
+    assert [tiny_server.request("/tokenize", {"prompt": "a" * length})[0] for length in (900, 1100)] == [200, 400]
+
+
 def test_a_huge_prompt_is_refused_by_its_start(client):
     with pytest.raises(openai.BadRequestError, match=r"8192.*has at least \d+ tokens"):
         complete(client, "word " * 1_500_000)

@@ -46,7 +46,8 @@ def test_a_target_that_was_not_measured_does_not_count_as_met():
 
 @pytest.mark.slow
 def test_a_short_run_measures_every_target_and_meets_those_that_are_not_timed(tiny_llama):
-    flags = [f"--model={tiny_llama}", "--requests=400", "--clients=24", "--rounds=1", "--costly-context=256"]
+    flags = [f"--model={tiny_llama}", "--requests=400", "--clients=24", "--rounds=1"]
+    flags += ["--context=384", "--costly-context=256"]  # its tokens are bytes, so its prompts are long
     command = [sys.executable, "-m", "benchmarks.load", *flags]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment(), capture_output=True, text=True)
     assert done.stdout, done.stderr

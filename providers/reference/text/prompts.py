@@ -31,6 +31,7 @@ from llama_wizard.providers.reference.text.windows import WINDOW
 if TYPE_CHECKING:
     from llama_wizard.providers.reference.text.constraints.grammar import GrammarCompiler
 
+MOST_TOKENIZED = 2**20  # about two seconds of work
 # Beam search draws nothing, so it takes these only at the values that clients send to mean "off".
 _IDLE_BESIDE_BEAMS = {"temperature": (0, 1), "top_p": (0, 1), "top_k": (-1, 0, 1), "min_p": (0,), "top_p_decay": (1,)}
 
@@ -127,7 +128,11 @@ class PromptReader:
         return list(cast(Sequence[int], text))
 
     def tokenize(self, request: Request, add_special_tokens: bool) -> list[int]:
-        return self._encode(request, self._render(request), add_special_tokens)
+        most = max(MOST_TOKENIZED, self._limits.max_seq_len)
+        tokens = self._encode(request, self._render(request), add_special_tokens, enough=most)
+        if len(tokens) > most:
+            raise BadInputError(f"The text has over {most:,} tokens.", "Tokenize it in parts.")
+        return tokens
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         if len(tokens) > (most := max(MOST_DECODED_TOKENS, self._limits.max_seq_len)):
