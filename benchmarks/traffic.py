@@ -19,7 +19,7 @@ _MALFORMED = (
     (_TEXT, b'{"prompt": [99999999]}'),
     (_TEXT, b'{"prompt": "a", "n": 100000}'),
     (_TEXT, b'{"prompt": "a", "temperature": -1, "stream": true}'),
-    (_TEXT, b'{"prompt": ["a", ""], "max_tokens": 100}'),
+    (_TEXT, b'{"prompt": ["a", []], "max_tokens": 100}'),
     (_TEXT, json.dumps({"prompt": "word " * 2000}).encode()),
     (_CHAT, b'{"messages": [{"role": "wizard", "content": "a"}]}'),
     (_CHAT, b'{"messages": [{"role": "user", "content": "a"}], "audio": {}}'),

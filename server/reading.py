@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -33,6 +33,7 @@ _SURROGATE = re.compile(rb"%b|%b" % (_HIGH, _LOW))
 _SECOND_HALF = re.compile(_LOW)
 _LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
+T = TypeVar("T")
 BodyT = TypeVar("BodyT", bound=BaseModel)
 
 
@@ -140,3 +141,8 @@ async def read_body(request: Request, body_type: type[BodyT]) -> BodyT:
 def threads_for(scope: Scope) -> ThreadPoolExecutor:
     """Where to do work that grows with the size of the request's body."""
     return threads.COSTLY if _IS_LARGE in scope else threads.QUICK
+
+
+async def translated(request: Request, translate: Callable[[], T]) -> T:
+    """Turns a body that was read into the provider's terms, off the event loop if it is large."""
+    return await threads.run_on(threads.COSTLY, translate) if _IS_LARGE in request.scope else translate()

@@ -7,7 +7,7 @@ from starlette.routing import Route
 from llama_wizard.server import threads
 from llama_wizard.server.encoding import json_response
 from llama_wizard.server.exchange import Exchange
-from llama_wizard.server.reading import read_body, threads_for
+from llama_wizard.server.reading import read_body, threads_for, translated
 from llama_wizard.server.service import Service
 
 
@@ -18,7 +18,7 @@ def anthropic_routes(service: Service) -> list[Route]:
 
         body = await read_body(request, MessagesBody)
         writer = MessageWriter(service.served_name(body.model))
-        return Exchange(service.dispatcher, body.order(), writer)
+        return Exchange(service.dispatcher, await translated(request, body.order), writer)
 
     async def count_tokens(request: Request) -> Response:
         from llama_wizard.server.anthropic.body import MessagesBody

@@ -36,7 +36,7 @@ class ChatMessage(Returned):
     content: str = ""
     thinking: str = ""
     images: list[object] = Field([])
-    tool_calls: list[Call] = Field([], fail_fast=True)
+    tool_calls: list[Call] = Field([], max_length=MOST_TOOLS, fail_fast=True)  # each result searches them
     tool_name: str | None = None
     tool_call_id: str | None = None
 

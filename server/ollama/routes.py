@@ -10,7 +10,7 @@ from llama_wizard.server.encoding import json_response
 from llama_wizard.server.exchange import Exchange
 from llama_wizard.server.ollama import models
 from llama_wizard.server.ollama.writer import OllamaWriter
-from llama_wizard.server.reading import read_body
+from llama_wizard.server.reading import read_body, translated
 from llama_wizard.server.service import Service
 
 
@@ -24,7 +24,7 @@ def ollama_routes(service: Service) -> list[Route]:
         is_chat = request.scope["path"] == "/api/chat"
         body = await read_body(request, ChatBody if is_chat else GenerateBody)
         writer = OllamaWriter(service.served_name(body.model), is_chat)
-        order = body.order()
+        order = await translated(request, body.order)
         return Exchange(service.dispatcher, order, writer) if order else json_response(writer.loaded())
 
     async def show(request: Request) -> Response:

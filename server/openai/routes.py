@@ -10,7 +10,7 @@ from llama_wizard.server.openai.chat import ChatBody
 from llama_wizard.server.openai.completions import CompletionBody
 from llama_wizard.server.openai.models import model_card, model_list
 from llama_wizard.server.openai.writers import ChatWriter, CompletionWriter
-from llama_wizard.server.reading import read_body
+from llama_wizard.server.reading import read_body, translated
 from llama_wizard.server.service import Service
 
 
@@ -20,12 +20,12 @@ def openai_routes(service: Service, prefix: str) -> list[Route]:
     async def chat(request: Request) -> Response:
         body = await read_body(request, ChatBody)
         writer = ChatWriter(service.served_name(body.model), body, body.logprobs)
-        return Exchange(service.dispatcher, body.order(), writer)
+        return Exchange(service.dispatcher, await translated(request, body.order), writer)
 
     async def complete(request: Request) -> Response:
         body = await read_body(request, CompletionBody)
         writer = CompletionWriter(service.served_name(body.model), body, body.logprobs is not None)
-        return Exchange(service.dispatcher, body.order(), writer)
+        return Exchange(service.dispatcher, await translated(request, body.order), writer)
 
     async def list_models(request: Request) -> Response:
         return json_response(model_list([card]))

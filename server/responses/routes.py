@@ -5,7 +5,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from llama_wizard.server.exchange import Exchange
-from llama_wizard.server.reading import read_body
+from llama_wizard.server.reading import read_body, translated
 from llama_wizard.server.service import Service
 
 
@@ -17,6 +17,6 @@ def responses_routes(service: Service, prefix: str) -> list[Route]:
 
         body = await read_body(request, ResponseBody)
         writer = ResponseWriter(service.served_name(body.model), body)
-        return Exchange(service.dispatcher, body.order(), writer)
+        return Exchange(service.dispatcher, await translated(request, body.order), writer)
 
     return [Route(f"{prefix}/responses", respond, methods=["POST"])]

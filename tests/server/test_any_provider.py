@@ -1,6 +1,7 @@
 """The server over a provider that has nothing but the protocol, and whose every move the test decides."""
 
 import dataclasses
+import json
 import random
 from contextlib import closing
 
@@ -146,6 +147,46 @@ def mutated(value, chance):
     changed = value.copy()
     changed[key] = mutated(value[key], chance)
     return changed
+
+
+def test_no_mangled_body_of_the_translated_apis_gets_a_server_error():
+    text = [{"type": "text", "text": "a"}]
+    custom = {"type": "custom", "name": "c", "format": {"type": "grammar", "syntax": "regex", "definition": "a"}}
+    items = [
+        {"role": "user", "content": text},
+        {"type": "reasoning", "summary": text},
+        {"type": "custom_tool_call", "call_id": "1", "name": "c", "namespace": "n", "input": "a"},
+        {"type": "function_call_output", "call_id": "1", "output": text},
+    ]
+    turns = [
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": text}]},
+    ]
+    chat = [
+        {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]},
+        {"role": "tool", "tool_name": "f", "content": "a"},
+    ]
+    bodies = {
+        "/v1/responses": {
+            "input": items,
+            "tools": [{"type": "namespace", "name": "n", "tools": [custom]}],
+            "tool_choice": {"type": "allowed_tools", "tools": [{"type": "custom", "name": "c", "namespace": "n"}]},
+            "text": {"format": {"type": "json_schema", "schema": {}}},
+        },
+        "/v1/messages": {
+            "system": text,
+            "messages": turns,
+            "tools": [{"name": "f", "input_schema": {}}],
+            "tool_choice": {"type": "tool", "name": "f"},
+            "stop_sequences": ["a"],
+        },
+        "/api/chat": {"messages": chat, "format": "json", "think": True, "options": {"num_predict": 1, "stop": "a"}},
+    }
+    chance = random.Random(0)
+    with serving_provider(Parrot()) as server:
+        for path, body in bodies.items():
+            statuses = {server.fetch(path, json.dumps(mutated(body, chance)))[0].status for _ in range(100)}
+            assert statuses == {200, 400}
 
 
 @pytest.mark.slow

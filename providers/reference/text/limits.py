@@ -9,6 +9,7 @@ from llama_wizard.providers.reference.text.schemas import referred_to, subschema
 MOST_LEVELS = 64
 MOST_VALUES = 200_000
 MOST_BAD_WORD_CHARACTERS = 2**18
+MOST_TOKENIZED = 2**20  # tokens, which take about two seconds
 MOST_DECODED_TOKENS = 2**20
 MOST_DECODED_CHARACTERS = 2**24
 # These apply only to schemas that are enforced. Those that a model is merely shown are bounded by its context.

@@ -19,6 +19,7 @@ from llama_wizard.providers.reference.text.limits import (
     MOST_BAD_WORD_CHARACTERS,
     MOST_DECODED_CHARACTERS,
     MOST_DECODED_TOKENS,
+    MOST_TOKENIZED,
     check_json,
 )
 from llama_wizard.providers.reference.text.model_text import ModelText
@@ -31,7 +32,6 @@ from llama_wizard.providers.reference.text.windows import WINDOW
 if TYPE_CHECKING:
     from llama_wizard.providers.reference.text.constraints.grammar import GrammarCompiler
 
-MOST_TOKENIZED = 2**20  # about two seconds of work
 # Beam search draws nothing, so it takes these only at the values that clients send to mean "off".
 _IDLE_BESIDE_BEAMS = {"temperature": (0, 1), "top_p": (0, 1), "top_k": (-1, 0, 1), "min_p": (0,), "top_p_decay": (1,)}
 
