@@ -19,6 +19,7 @@ class Results:
     weights_bytes: dict[str, int] = field(default_factory=dict)
     samples: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # metric, engine, round
     llama_bench_name: str = "llama-bench"
+    reads_all_weights: bool = True  # in every step, as a mixture of experts does not
 
     def label(self, engine: str) -> str:
         return ENGINES[engine].label.replace("llama-bench", self.llama_bench_name)

@@ -17,6 +17,7 @@ from benchmarks.timing import Stream, decode_rate
 from benchmarks.workload import EDIT, QUESTIONS, Prompts
 from llama_wizard import footprint, hub
 from llama_wizard.architecture import read_spec
+from llama_wizard.architecture.parts import ExpertsPart
 from llama_wizard.schemes import QUANTIZED_HEAD
 
 _SHORT_PROMPT, _PREFILL_PROMPT, _LONG_PROMPT = 8, 256, 3000
@@ -97,6 +98,7 @@ class Comparison:
         for name in plan.engines:
             if scheme := accuracy.SCHEMES.get(ENGINES[name].weights):
                 self._results.weights_bytes[name] = footprint.weights_bytes(spec, scheme, QUANTIZED_HEAD)
+        self._results.reads_all_weights = not any(isinstance(part, ExpertsPart) for _, part in spec.products)
         notes = {
             "long": f"Rounds at 3,000 tokens: {min(plan.long_rounds, plan.rounds)}.",
             "speculation": f"The draft model is {plan.draft_model}. Each round asks another chat question.",

@@ -41,7 +41,9 @@ class Verdict:
 def bandwidth_share(results: Results, engine: str) -> float | None:
     """How much of the machine's read limit decoding one stream uses."""
     tokens_per_byte = results.ratio(("decode", engine), ("bandwidth", MACHINE))
-    return None if tokens_per_byte is None else tokens_per_byte * results.weights_bytes[engine]
+    if tokens_per_byte is None or not results.reads_all_weights:
+        return None
+    return tokens_per_byte * results.weights_bytes[engine]
 
 
 def _versus(

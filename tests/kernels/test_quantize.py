@@ -63,6 +63,13 @@ def test_zero_points_and_the_search_beat_rounding_over_the_whole_range():
     assert searched.zeros.min() >= -8 and searched.zeros.max() <= 7, "files hold them in four bits"
 
 
+def test_the_column_of_a_giant_weight_is_rounded_with_more_care_in_every_row():
+    weight = torch.randn(2000, 128)
+    weight[0, 70] = 70
+    errors = (quantize(weight, DEFAULT_INT4).dequantize() - weight)[1:].square().mean(0)
+    assert errors[70] < 0.5 * errors[:64].mean()
+
+
 def test_only_the_default_int4_spends_more_bits_on_some_matrices():
     roles = ("qkv", "value", "output", "up", "down")
     wide = [(role, at) for role in roles for at in range(24) if scheme_for(DEFAULT_INT4, role, at, 24) == DEFAULT_INT8]

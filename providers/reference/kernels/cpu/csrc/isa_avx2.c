@@ -23,7 +23,8 @@ INLINE vec_pair from_fp16(shorts bits) {
     /* The upper half goes by way of memory, since extracting it would compete with converting. */
     shorts stored = bits;
     __asm__("" : "+m"(stored));
-    return (vec_pair){{_mm256_cvtph_ps(half_of(bits, 0)), _mm256_cvtph_ps(_mm_loadu_si128((__m128i *)&stored + 1))}};
+    vec low = _mm256_cvtph_ps(half_of(bits, 0)), high = _mm256_cvtph_ps(_mm_loadu_si128((__m128i *)&stored + 1));
+    return (vec_pair){{low, high}};
 }
 INLINE halves to_fp16(vec values) { return (halves)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT); }
 INLINE ivec widen(shorts values, int part) { return (ivec)_mm256_cvtepi16_epi32(half_of(values, part)); }
@@ -34,9 +35,17 @@ INLINE ivec widen(shorts values, int part) { return (ivec)_mm256_cvtepi16_epi32(
 END_TARGET
 
 const isa_kernels isa_avx2 = {
-    "avx2", TILE_ROWS, {&matmul_f32, &matmul_f32, &words_avx2, &words_avx2, &bytes_avx2}, VECTOR_KERNELS};
+    "avx2", TILE_ROWS,
+    {.fp16 = &matmul_f32, .bf16 = &matmul_f32,
+     .fp8 = &words_avx2, .int8 = &words_avx2, .four_bit = &bytes_avx2},
+    VECTOR_KERNELS,
+};
 #if BUILDS_AVX_VNNI
 const isa_kernels isa_avx_vnni = {
-    "avx-vnni", TILE_ROWS, {&matmul_f32, &matmul_f32, &words_avx_vnni, &words_avx_vnni, &bytes_avx_vnni}, VECTOR_KERNELS};
+    "avx-vnni", TILE_ROWS,
+    {.fp16 = &matmul_f32, .bf16 = &matmul_f32,
+     .fp8 = &words_avx_vnni, .int8 = &words_avx_vnni, .four_bit = &bytes_avx_vnni},
+    VECTOR_KERNELS,
+};
 #endif
 #endif

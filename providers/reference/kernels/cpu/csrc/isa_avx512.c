@@ -20,7 +20,8 @@ INLINE __m256i half_of(shorts values, int part) {
 }
 INLINE vec multiply_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vec_pair from_fp16(shorts bits) {
-    return (vec_pair){{_mm512_cvtph_ps(half_of(bits, 0)), _mm512_cvtph_ps(half_of(bits, 1))}};
+    vec low = _mm512_cvtph_ps(half_of(bits, 0)), high = _mm512_cvtph_ps(half_of(bits, 1));
+    return (vec_pair){{low, high}};
 }
 INLINE halves to_fp16(vec values) { return (halves)_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT); }
 INLINE ivec widen(shorts values, int part) { return (ivec)_mm512_cvtepi16_epi32(half_of(values, part)); }
@@ -31,11 +32,23 @@ INLINE ivec widen(shorts values, int part) { return (ivec)_mm512_cvtepi16_epi32(
 END_TARGET
 
 const isa_kernels isa_avx512 = {
-    "avx512", TILE_ROWS, {&matmul_f32, &matmul_f32, &words_avx512, &words_avx512, &bytes_avx512}, VECTOR_KERNELS};
+    "avx512", TILE_ROWS,
+    {.fp16 = &matmul_f32, .bf16 = &matmul_f32,
+     .fp8 = &words_avx512, .int8 = &words_avx512, .four_bit = &bytes_avx512},
+    VECTOR_KERNELS,
+};
 const isa_kernels isa_avx512_vnni = {
-    "avx512-vnni", TILE_ROWS, {&matmul_f32, &matmul_f32, &words_avx512_vnni, &words_avx512_vnni, &bytes_avx512_vnni}, VECTOR_KERNELS};
+    "avx512-vnni", TILE_ROWS,
+    {.fp16 = &matmul_f32, .bf16 = &matmul_f32,
+     .fp8 = &words_avx512_vnni, .int8 = &words_avx512_vnni, .four_bit = &bytes_avx512_vnni},
+    VECTOR_KERNELS,
+};
 #if BUILDS_AVX512_BF16
 const isa_kernels isa_avx512_bf16 = {
-    "avx512-bf16", TILE_ROWS, {&matmul_f32, &matmul_bf16, &matmul_bf16, &words_avx512_vnni, &bytes_avx512_vnni}, VECTOR_KERNELS};
+    "avx512-bf16", TILE_ROWS,
+    {.fp16 = &matmul_f32, .bf16 = &matmul_bf16,
+     .fp8 = &matmul_bf16, .int8 = &words_avx512_vnni, .four_bit = &bytes_avx512_vnni},
+    VECTOR_KERNELS,
+};
 #endif
 #endif

@@ -25,11 +25,23 @@ INLINE ivec widen(shorts values, int part) {
 
 /* FP8 stays on floats: its weights and its inputs would each need two bytes, and four byte products cost as much. */
 const isa_kernels isa_neon = {
-    "neon", TILE_ROWS, {&matmul_f32, &matmul_f32, &matmul_f32, &matmul_f32, &matmul_f32}, VECTOR_KERNELS};
+    "neon", TILE_ROWS,
+    {.fp16 = &matmul_f32, .bf16 = &matmul_f32,
+     .fp8 = &matmul_f32, .int8 = &matmul_f32, .four_bit = &matmul_f32},
+    VECTOR_KERNELS,
+};
 const isa_kernels isa_neon_dotprod = {
-    "neon-dotprod", TILE_ROWS, {&matmul_f32, &matmul_f32, &matmul_f32, &words_dotprod, &bytes_dotprod}, VECTOR_KERNELS};
+    "neon-dotprod", TILE_ROWS,
+    {.fp16 = &matmul_f32, .bf16 = &matmul_f32,
+     .fp8 = &matmul_f32, .int8 = &words_dotprod, .four_bit = &bytes_dotprod},
+    VECTOR_KERNELS,
+};
 #if BUILDS_I8MM
 const isa_kernels isa_neon_i8mm = {
-    "neon-i8mm", TILE_ROWS, {&matmul_f32, &matmul_f32, &matmul_f32, &words_i8mm, &bytes_i8mm}, VECTOR_KERNELS};
+    "neon-i8mm", TILE_ROWS,
+    {.fp16 = &matmul_f32, .bf16 = &matmul_f32,
+     .fp8 = &matmul_f32, .int8 = &words_i8mm, .four_bit = &bytes_i8mm},
+    VECTOR_KERNELS,
+};
 #endif
 #endif

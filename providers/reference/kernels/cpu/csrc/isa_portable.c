@@ -40,4 +40,8 @@ INLINE halves to_fp16(vec values) {
 #include "rowwise.h"
 
 const isa_kernels isa_portable = {
-    "portable", TILE_ROWS, {&matmul_f32, &matmul_f32, &matmul_f32, &matmul_f32, &matmul_f32}, VECTOR_KERNELS};
+    "portable", TILE_ROWS,
+    {.fp16 = &matmul_f32, .bf16 = &matmul_f32,
+     .fp8 = &matmul_f32, .int8 = &matmul_f32, .four_bit = &matmul_f32},
+    VECTOR_KERNELS,
+};

@@ -1,5 +1,12 @@
 /* Matrix products on float32 multiply-adds, for any vector width. matrix.h has the layouts. */
 
+/* Where integer products serve the quantized formats, only the 16-bit ones are compiled here. */
+#ifdef HAS_INTEGER_PRODUCTS
+#define HAS_SCALED_FORMATS 0
+#else
+#define HAS_SCALED_FORMATS 1
+#endif
+
 enum { STRIP = 2 * LANES, STRIPS = PANEL_ROWS / STRIP };
 
 INLINE int step_columns(int format) { return format_bits(format) == 4 ? 8 : 4; }
@@ -72,9 +79,12 @@ INLINE void multiply_tile(const matmul_chunk *chunk, int source_format, int firs
                     }
                 }
         }
+        UNROLL for (int t = 0; t < tokens; t++)
+            UNROLL for (int s = 0; s < strips; s++)
+                UNROLL for (int part = 0; part < 2; part++) LEAVE_LOOP(sums[t][s][part]);
         UNROLL for (int s = 0; s < strips; s++) {
-            vec_pair scales = load_scales(streaming ? source_format : chunk->format, chunk->scales, span_index,
-                                          first_strip + s);
+            int format = streaming || !HAS_SCALED_FORMATS ? source_format : chunk->format;
+            vec_pair scales = load_scales(format, chunk->scales, span_index, first_strip + s);
             UNROLL for (int t = 0; t < tokens; t++)
                 UNROLL for (int part = 0; part < 2; part++) {
                     float *total = chunk->totals + (first_token + t) * PANEL_ROWS + (first_strip + s) * STRIP + part * LANES;
@@ -86,7 +96,7 @@ INLINE void multiply_tile(const matmul_chunk *chunk, int source_format, int firs
 
 INLINE void multiply_strips(const matmul_chunk *chunk, int source_format) {
     FOR_EACH_TILE(chunk->tokens, TILE_ROWS)
-        for (int strip = 0; strip < STRIPS; strip++) switch (tokens) {
+        NO_UNROLL for (int strip = 0; strip < STRIPS; strip++) switch (tokens) {
 #define CASE(n) case n: multiply_tile(chunk, source_format, done, n, strip, 1); break;
             EACH_TILE_SIZE(CASE)
 #undef CASE
@@ -125,7 +135,7 @@ INLINE void multiply_format(const matmul_chunk *chunk, int format) {
 
 static void multiply_f32(const matmul_chunk *chunk) {
     switch (chunk->format) {
-#ifndef HAS_INTEGER_PRODUCTS
+#if HAS_SCALED_FORMATS
     case FORMAT_E4M3: multiply_format(chunk, FORMAT_E4M3); break;
     case FORMAT_E5M2: multiply_format(chunk, FORMAT_E5M2); break;
     case FORMAT_INT8: multiply_format(chunk, FORMAT_INT8); break;

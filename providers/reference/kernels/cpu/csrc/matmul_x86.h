@@ -1,13 +1,19 @@
 /* Integer matrix products for x86, at either vector width, with or without VNNI. matrix.h has the layouts.
 
-   The including file defines LANES, TILE_TOKENS and X86(name), which names an intrinsic at its width,
-   and, if it has VNNI, VNNI_PREFIX, which picks its encoding.
-   A 32-bit lane of weights belongs to one output row. It decodes to two
-   lanes, and each of those meets 4 bytes of a token's inputs. */
+   The including file defines LANES, TILE_TOKENS and X86(name), which names an intrinsic at its width.
+   With VNNI it also defines VNNI_PREFIX, which picks those instructions' encoding.
+
+   A 32-bit lane of weights belongs to one output row. In a step it decodes to two lanes, and each of
+   those meets 4 bytes of a token's inputs. */
 #include "vector.h"
 #include "integer_inputs.h"
 
-enum { VECTORS = PANEL_ROWS / LANES, STEP_BYTES = 4 * PANEL_ROWS, STREAM_TOKENS = 4, TURN_STEPS = 2 };
+enum {
+    VECTORS = PANEL_ROWS / LANES,
+    STEP_BYTES = 4 * PANEL_ROWS,
+    TURN_STEPS = 2,    /* in each turn of the inner loop */
+    STREAM_TOKENS = 4, /* for more tokens, it pays to decode a chunk once, ahead of the tiles */
+};
 
 /* As the intrinsics want them. */
 typedef long long integers __attribute__((vector_size(LANES * 4)));
@@ -23,8 +29,6 @@ typedef struct { ivec part[2]; } decoded_step;
     __asm__ volatile(#multiply " %3, %2, %1; " #add " %1, %0, %0" : "+v"(sums), "=&v"(products_) : "v"(weights), "v"(inputs)); })
 #define ADD_DOT_PRODUCTS(name, sums, weights, inputs) \
     __asm__ volatile(VNNI_PREFIX #name " %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs))
-/* Makes a sum a new value after its loop. Otherwise GCC keeps two copies of it inside the loop. */
-#define LEAVE_LOOP(sums) __asm__ volatile("" : "+v"(sums))
 #endif
 
 INLINE int step_columns(int format) { return 32 / format_bits(format); }

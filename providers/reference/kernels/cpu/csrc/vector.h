@@ -13,6 +13,13 @@ typedef struct { vec part[2]; } vec_pair;
 #define LOAD(type, address) ({ type loaded_; memcpy(&loaded_, (address), sizeof loaded_); loaded_; })
 #define STORE(address, value) ({ __typeof__(value) stored_ = (value); memcpy((address), &stored_, sizeof stored_); })
 
+/* Makes a sum a new value after its loop. Otherwise GCC keeps two copies of it inside the loop, and spills. */
+#if defined(__x86_64__) && !defined(LEAVE_LOOP)
+#define LEAVE_LOOP(sum) __asm__ volatile("" : "+v"(sum))
+#elif !defined(LEAVE_LOOP)
+#define LEAVE_LOOP(sum) (void)0
+#endif
+
 INLINE vec_pair load_pair(const uint8_t *at) { return (vec_pair){{LOAD(vec, at), LOAD(vec, at + sizeof(vec))}}; }
 INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE ivec repeat(int32_t value) { return value + (ivec){0}; }
