@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from llama_wizard import schemes
@@ -47,32 +47,63 @@ def held_rows(part: MatrixPart | ExpertsPart) -> int:
     return part.count * part.matrices * round_up(part.rows, EXPERT_ROW_MULTIPLE)
 
 
-def weights_bytes(spec: ModelSpec, scheme: Scheme, head: Scheme) -> int:
-    """The matrices of a plain checkpoint. The embedding table is counted apart, since little of it is ever read."""
-    holding, layers = Holding(scheme, head), len(spec.layers)
-    shapes = Counter([(spec.vocab_size, spec.hidden_size, head)])
-    for at, part in spec.products:
+@dataclass(frozen=True)
+class WeightSizes:
+    """The bytes of a model's matrices. The embedding table is counted apart, since little of it is ever read."""
+
+    total: int
+    active: int  # what one token reads, which leaves out the experts that it is not routed to
+
+
+# The scheme of one module of a part, or of its experts, given the number of its layer.
+ChooseScheme = Callable[[MatrixPart | ExpertsPart, int, Module | None], Scheme]
+
+
+def weight_sizes(spec: ModelSpec, head: Scheme, choose: ChooseScheme) -> WeightSizes:
+    total = active = matrix_bytes(spec.vocab_size, spec.hidden_size, head)
+    for layer, part in spec.products:
         if isinstance(part, ExpertsPart):
-            shapes[held_rows(part), part.columns, holding.scheme_for(part, at, layers)] += 1
+            size = matrix_bytes(held_rows(part), part.columns, choose(part, layer, None))
+            active += size * part.active // part.count
         else:
-            shapes.update(
-                (each.rows, part.columns, holding.scheme_for(part, at, layers, each)) for each in part.modules
-            )
-    return sum(count * matrix_bytes(*shape) for shape, count in shapes.items())
+            size = sum(matrix_bytes(each.rows, part.columns, choose(part, layer, each)) for each in part.modules)
+            active += size
+        total += size
+    return WeightSizes(total, active)
+
+
+def weights_bytes(spec: ModelSpec, scheme: Scheme, head: Scheme) -> int:
+    """The matrices of a plain checkpoint."""
+    holding, layers = Holding(scheme, head), len(spec.layers)
+    return weight_sizes(spec, head, lambda part, layer, module: holding.scheme_for(part, layer, layers, module)).total
+
+
+def part_parameters(part: MatrixPart | ExpertsPart) -> int:
+    return part.rows * part.columns * (1 if isinstance(part, MatrixPart) else part.count * part.matrices)
 
 
 def parameters(spec: ModelSpec) -> int:
     """Of the matrices and the embedding tables, which is all but a few in ten thousand."""
-
-    def size(part: MatrixPart | ExpertsPart) -> int:
-        return part.rows * part.columns * (1 if isinstance(part, MatrixPart) else part.count * part.matrices)
-
     head = 0 if spec.tied_head else spec.vocab_size * spec.hidden_size
-    return sum(size(part) for _, part in spec.products) + embedding_parameters(spec) + head
+    return sum(part_parameters(part) for _, part in spec.products) + embedding_parameters(spec) + head
+
+
+def active_parameters(spec: ModelSpec) -> int:
+    """Those that one token is multiplied by: the head, and every other matrix but the experts that it passes by."""
+    return spec.vocab_size * spec.hidden_size + sum(
+        part_parameters(part) * part.active // part.count if isinstance(part, ExpertsPart) else part_parameters(part)
+        for _, part in spec.products
+    )
 
 
 def embedding_parameters(spec: ModelSpec) -> int:
     return spec.vocab_size * (spec.hidden_size + spec.layer_inputs_width)
+
+
+def distinct_products(spec: ModelSpec) -> list[MatrixPart | ExpertsPart]:
+    """The products of each kind of layer, once. Equal layers share one list of parts, which is quick to tell."""
+    lists = {id(parts): parts for parts in (spec.outer_parts, *spec.layer_parts)}.values()
+    return [part for parts in lists for part in parts if isinstance(part, MatrixPart | ExpertsPart)]
 
 
 def token_widths(spec: ModelSpec) -> list[tuple[int, int]]:
@@ -83,7 +114,7 @@ def token_widths(spec: ModelSpec) -> list[tuple[int, int]]:
             return part.rows, part.columns
         return part.active * part.matrices * part.rows, part.active * part.columns
 
-    return list({(part.role, widths(part)): widths(part) for _, part in spec.products}.values())
+    return list({(part.role, widths(part)): widths(part) for part in distinct_products(spec)}.values())
 
 
 @dataclass(frozen=True)
@@ -141,3 +172,8 @@ def state_bytes(spec: ModelSpec, capacity: Capacity, format: CacheFormat) -> int
     """The KV cache and the recurrent state, when both are full."""
     mixers = Counter(layer.mixer for layer in spec.layers)
     return sum(count * _array_bytes(state_arrays(mixer, format), capacity) for mixer, count in mixers.items())
+
+
+def recurrent_bytes(spec: ModelSpec, slots: int) -> int:
+    """The part of `state_bytes` that the recurrent layers take."""
+    return state_bytes(spec, Capacity(blocks=0, recurrent_slots=slots), "fp32")

@@ -18,6 +18,10 @@ from llama_wizard.suggest import nearest
 _HUB_PART = r"(?!.*(?:--|\.\.))\w(?:[\w.-]{0,94}\w)?"
 _HUB_ID = re.compile(rf"(?:https://huggingface\.co/|hf\.co/)?({_HUB_PART}/{_HUB_PART})/?", re.ASCII)
 _PATH_START = re.compile(r"[/\\~.]|[A-Za-z]:[/\\]")
+_WORD_OR_NUMBER = re.compile(r"[a-z]+|\d+")
+# These are models of their own, though they are spelled nearly as one in the catalogue is.
+_LOOKALIKES = ("mixtral", "ministral", "magistral", "mathstral", "llava", "smolvlm")
+_LEAST_LIKENESS = 0.75
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,14 @@ class CatalogueEntry:
     stored: FloatFormat = "bf16"
     chat: bool = True
     gated: bool = False
-    aliases: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()  # Ollama's names for it
+    good_for: str = ""
+    copies: tuple[str, ...] = ()  # its publisher's quantized copies
+    may_be_default: bool = False  # the wizard recommends one of these
 
     @property
     def context(self) -> int:
-        return int(self.config["max_position_embeddings"])
+        return int(self.config.get("text_config", self.config)["max_position_embeddings"])
 
     @property
     def name(self) -> str:
@@ -46,7 +53,9 @@ def catalogue() -> tuple[CatalogueEntry, ...]:
 
     text = resources.files("llama_wizard.templates").joinpath("models.yaml").read_text()
     rows = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    return tuple(CatalogueEntry(**{**row, "aliases": tuple(row.get("aliases", ()))}) for row in rows)
+    return tuple(
+        CatalogueEntry(**row | {key: tuple(row.get(key, ())) for key in ("aliases", "copies")}) for row in rows
+    )
 
 
 def catalogue_entry(model: str) -> CatalogueEntry | None:
@@ -54,7 +63,7 @@ def catalogue_entry(model: str) -> CatalogueEntry | None:
 
 
 def _spelling(name: str) -> str:
-    return re.sub(r"[-_ ]", "", name.lower()).removeprefix("meta")
+    return re.sub(r"[-_ ]", "", name.lower()).removeprefix("meta").removesuffix(":latest")
 
 
 def _short_names() -> dict[str, str]:
@@ -66,9 +75,32 @@ def is_local(model: str) -> bool:
     return Path(model).is_absolute()
 
 
+def _words(name: str) -> list[str]:
+    plain = name.lower().removeprefix("meta").removesuffix(":latest").replace(".", "")
+    return _WORD_OR_NUMBER.findall(plain)
+
+
+def _is_misspelling(typed: list[str], known: list[str]) -> bool:
+    """Only letters may be wrong. Another number, or one word more or fewer, names a different model."""
+
+    def is_slip(word: str, wanted: str) -> bool:
+        return word.isalpha() and word not in _LOOKALIKES and bool(nearest(word, [wanted], _LEAST_LIKENESS))
+
+    return len(typed) == len(known) and all(
+        word == wanted or is_slip(word, wanted) for word, wanted in zip(typed, known, strict=True)
+    )
+
+
 def did_you_mean(name: str) -> str:
-    match = nearest(name.rpartition("/")[2], _short_names())
-    return f"Did you mean {_short_names()[match]}? " if match else ""
+    """The model that a name misspells, or else the sizes that the catalogue has of its family."""
+    name = name.rpartition("/")[2]
+    typed = _words(name)
+    for short_name, hub_id in _short_names().items():
+        if _is_misspelling(typed, _words(short_name)):
+            return f"Did you mean {hub_id}? "
+    family = name.lower().partition(":")[0]
+    sizes = [short_name for short_name in _short_names() if short_name.startswith(f"{family}:")]
+    return f"The catalogue has only {', '.join(sizes)} of that family. " if sizes else ""
 
 
 def is_one_line(text: str) -> bool:

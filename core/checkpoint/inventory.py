@@ -1,20 +1,21 @@
 """What a checkpoint holds, and the memory that its weights will take. No weight is read."""
 
-import math
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
-from llama_wizard import footprint, memory
+from llama_wizard import footprint
 from llama_wizard.architecture import ModelSpec, spec_from
-from llama_wizard.architecture.parts import ExpertsPart, MatrixPart, Part
+from llama_wizard.architecture.parts import ExpertsPart, MatrixPart, Module
 from llama_wizard.checkpoint.containers import read_config
+from llama_wizard.checkpoint.declared import declared_head, declared_main, declared_scheme
 from llama_wizard.checkpoint.matrices import StoredMatrix
-from llama_wizard.checkpoint.placement import StoredLayer, claim_model
+from llama_wizard.checkpoint.placement import claim_model
 from llama_wizard.checkpoint.quantization import QuantizationConfig, read_quantization
 from llama_wizard.checkpoint.stored import FLOAT_FORMATS, TYPES, StoredTensor, stored_format
-from llama_wizard.schemes import DEFAULT_INT8, FloatFormat, Scheme
+from llama_wizard.schemes import DEFAULT_INT8, CacheFormat, FloatFormat, Scheme
 
 _CONFIG_DTYPES = {TYPES[dtype][1]: format for dtype, format in FLOAT_FORMATS.items()}
 
@@ -35,6 +36,12 @@ class StoredAs:
         if self.scheme and (auto or wanted is None or wanted.format == self.scheme.format):
             return self.scheme  # rounding it again would only lose accuracy
         return wanted or Scheme(self.precision)
+
+    def label(self, scheme: Scheme, others: CacheFormat) -> str:
+        """How the weights are held, in words. `others` is the format of what transformers holds itself."""
+        if self.is_mostly_experts and scheme.is_quantized:
+            return f"{others} experts, other layers {scheme}"
+        return str(scheme)
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,7 @@ class Holding(footprint.Holding):
 
 
 class Inventory:
-    """A checkpoint's tensors in their places. With no tensors, it counts a plain one of the `stored` precision."""
+    """A checkpoint's tensors in their places. With no tensors, it goes by the config and by `stored`."""
 
     def __init__(
         self,
@@ -72,9 +79,14 @@ class Inventory:
         self.spec, self.quantization, self.tensors = spec, quantization, tensors
         self.stored = stored_format(tensors) if tensors else stored
         self.model = claim_model(tensors, spec, quantization) if tensors and not spec.fallback else None
-        self.scheme = main_stored_scheme(self.model.matrices) if self.model else None
+        self.scheme: Scheme | None = None
+        if self.model:
+            self.scheme = main_stored_scheme(self.model.matrices)
+        elif not tensors or any(tensor.dtype not in FLOAT_FORMATS for tensor in tensors.values()):
+            self.scheme = declared_main(quantization, spec) if quantization.method else None
+        self._sizes: dict[Holding, footprint.WeightSizes] = {}
 
-    @property
+    @cached_property
     def stored_as(self) -> StoredAs:
         scales = {layer.name: layer.scales.key for layer in (self.model.layers if self.model else ()) if layer.scales}
         unscaled = [name for name, scale in scales.items() if not scale]
@@ -90,38 +102,30 @@ class Inventory:
 
     def weights_bytes(self, scheme: Scheme, head: Scheme, adapted: Collection[str] = ()) -> int:
         """The matrices. The embedding table is counted apart, since little of it is ever read."""
+        return self.weight_sizes(scheme, head, adapted).total
+
+    def weight_sizes(self, scheme: Scheme, head: Scheme, adapted: Collection[str] = ()) -> footprint.WeightSizes:
+        holding = self.holding(scheme, head, frozenset(adapted))
+        if holding not in self._sizes:  # the planner asks again for every setting that it tries
+            choose = partial(self._held_scheme, holding)
+            self._sizes[holding] = footprint.weight_sizes(self.spec, self._held_head(holding), choose)
+        return self._sizes[holding]
+
+    def _held_head(self, holding: Holding) -> Scheme:
+        if self.model is None and holding.as_stored:
+            return declared_head(self.quantization, self.spec) or holding.unquantized
+        return holding.scheme_of(self.model.head if self.model else None, holding.head)
+
+    def _held_scheme(self, holding: Holding, part: MatrixPart | ExpertsPart, at: int, module: Module | None) -> Scheme:
+        wanted = holding.scheme_for(part, at, len(self.spec.layers), module)
+        if not holding.as_stored:
+            return wanted
         if self.model is None:
-            return self._rough_bytes(scheme) if self.tensors else footprint.weights_bytes(self.spec, scheme, head)
-        holding, spec, model = self.holding(scheme, head, adapted), self.spec, self.model
-        total = memory.matrix_bytes(spec.vocab_size, spec.hidden_size, holding.scheme_of(model.head, head))
-        total += self._layer_bytes(holding, 0, spec.outer_parts, model.outer)
-        for index, layer in enumerate(model.layers):
-            total += self._layer_bytes(holding, index, spec.layer_parts[index], layer)
-        return total
-
-    def _layer_bytes(self, holding: Holding, index: int, parts: list[Part], layer: StoredLayer) -> int:
-        total = 0
-        for part in parts:
-            if isinstance(part, MatrixPart):
-                for module, matrix in zip(part.modules, layer.linears[part.role], strict=True):
-                    wanted = holding.scheme_for(part, index, len(self.spec.layers), module)
-                    total += memory.matrix_bytes(matrix.rows, matrix.columns, holding.scheme_of(matrix, wanted))
-            elif isinstance(part, ExpertsPart):
-                wanted = holding.scheme_for(part, index, len(self.spec.layers))
-                scheme = holding.scheme_of_experts(layer.experts[part.role].matrices, wanted)
-                total += memory.matrix_bytes(footprint.held_rows(part), part.columns, scheme)
-        return total
-
-    def _rough_bytes(self, scheme: Scheme) -> int:
-        """Under transformers, which alone knows what is a linear layer. The embeddings are held in float32."""
-
-        def size(tensor: StoredTensor) -> int:
-            if self.quantization.method or len(tensor.shape) != 2:
-                return tensor.size
-            table = 4 * math.prod(tensor.shape) if self.spec.vocab_size in tensor.shape else 0
-            return table + memory.matrix_bytes(tensor.shape[0], max(tensor.shape[1], 1), scheme)
-
-        return sum(map(size, self.tensors.values()))
+            return declared_scheme(self.quantization, self.spec, part, at, module) or holding.unquantized
+        layer = self.model.outer if part.role in self.model.outer.linears else self.model.layers[at]
+        if isinstance(part, ExpertsPart):
+            return holding.scheme_of_experts(layer.experts[part.role].matrices, wanted)
+        return holding.scheme_of(layer.linears[part.role][part.modules.index(module)], wanted)
 
 
 def main_stored_scheme(matrices: list[StoredMatrix]) -> Scheme | None:

@@ -34,6 +34,37 @@ def test_a_near_miss_is_offered_its_model():
         resolve_model("Lama3.1-8B-Instrct")
 
 
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("qwen3.5", "Qwen/Qwen3.5-9B"),
+        ("qwen3.5:latest", "Qwen/Qwen3.5-9B"),
+        ("Gemma4:LATEST", "google/gemma-4-E4B-it"),
+        ("gpt-oss:20b", "openai/gpt-oss-20b"),
+        ("mistral", "mistralai/Mistral-7B-Instruct-v0.3"),
+        ("qwen2.5-coder:7b", "Qwen/Qwen2.5-Coder-7B-Instruct"),
+        ("qwen3:4b", "Qwen/Qwen3-4B-Instruct-2507"),
+        ("smollm2:latest", "HuggingFaceTB/SmolLM2-1.7B-Instruct"),
+    ],
+)
+def test_ollamas_names_are_understood(name, model):
+    assert resolve_model(name) == model
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen2.5:7b", "llama3:8b", "qwen3.5:2b", "qwen3-vl:8b", "gemma3n:1b", "mixtral", "phi4-mini", "gemma2"]
+)
+def test_a_different_model_is_not_offered_as_a_typo(name):
+    with pytest.raises(BadInputError) as refusal:
+        resolve_model(name)
+    assert "Did you mean" not in refusal.value.fix
+    assert ("only qwen3.5:4b, qwen3.5:9b" in refusal.value.fix) == (name == "qwen3.5:2b")
+
+
+def test_a_default_needs_no_login():
+    assert all(entry.chat and not entry.gated for entry in catalogue() if entry.may_be_default)
+
+
 def test_a_folder_hides_an_alias_only_if_it_holds_a_model(tmp_path):
     (tmp_path / "smollm2").mkdir()
     assert resolve_model("smollm2", tmp_path) == "HuggingFaceTB/SmolLM2-1.7B-Instruct"

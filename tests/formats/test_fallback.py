@@ -8,10 +8,14 @@ import torch
 
 from llama_wizard import hub
 from llama_wizard.errors import BadInputError
+from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.engine.loop import Engine
+from llama_wizard.providers.reference.fallback.known import listed_model_types
 from llama_wizard.providers.reference.fallback.linear import QuantizedLinear
 from llama_wizard.providers.reference.model.batch import Batch, Span
 from llama_wizard.providers.reference.model.limits import Limits
+from llama_wizard.providers.reference.planner.machines import this_machine
+from llama_wizard.providers.reference.planner.plan import Planner
 from llama_wizard.providers.reference.text.tokenizer import load_tokenizer
 from llama_wizard.schemes import DEFAULT_INT8
 from support.cli import environment, llama, spawn
@@ -38,7 +42,7 @@ TOKENS = random_tokens(60)
 FOREIGN = {
     "gpt2": {},
     "gemma2": {"num_key_value_heads": 2, "head_dim": 24, "sliding_window": 9},
-    "mixtral": {"num_key_value_heads": 2, "num_local_experts": 3, "intermediate_size": 304},
+    "olmoe": {"num_key_value_heads": 2, "num_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 304},
     "mamba": {"state_size": 4},
 }
 OWN_CODE = """
@@ -69,6 +73,23 @@ def test_our_layers_are_swapped_in_and_start_up_says_that_it_is_slower(folder):
     kinds = {type(module).__name__ for module in loaded.forward.__self__._model.modules()}
     assert QuantizedLinear.__name__ in kinds and kinds.isdisjoint({"Linear", "Conv1D"})
     assert 0 < mean_kl(expected, logits_of(loaded.forward, TOKENS)) < 0.005
+
+
+def test_the_plan_counts_the_weights_as_they_are_held(folder):
+    warnings = []
+    loaded = load(folder, DEFAULT_INT8, warn=warnings.append)
+    planned = Planner(this_machine()).plan(ReferenceConfig(model=str(folder), quantization="int8", device="cpu"))
+    assert planned.needs[0].weights_bytes == pytest.approx(loaded.weights_bytes, rel=0.1)
+    assert planned.decision.cache == loaded.decision.cache
+    has_experts = folder.name.startswith("olmoe")
+    assert planned.quantization.startswith("bf16 experts" if has_experts else "int8")
+    assert any("is experts, which transformers holds in bf16" in warning for warning in warnings) == has_experts
+
+
+def test_the_planner_reads_the_same_model_types_as_transformers_has():
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    assert listed_model_types() == set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
 def test_logits_are_right_after_rejected_guesses_and_copied_blocks(folder):
@@ -107,7 +128,7 @@ def test_a_batch_with_shared_prefixes_generates_what_each_does_alone(tiny):
     ("family", "pack", "config"),
     [
         ("gemma2", gptq(desc_act=True), {"quant_method": "gptq", "bits": 4, "group_size": 32}),
-        ("mixtral", fp8((0, 0)), {"quant_method": "fp8"}),
+        ("olmoe", fp8((0, 0)), {"quant_method": "fp8"}),
     ],
 )
 def test_a_quantized_checkpoint_runs_as_stored_here_too(tmp_path, family, pack, config):

@@ -98,9 +98,9 @@ def test_of_two_equal_cards_the_one_in_use_is_measured(monkeypatch):
 @pytest.mark.skipif(sys.platform == "win32", reason="The peak is not read there.")
 @pytest.mark.slow
 def test_a_real_model_passes_and_is_set_beside_its_plan(smol_folder):
+    planned = llama("plan", SMOL, "--max-seq-len", 256, "--device", "cpu", "--json").json()
     gpu_report = spawn("doctor", SMOL, "--max-seq-len", 256, "--device", "cpu", "--json").json()
     assert {checks(gpu_report)[name][0] for name in ("Template", "End tokens", "Streaming")} == {"ok"}
-    planned = llama("plan", SMOL, "--max-seq-len", 256, "--device", "cpu", "--json").json()
     assert gpu_report["kv_cache_full"] and gpu_report["predicted"]["memory_bytes"] == planned["memory"]["total_bytes"]
     assert gpu_report["measured"]["memory_bytes"] == pytest.approx(planned["memory"]["total_bytes"], rel=0.3)
     assert gpu_report["measured"]["decode_tokens_per_second"] > 0

@@ -9,7 +9,8 @@ def entry(listing, model):
 
 def test_the_catalogue_is_listed_without_the_network(fake_hub):
     rows = [row.split() for row in spawn("models", env=fake_hub.env).out.splitlines()]
-    assert ["meta-llama/Llama-3.1-405B-Instruct", "llama3.1:405b", "406B", "no", "gated"] in rows
+    assert ["meta-llama/Llama-3.1-405B-Instruct", "llama3.1:405b", "406B", "no", "gated", "chat,", "tools"] in rows
+    assert ["Qwen/Qwen3-8B", "Qwen/Qwen3-8B-FP8,", "Qwen/Qwen3-8B-AWQ"] in rows
     assert fake_hub.requests == []
 
 

@@ -115,7 +115,8 @@ def test_what_no_flag_can_say_is_repeated_from_the_file(tiny_llama, capsys):
         ("cpu:100mb", "HuggingFaceTB/SmolLM2-135M-Instruct"),
         ("cpu:4gb", "HuggingFaceTB/SmolLM2-1.7B-Instruct"),
         ("cpu:512gb", "Qwen/Qwen3-4B-Instruct-2507"),  # a larger one would be slow
-        ("rtx4090", "Qwen/Qwen3-14B"),
+        ("rtx4090", "Qwen/Qwen3.5-9B"),
+        ("h100", "Qwen/Qwen3.8-27B"),
     ],
 )
 def test_the_recommendation_follows_the_machine(hardware, model):

@@ -45,18 +45,22 @@ def list_models(context: typer.Context, as_json: AsJson = False) -> None:
     from llama_wizard.wizard import output
     from llama_wizard.wizard.setup import shelf
 
-    files, reports, rows = weight_cache.cached_files(), [], []
+    files = weight_cache.cached_files()
+    reports, rows, published = [], [], []
     sizes = {model: hub.downloaded_bytes(model) for model in _known_models()}
     offers = {offer.model: offer for offer in shelf.offers(Planner(this_machine()), tuple(filter(is_local, sizes)))}
     for model in sorted(sizes, key=lambda model: not (sizes[model] or any(file.model == model for file in files))):
         entry, cached = catalogue_entry(model), [file for file in files if file.model == model]
         aliases, gated = (entry.aliases, entry.gated) if entry else ((), False)
+        good_for, copies = (entry.good_for, entry.copies) if entry else ("", ())
         offer = offers.get(model)
         reports.append(
             {
                 "model": model,
                 "aliases": aliases,
                 "gated": gated,
+                "good_for": good_for,
+                "quantized_copies": copies,
                 "parameters": offer and offer.parameters,
                 "fits": offer and offer.plan.fits,
                 "downloaded_bytes": sizes[model],
@@ -66,11 +70,15 @@ def list_models(context: typer.Context, as_json: AsJson = False) -> None:
         downloaded = format_bytes(sizes[model]) if sizes[model] else "gated" if gated else ""
         quantized = ", ".join(f"{file.scheme or 'incomplete'} {format_bytes(file.size)}" for file in cached)
         planned = (format_parameters(offer.parameters), "yes" if offer.plan.fits else "no") if offer else ("", "")
-        rows.append((model, aliases[0] if aliases else "", *planned, downloaded, quantized))
+        rows.append((model, aliases[0] if aliases else "", *planned, downloaded, quantized, good_for))
+        if copies:
+            published.append((model, ", ".join(copies)))
     if as_json:
         output.print_json(reports)
     else:
-        output.print_table(rows, ("MODEL", "ALIAS", "SIZE", "FITS", "DOWNLOADED", "QUANTIZED"))
+        output.print_table(rows, ("MODEL", "ALIAS", "SIZE", "FITS", "DOWNLOADED", "QUANTIZED", "GOOD FOR"))
+        output.say("", to=output.results)
+        output.print_table(published, ("MODEL", "ITS PUBLISHER'S QUANTIZED COPIES"))
 
 
 def remove_model(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from llama_wizard import hub
 from llama_wizard.distributions.config import Distribution
-from llama_wizard.errors import MachineError
+from llama_wizard.errors import BadInputError, MachineError
 from llama_wizard.providers.engines import engine_here, replicas_of
 from llama_wizard.providers.reference.planner.alternatives import Alternative, find_alternatives
 from llama_wizard.providers.reference.planner.machines import Machine, this_machine
@@ -75,6 +75,8 @@ def require_fit(distribution: Distribution, force: bool) -> None:
             raise MachineError(error.problem, f"{error.fix} {_FORCE}") from error
         output.warn(error.problem)
         return
+    if missing := plan.missing_files:
+        raise BadInputError(f"{config.model} has no {missing}.", "Copy the rest of the model's files into it.")
     if plan.fits:
         show_memory(plan)
     elif force:

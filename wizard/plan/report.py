@@ -5,9 +5,10 @@ import shlex
 from dataclasses import asdict
 from typing import Any
 
-from llama_wizard import gpu_kernels, weight_cache
+from llama_wizard import footprint, gpu_kernels
 from llama_wizard.files import home
-from llama_wizard.providers.reference.model.shares import Share
+from llama_wizard.model_names import catalogue_entry
+from llama_wizard.providers.reference.fallback.estimate import unquantized_experts_note
 from llama_wizard.providers.reference.planner.alternatives import Alternative
 from llama_wizard.providers.reference.planner.needs import Need
 from llama_wizard.providers.reference.planner.plan import Plan, free_disk
@@ -25,16 +26,6 @@ def _fp8_meaning(plan: Plan) -> str:
     return f"weight-only: this {'GPU' if plan.gpu else 'processor'} reads 8-bit weights and computes in wider floats"
 
 
-def _cached_bytes(plan: Plan) -> int:
-    """What the first start adds to the weight cache."""
-    if not plan.caches_weights:
-        return 0
-    cached = () if plan.machine.name else weight_cache.cached_files()
-    label = Share(plan.facts.spec, 0, plan.config.tensor_parallel_size).label(str(plan.storage.scheme))
-    is_there = any((file.model, file.scheme) == (plan.config.model, label) for file in cached)
-    return 0 if is_there else plan.needs[0].weights_bytes
-
-
 def _notes(plan: Plan) -> list[str]:
     machine, size, notes = plan.machine, plan.config.tensor_parallel_size, []
     if plan.replicas and plan.replicas.count > 1:
@@ -43,10 +34,17 @@ def _notes(plan: Plan) -> list[str]:
         notes.append(f"This plan uses {size} of the {len(machine.gpus)} GPUs. tensor_parallel_size sets how many.")
     if size > 1 and not plan.gpu:
         notes.append("Ranks on one CPU take more memory than a single process, and are slower.")
-    notes += plan.storage.notes
+    notes += plan.decision.notes
     if plan.facts.spec.fallback:
         notes.append("Its sizes are rough, since only transformers knows its layers.")
-    if plan.free_disk is not None and _cached_bytes(plan) > min(
+    if plan.facts.stored_as.is_mostly_experts and plan.decision.scheme.is_quantized:
+        notes.append(unquantized_experts_note(plan.config.model, plan.decision))
+    if missing := plan.missing_files:
+        notes.append(f"The folder has no {missing}, so the model can't start until you copy its files there.")
+    entry = catalogue_entry(plan.config.model)
+    if entry and entry.copies and plan.download_bytes:
+        notes.append(f"Its publisher's quantized copies are smaller downloads: {', '.join(entry.copies)}.")
+    if plan.free_disk is not None and plan.weight_cache_bytes > min(
         free_disk(home()), plan.free_disk - plan.download_bytes
     ):
         notes.append("The disk may have no room for the quantized copy, and every start would then quantize again.")
@@ -59,15 +57,19 @@ def _need_json(need: Need) -> dict[str, Any]:
 
 
 def plan_json(plan: Plan, alternatives: list[Alternative]) -> dict[str, Any]:
-    storage, speed = plan.storage, plan.tokens_per_second
+    decision, speed = plan.decision, plan.tokens_per_second
     return {
         "model": plan.config.model,
         "hardware": plan.machine.name,
         "fits": plan.fits,
-        "quantization": str(storage.scheme),
-        "kv_cache_dtype": storage.cache.replace("e4m3", "fp8"),
+        "quantization": plan.quantization,
+        "parameters": plan.facts.parameters,
+        "active_weights_bytes": None if plan.facts.foreign else plan.facts.weights(decision).active,
+        "missing_files": plan.missing_files,
+        "kv_cache_dtype": decision.cache.replace("e4m3", "fp8"),
         "max_seq_len": plan.limits.max_seq_len,
         "max_batch_size": plan.limits.max_batch_size,
+        "kv_cache_tokens": plan.limits.kv_cache_tokens,
         "tensor_parallel_size": plan.config.tensor_parallel_size,
         "kernel": dict(zip(("decode", "prefill"), plan.kernels, strict=True)),
         "fp8": _fp8_meaning(plan),
@@ -75,7 +77,7 @@ def plan_json(plan: Plan, alternatives: list[Alternative]) -> dict[str, Any]:
         "devices": list(map(_need_json, plan.needs)),
         "disk": {
             "download_bytes": plan.download_bytes,
-            "weight_cache_bytes": _cached_bytes(plan),
+            "weight_cache_bytes": plan.weight_cache_bytes,
             "free_bytes": plan.free_disk,
         },
         "estimated_decode_tokens_per_second": speed and round(speed, 1),
@@ -91,17 +93,35 @@ def plan_json(plan: Plan, alternatives: list[Alternative]) -> dict[str, Any]:
     }
 
 
+def _cache_note(plan: Plan) -> str:
+    limits, state = plan.limits, footprint.state_of(plan.facts.spec)
+    size = f"{limits.max_seq_len} tokens x {limits.max_batch_size}"
+    if limits.kv_cache_tokens:
+        size = f"{limits.kv_cache_tokens} tokens shared by {counted(limits.max_batch_size, 'request')}"
+    windows = f"; sliding layers keep {state.window}" if 0 < state.window < limits.max_seq_len else ""
+    return f"{plan.decision.cache.replace('e4m3', 'fp8')}, {size}{windows}"
+
+
+def _weights_note(plan: Plan, need: Need) -> str:
+    notes = [plan.quantization]
+    if plan.config.draft_model and need is plan.needs[0]:
+        notes.append("with the draft")
+    if plan.facts.has_experts and not plan.facts.foreign:
+        notes.append(f"of which a token reads {format_bytes(plan.facts.weights(plan.decision).active)}")
+    return ", ".join(notes)
+
+
 def _memory_rows(plan: Plan, need: Need) -> list[tuple[str, str]]:
-    limits, on_card = plan.limits, need.device != "cpu"
+    on_card = need.device != "cpu"
     has_ray = bool(plan.replicas and plan.replicas.has_own_cluster)
-    has_draft = bool(plan.config.draft_model) and need is plan.needs[0]
-    cache = f"{plan.storage.cache.replace('e4m3', 'fp8')}, {limits.max_seq_len} tokens x {limits.max_batch_size}"
+    programs = ["Python", None if plan.is_warm else "torch", "Ray" if has_ray else None]
     parts = [
-        ("Weights", need.weights_bytes, f"{plan.storage.scheme}{', with the draft' * has_draft}"),
+        ("Weights", need.weights_bytes, _weights_note(plan, need)),
         ("Embeddings", need.embedding_bytes, "the part of the table in use"),
-        ("KV cache", need.kv_cache_bytes, cache),
+        ("KV cache", need.kv_cache_bytes, _cache_note(plan)),
+        ("State", need.recurrent_state_bytes, "of the recurrent layers, with snapshots for reuse"),
         ("Activations", need.activations_bytes, "with graphs and the driver's context" * on_card),
-        ("Overhead", need.overhead_bytes, f"Python, torch{', Ray' * has_ray} and the tokenizer"),
+        ("Overhead", need.overhead_bytes, f"{', '.join(filter(None, programs))} and the tokenizer"),
         ("Loading", need.loading_peak_bytes * (need.loading_peak_bytes > need.running_bytes), "a peak above their sum"),
     ]
     free = "" if need.free_bytes is None else f"{output.meter(need.share, 12)} of {format_bytes(need.free_bytes)} free"
@@ -118,10 +138,15 @@ def _summary_rows(plan: Plan) -> list[tuple[str, str]]:
     decode, prefill = plan.kernels
     kernels = decode if prefill == decode else f"{decode} to decode, {prefill} to prefill"
     disk = f"{format_bytes(plan.download_bytes)} to download" if plan.download_bytes else "already downloaded"
-    disk += f", {format_bytes(cached)} for a quantized copy" if (cached := _cached_bytes(plan)) else ""
+    if plan.facts.lacks_weights:
+        disk = f"about {format_bytes(plan.facts.download_bytes)} of weights to add"
+    disk += f", {format_bytes(cached)} for a quantized copy" if (cached := plan.weight_cache_bytes) else ""
     disk += "" if plan.free_disk is None else f"; {format_bytes(plan.free_disk)} free"
+    parameters = f"{format_parameters(plan.facts.parameters)} parameters"
+    if plan.facts.has_experts:
+        parameters += f" ({format_parameters(footprint.active_parameters(plan.facts.spec))} active)"
     return [
-        ("Model", f"{plan.config.model}, {format_parameters(plan.facts.parameters)} parameters"),
+        ("Model", f"{plan.config.model}, {parameters}"),
         ("Device", device),
         ("Kernel", kernels),
         ("FP8", _fp8_meaning(plan)),

@@ -46,6 +46,7 @@ def _model_option(offer: shelf.Offer, recommended: str) -> Option:
     costs = [f"{format_bytes(plan.download_bytes)} download"] if plan.download_bytes else []
     costs.append(f"{format_bytes(plan.needs[0].total_bytes)} memory")
     costs += [f"about {format_speed(speed)}"] if plan.fits and (speed := plan.tokens_per_second) else []
+    costs += [f"for {entry.good_for}"] if entry and entry.good_for else []
     note = f"{format_parameters(offer.parameters):>4}  {', '.join(mark for mark, holds in marks.items() if holds)}"
     return Option(offer.model, note, label=entry.name if entry else "", detail=", ".join(costs))
 
@@ -114,15 +115,17 @@ class Advisor:
             return Option(name, _QUANTIZATIONS[name])
         wanted, stored, need = plan.config.quantization.scheme(), plan.facts.inventory.scheme, plan.needs[0]
         size, reason = f"{format_bytes(need.weights_bytes):>9}", None
-        if wanted and wanted.is_quantized and not plan.storage.scheme.is_quantized:
+        if wanted and wanted.is_quantized and not plan.decision.scheme.is_quantized:
             reason = "needs the C kernels: see `llama doctor`"
-        elif wanted and wanted.format == "bf16" != plan.storage.scheme.format:
+        elif wanted and wanted.format == "bf16" != plan.decision.scheme.format:
             reason = "this GPU has no bf16"
         elif plan.fullest.share > 1:
             reason = f"{size}  too big for {format_bytes(plan.fullest.free_bytes or 0)} free"
         note = _QUANTIZATIONS[name]
         if stored:
-            note = "as the model is stored" if plan.storage.scheme == stored else "converted, and no more exact"
+            note = "as the model is stored" if plan.decision.scheme == stored else "converted, and no more exact"
+        if plan.facts.stored_as.is_mostly_experts and plan.decision.scheme.is_quantized:
+            note = f"its experts stay in {plan.decision.cache}"
         return Option(name, f"{size}  {note}", reason)
 
     def limit(self, key: str, distribution: Distribution) -> str | None:
@@ -130,7 +133,8 @@ class Advisor:
             return None
         largest = self.planner(distribution).largest(plan.config, key)
         if key == "max_batch_size":
-            at = f"at {plan.limits.max_seq_len} tokens each"
+            pool = plan.limits.kv_cache_tokens
+            at = f"sharing {pool} tokens" if pool else f"at {plan.limits.max_seq_len} tokens each"
             return f"Up to {largest} will fit, {at}." if largest else f"Not even one will fit, {at}."
         if largest == plan.facts.spec.context:
             return f"Up to {largest} will fit, which is the model's whole context."

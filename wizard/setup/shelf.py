@@ -1,19 +1,19 @@
 """The models on offer, each planned for this machine, and the one to recommend. Nothing here uses the network."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llama_wizard import checkpoint, hub
 from llama_wizard.errors import UserError
 from llama_wizard.model_names import CatalogueEntry, catalogue, catalogue_entry
 from llama_wizard.providers.reference.config import ReferenceConfig
-from llama_wizard.providers.reference.planner.facts import Facts, from_catalogue, from_folder
+from llama_wizard.providers.reference.planner.facts import as_it_will_run, from_catalogue, from_folder
 from llama_wizard.providers.reference.planner.plan import Plan, Planner
 
 _COMFORTABLE_SHARE = 0.8  # of the free memory
 _READING_SPEED = 8  # tokens a second
-_LARGEST_OF_UNKNOWN_SPEED = 9e9  # parameters
+_LARGEST_OF_UNKNOWN_SPEED = 10e9  # parameters
 
 
 @dataclass(frozen=True)
@@ -48,22 +48,21 @@ def offers(planner: Planner, folders: tuple[str, ...] = ()) -> list[Offer]:
     for model in dict.fromkeys([*(entry.id for entry in catalogue()), *on_disk]):
         with suppress(UserError, OSError):  # other programs keep models there that we can't run
             if entry := catalogue_entry(model):
-                listed = from_catalogue(entry)
-                facts = Facts(listed.inventory, listed.download_bytes, model in on_disk)
+                facts = replace(from_catalogue(entry.id), is_on_disk=model in on_disk)
             else:
-                facts = from_folder(on_disk[model], model)
+                facts = as_it_will_run(from_folder(on_disk[model], model), model)
             found.append(Offer(model, entry, planner.plan(ReferenceConfig.model_construct(model=model), facts)))
     return sorted(found, key=lambda offer: not offer.is_on_disk)
 
 
 def recommended(offered: list[Offer]) -> str:
-    """The largest chat model that needs no login, leaves memory to spare, and writes as fast as one reads."""
+    """The largest of the catalogue's defaults that leaves memory to spare, and writes as fast as one reads."""
 
     def runs_comfortably(offer: Offer) -> bool:
         speed = offer.plan.tokens_per_second
         is_fast = speed >= _READING_SPEED if speed else offer.parameters <= _LARGEST_OF_UNKNOWN_SPEED
         return is_fast and offer.plan.fits_within(_COMFORTABLE_SHARE)
 
-    open_ones = [offer for offer in offered if offer.entry and offer.entry.chat and not offer.entry.gated]
-    open_ones.sort(key=lambda offer: offer.parameters)
-    return next(filter(runs_comfortably, reversed(open_ones)), open_ones[0]).model
+    defaults = [offer for offer in offered if offer.entry and offer.entry.may_be_default]
+    defaults.sort(key=lambda offer: offer.parameters)
+    return next(filter(runs_comfortably, reversed(defaults)), defaults[0]).model

@@ -10,6 +10,8 @@ from llama_wizard.providers.reference.model.weights import Linear
 
 
 class QuantizedLinear(torch.nn.Module):
+    """Stands in for a torch.nn.Linear, and multiplies with our kernels."""
+
     def __init__(
         self, layer: Linear, bias: Tensor | None, multiply: Callable[..., Tensor], like: Tensor, is_head: bool
     ) -> None:

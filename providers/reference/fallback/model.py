@@ -16,6 +16,7 @@ from llama_wizard.checkpoint.placement import claim_attention_scales
 from llama_wizard.checkpoint.stored import FETCH_AGAIN, FLOAT_FORMATS
 from llama_wizard.errors import BadInputError
 from llama_wizard.hub import Progress
+from llama_wizard.providers.reference.fallback.estimate import unquantized_experts_note
 from llama_wizard.providers.reference.fallback.linear import QuantizedLinear
 from llama_wizard.providers.reference.fallback.sessions import Sessions
 from llama_wizard.providers.reference.fallback.skeleton import (
@@ -79,7 +80,7 @@ class ForeignModel:
 
     @property
     def is_mostly_experts(self) -> bool:
-        """Those stay with transformers, unquantized."""
+        """Whether experts, which stay unquantized with transformers, outweigh the linear layers."""
         experts = sum(value.numel() for value in self._other_parameters() if value.dim() > 2)
         return experts > sum(module.weight.numel() for module in self.linears.values())
 
@@ -89,7 +90,7 @@ class ForeignModel:
         return holding.scheme_of(self.stored.get(name), decision.head if name == self.head else scheme)
 
     def weights_bytes(self, decision: Decision) -> int:
-        """All that is not a linear layer is held in the cache's format."""
+        """Whatever is not a linear layer, experts included, is held in the KV cache's format."""
         others = sum(value.numel() for value in self._other_parameters()) * BITS[decision.cache] // 8
         shapes = {name: weight_of(module).shape for name, module in self.linears.items()}
         return others + sum(
@@ -156,6 +157,8 @@ class ForeignModel:
         progress: Progress,
     ) -> Sessions:
         name, format, device = self._checkpoint.name, decision.cache, torch.device(backend.device)
+        if self.is_mostly_experts and decision.scheme.is_quantized:
+            warn(unquantized_experts_note(name, decision))
         like, config = torch.empty(0, dtype=DTYPES[format], device=device), self._skeleton.config
         if self.head in self.stored:  # a head in the file wins over a config that says it is tied
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False

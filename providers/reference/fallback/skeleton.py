@@ -10,27 +10,15 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
-from llama_wizard.architecture.foreign import has_own_code
 from llama_wizard.checkpoint import read_config
 from llama_wizard.errors import BadInputError, UserError
+from llama_wizard.providers.reference.fallback.known import require_among
 
 _ROUTERS = ("gate", "router")  # they are tiny, and their rounding would send tokens to other experts
 
 
 def require_known(name: str, folder: Path, trust_remote_code: bool) -> None:
-    config = read_config(folder, name)
-    if config["model_type"] in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or (trust_remote_code and has_own_code(config)):
-        return
-    if has_own_code(config):
-        raise BadInputError(
-            f"{name} needs the Python code in its repository.",
-            "If you trust its author to run anything on this machine, add `--trust-remote-code`.",
-        )
-    raise BadInputError(
-        f"The model_type of {name} is {config['model_type']!r}, which is no causal language model that "
-        f"llama-wizard or transformers {transformers.__version__} knows.",
-        "Upgrade transformers, or choose another model.",
-    )
+    require_among(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, name, read_config(folder, name), trust_remote_code)
 
 
 @contextmanager

@@ -17,24 +17,28 @@ Changes = dict[str, object]
 
 _SHARE = 0.99  # free memory moves a little between one command and the next
 _SHORTEST_USEFUL = 512
-_MOST = 8
+_MOST_OFFERED = 8
 _BELONGS_TO_THE_MODEL = ("revision", "draft_model", "adapter")
 
 
 @dataclass(frozen=True)
 class Alternative:
+    """Changes to a config, and the plan that they give."""
+
     changes: Changes  # as answers, so each is also a flag
     plan: Plan
 
 
 class _Search:
+    """Tries changes to a plan that does not fit."""
+
     def __init__(self, planner: Planner, plan: Plan) -> None:
         self._planner, self._plan = planner, plan
-        storage, spec, is_apple = plan.storage, plan.facts.spec, plan.gpu and plan.gpu.platform == "mps"
+        decision, spec, is_apple = plan.decision, plan.facts.spec, plan.gpu and plan.gpu.platform == "mps"
         can_quantize = not plan.facts.inventory.scheme
-        self._fp8: Changes = {"quantization": "fp8"} if can_quantize and BITS[storage.scheme.format] > 8 else {}
-        self._int4: Changes = {"quantization": "int4"} if can_quantize and storage.scheme.format != "int4" else {}
-        suits_fp8_cache = storage.cache != "e4m3" and not (spec.needs_fp16_keys or spec.fallback or is_apple)
+        self._fp8: Changes = {"quantization": "fp8"} if can_quantize and BITS[decision.scheme.format] > 8 else {}
+        self._int4: Changes = {"quantization": "int4"} if can_quantize and decision.scheme.format != "int4" else {}
+        suits_fp8_cache = decision.cache != "e4m3" and not (spec.needs_fp16_keys or spec.fallback or is_apple)
         self._fp8_cache: Changes = {"kv_cache_dtype": "fp8"} if suits_fp8_cache else {}
 
     def _config(self, changes: Changes) -> ReferenceConfig:
@@ -58,6 +62,14 @@ class _Search:
         size = self._planner.largest(self._config(changes), "max_batch_size", _SHARE)
         return {**changes, "max_batch_size": size} if 0 < size < self._plan.limits.max_batch_size else None
 
+    def _pooled(self, changes: Changes) -> Changes | None:
+        """The largest shared KV cache that fits. Requests then wait for room, but no answer changes."""
+        limits = self._plan.limits
+        tokens = self._planner.largest(self._config(changes), "kv_cache_tokens", _SHARE)
+        if not 0 < tokens < (limits.kv_cache_tokens or limits.max_seq_len * limits.max_batch_size):
+            return None
+        return {**changes, "kv_cache_tokens": max(tokens - tokens % 1024, limits.max_seq_len)}
+
     def fewer_replicas(self) -> Alternative | None:
         if not (replicas := self._plan.replicas):
             return None
@@ -71,9 +83,10 @@ class _Search:
         return {"max_batch_size": 1} if self._plan.limits.max_batch_size > 1 else {}
 
     def _squeezed(self, changes: Changes) -> Changes | None:
-        """With as little else as it takes."""
-        steps = (changes, self._fewer(changes), self._shorter(changes | self._single()))
-        return next((step for step in steps if self.fitting(step)), None)
+        """These changes, with as little else as it takes to fit."""
+        if self.fitting(changes):
+            return changes
+        return self._pooled(changes) or self._fewer(changes) or self._shorter(changes | self._single())
 
     def _swap_for(self, entry: CatalogueEntry) -> Changes:
         config = self._plan.config
@@ -84,11 +97,13 @@ class _Search:
     def _smaller_model(self) -> Changes | None:
         """The largest that fits, of the same maker if one of theirs does."""
         maker, size = self._plan.config.model.partition("/")[0], self._plan.facts.parameters
-        smaller = [e for e in reversed(catalogue()) if e.chat and from_catalogue(e).parameters < size]
+        smaller = [e for e in reversed(catalogue()) if e.chat and from_catalogue(e.id).parameters < size]
         smaller.sort(key=lambda entry: (not entry.id.startswith(f"{maker}/"), entry.gated))
         modest = self._single()
         if self._plan.limits.max_seq_len > DEFAULT_CONTEXT:
             modest["max_seq_len"] = DEFAULT_CONTEXT
+        if self._plan.limits.kv_cache_tokens:
+            modest["kv_cache_tokens"] = "none"
         swaps = (self._swap_for(entry) | more for more in ({}, self._fp8 | modest) for entry in smaller)
         return next((swap for swap in swaps if self.fitting(swap)), None)
 
@@ -119,6 +134,7 @@ class _Search:
         may_move = not (plan.replicas and plan.replicas.gpus_each is not None)
         yield from self._split() if may_move else ()
         yield {"draft_model": "none"} if plan.config.draft_model else None
+        yield self._pooled({})
         yield self._fp8
         yield self._fp8_cache
         yield self._fp8 | self._fp8_cache
@@ -140,8 +156,8 @@ def find_alternatives(planner: Planner, plan: Plan) -> list[Alternative]:
     search = _Search(planner, plan)
     found = list(filter(None, [search.fewer_replicas()]))
     for changes in filter(None, search.candidates()):
-        # One that only adds to another's changes gives up more for nothing.
+        # Changes that include all of an earlier alternative's give up more, for no gain.
         is_redundant = any(other.changes.items() <= changes.items() for other in found)
         if not is_redundant and (alternative := search.fitting(changes)):
             found.append(alternative)
-    return found[:_MOST]
+    return found[:_MOST_OFFERED]

@@ -12,8 +12,9 @@ from llama_wizard.schemes import BITS
 
 # Resident sizes measured on Linux. benchmarks/planner.py shows how well they hold.
 _PROCESS_BYTES = {"cpu": 268 * 2**20, "cuda": 548 * 2**20, "rocm": 548 * 2**20}  # by torch's build; rocm is assumed
+_WARM_PROCESS_BYTES = 80 * 2**20  # a start from the weight cache loads no torch
 _TRANSFORMERS_BYTES = 320 * 2**20
-RAY_CLUSTER_BYTES = 750 * 2**20  # a private one's processes, with our server
+RAY_CLUSTER_BYTES = 750 * 2**20  # the processes of a cluster that we start, and our server
 _TOKENIZER_BYTES_PER_TOKEN = 500
 # The weight cache maps the table, so only the pages of tokens that occur are read, and the system can take those back.
 _EMBEDDING_SHARE = 0.5
@@ -31,10 +32,11 @@ class Need:
     activations_bytes: int = 0
     overhead_bytes: int = 0
     loading_bytes: int = 0  # the peak while loading, overhead aside
+    recurrent_state_bytes: int = 0
 
     @property
     def running_bytes(self) -> int:
-        held = self.weights_bytes + self.embedding_bytes + self.kv_cache_bytes
+        held = self.weights_bytes + self.embedding_bytes + self.kv_cache_bytes + self.recurrent_state_bytes
         return held + self.activations_bytes + self.overhead_bytes
 
     @property
@@ -56,6 +58,7 @@ class Need:
             weights_bytes=self.weights_bytes + other.weights_bytes,
             embedding_bytes=self.embedding_bytes + other.embedding_bytes,
             kv_cache_bytes=self.kv_cache_bytes + other.kv_cache_bytes,
+            recurrent_state_bytes=self.recurrent_state_bytes + other.recurrent_state_bytes,
             activations_bytes=self.activations_bytes + other.activations_bytes,
             loading_bytes=max(self.loading_bytes, self.weights_bytes + other.loading_bytes),
         )
@@ -67,6 +70,7 @@ class Need:
             self,
             weights_bytes=loaders * self.weights_bytes,
             kv_cache_bytes=count * self.kv_cache_bytes,
+            recurrent_state_bytes=count * self.recurrent_state_bytes,
             activations_bytes=count * self.activations_bytes,
             overhead_bytes=count * self.overhead_bytes,
             loading_bytes=loaders * self.loading_bytes,
@@ -75,6 +79,8 @@ class Need:
 
 @dataclass(frozen=True)
 class Replicas:
+    """Copies of one model, which Ray runs side by side."""
+
     count: int
     gpus_each: float | None  # None leaves that to device and tensor_parallel_size
     has_own_cluster: bool = True
@@ -93,33 +99,35 @@ def _cpu_activations(spec: ModelSpec, limits: Limits) -> int:
 
 
 def _conversion(facts: Facts, decision: Decision, ranks: int) -> int:
-    """The largest matrix as it is read, beside its converted copy. Each rank may read a whole one of the layers'."""
+    """The largest matrix as it is read, beside its converted copy. All the ranks may read one at once."""
     spec, stored_size = facts.spec, BITS[facts.inventory.stored] // 8
-    matrices = {(footprint.held_rows(part), part.columns, decision.scheme) for _, part in spec.products}
+    matrices = {
+        (footprint.held_rows(part), part.columns, decision.scheme) for part in footprint.distinct_products(spec)
+    }
     return ranks * max(
         rows * columns * stored_size + memory.matrix_bytes(rows, columns, scheme)
         for rows, columns, scheme in (*matrices, (spec.vocab_size // ranks, spec.hidden_size, decision.head))
     )
 
 
-def host_need(facts: Facts, decision: Decision, free: int | None, torch_platform: str, ranks: int) -> Need:
-    """What the processes take wherever the model runs. Only one has a tokenizer."""
-    spec = facts.spec
-    table = footprint.embedding_parameters(spec) * BITS[facts.inventory.stored] // 8
-    overhead = ranks * _PROCESS_BYTES[torch_platform] + _TOKENIZER_BYTES_PER_TOKEN * spec.vocab_size
+def host_need(facts: Facts, decision: Decision, free: int | None, torch_platform: str | None, ranks: int) -> Need:
+    """What the processes take wherever the model runs. `torch_platform` is None if they load no torch."""
+    spec, table = facts.spec, facts.table_bytes
+    process = _PROCESS_BYTES[torch_platform] if torch_platform else _WARM_PROCESS_BYTES
+    overhead = ranks * process + _TOKENIZER_BYTES_PER_TOKEN * spec.vocab_size  # only one rank has a tokenizer
     held = int(table * _EMBEDDING_SHARE) if decision.caches_weights else ranks * table
     return Need(
         "cpu",
         free,
         embedding_bytes=0 if spec.fallback else held,  # transformers holds it among the weights
         overhead_bytes=overhead + (_TRANSFORMERS_BYTES if spec.fallback else 0),
-        loading_bytes=_conversion(facts, decision, ranks),
+        loading_bytes=_conversion(facts, decision, ranks) if torch_platform else 0,
     )
 
 
 def with_share(need: Need, facts: Facts, share: Share, decision: Decision, limits: Limits) -> Need:
-    """Adds a rank's weights, KV cache and working memory, by the sums that the engine allocates by."""
-    spec, whole = share.spec, facts.inventory.weights_bytes(decision.scheme, decision.head)
+    """Adds a rank's weights, state and working memory, by the sums that the engine allocates by."""
+    spec, whole = share.spec, facts.weights(decision).total
     weights = need.weights_bytes + share.weights_bytes(whole, decision.scheme, decision.head)
     workspace = (
         gpu_kernels.workspace_bytes(spec, limits.max_batch_size)
@@ -127,10 +135,18 @@ def with_share(need: Need, facts: Facts, share: Share, decision: Decision, limit
         else _cpu_activations(spec, limits)
     )
     capacity = limits.capacity(footprint.state_of(spec))
+    state = footprint.state_bytes(spec, capacity, decision.cache)
+    recurrent = footprint.recurrent_bytes(spec, capacity.recurrent_slots)
     return replace(
         need,
         weights_bytes=weights,
-        kv_cache_bytes=need.kv_cache_bytes + footprint.state_bytes(spec, capacity, decision.cache),
+        kv_cache_bytes=need.kv_cache_bytes + state - recurrent,
+        recurrent_state_bytes=need.recurrent_state_bytes + recurrent,
         activations_bytes=need.activations_bytes + workspace,
         loading_bytes=max(need.loading_bytes, weights),
     )
+
+
+def weight_cache_bytes(facts: Facts, decision: Decision, ranks: int) -> int:
+    """The size of a model's files in the weight cache. Each rank's file has the whole embedding table."""
+    return facts.weights(decision).total + ranks * facts.table_bytes if decision.caches_weights else 0

@@ -4,11 +4,12 @@ import bisect
 import copy
 import functools
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llama_wizard import hub
-from llama_wizard.errors import UserError
+from llama_wizard import checkpoint, hub, weight_cache
+from llama_wizard.errors import BadInputError, UserError
 from llama_wizard.hardware import Gpu
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.config import ReferenceConfig
@@ -24,6 +25,7 @@ from llama_wizard.providers.reference.planner.settings import settings_for
 from llama_wizard.providers.reference.planner.speed import estimate_speed
 
 LARGEST_BATCH = 4096
+_MOST_PADDING = 4096  # the rows by which two models of one vocabulary may differ, since makers round their tables up
 
 
 @dataclass(frozen=True)
@@ -33,22 +35,34 @@ class Plan:
     config: ReferenceConfig
     machine: Machine
     facts: Facts
-    storage: Decision
+    decision: Decision
     limits: Limits
     needs: tuple[Need, ...]  # the devices that run the model come first, by rank
     download_bytes: int
     free_disk: int | None  # None on another machine
     replicas: Replicas | None = None
     missing_gpus: int = 0  # for its replicas
+    weight_cache_bytes: int = 0  # what the first start adds to the weight cache
+    is_warm: bool = False  # the weights are cached already, so a start loads no torch
 
     @property
     def gpu(self) -> Gpu | None:
-        return self.storage.device.gpu
+        return self.decision.device.gpu
 
     @property
     def kernels(self) -> tuple[str, str]:
         """For decoding and for prefill."""
-        return kernel_names(self.storage)
+        return kernel_names(self.decision)
+
+    @property
+    def quantization(self) -> str:
+        """How the weights are held, in words."""
+        return self.facts.stored_as.label(self.decision.scheme, self.decision.cache)
+
+    @property
+    def missing_files(self) -> str | None:
+        """What the model's folder still needs before it can start."""
+        return facts.missing_files(self.facts, self.config.model, bool(self.config.adapter))
 
     @property
     def fullest(self) -> Need:
@@ -56,7 +70,7 @@ class Plan:
 
     @property
     def caches_weights(self) -> bool:
-        return self.storage.caches_weights
+        return self.decision.caches_weights
 
     @property
     def fits_on_disk(self) -> bool:
@@ -73,12 +87,21 @@ class Plan:
     def tokens_per_second(self) -> float | None:
         if self.config.tensor_parallel_size > 1:  # it depends on the links between the ranks
             return None
-        return estimate_speed(self.facts, self.storage, self.config.threads or self.machine.threads)
+        return estimate_speed(self.facts, self.decision, self.config.threads or self.machine.threads)
 
 
 def free_disk(path: Path) -> int:
-    """Where the path is, or will be."""
+    """On the disk that holds the path, which need not exist yet."""
     return shutil.disk_usage(next(folder for folder in (path, *path.absolute().parents) if folder.exists())).free
+
+
+def _require_like_vocabulary(config: ReferenceConfig, model: Facts, draft: Facts) -> None:
+    """A start compares the tokenizers themselves. Their sizes tell the plain cases before any download."""
+    if not config.adapter and abs(model.spec.vocab_size - draft.spec.vocab_size) > _MOST_PADDING:
+        raise BadInputError(
+            f"draft_model {config.draft_model} has a different vocabulary from the model.",
+            "Choose a smaller model of the same family.",
+        )
 
 
 class Planner:
@@ -86,40 +109,67 @@ class Planner:
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self._facts: dict[tuple[str, str | None], Facts | UserError] = {}
+        self._facts: dict[tuple[object, ...], Facts | UserError] = {}
+        self._cached_schemes: dict[tuple[str, Path], set[str | None]] = {}
         self._free_disk = None if machine.name else free_disk(hub.cache_folder())
         self._replicas: Replicas | None = None
 
     def counting(self, replicas: Replicas | None) -> "Planner":
-        """One that plans that many of each config, and shares this one's look-ups."""
+        """A planner for that many replicas of each config, which shares this one's look-ups."""
         planner = copy.copy(self)
         planner._replicas = replicas
         return planner
 
     @functools.cached_property
     def _torch_platform(self) -> str:
-        """Where the installed torch is not the one that will run, it will be one that suits the cards."""
+        """The installed torch's, or for an environment that is yet to be built, the one that suits the cards."""
         suited = next((gpu.platform for gpu in self.machine.gpus if gpu.platform != "mps"), "cpu")
         return self.machine.torch_platform or suited
 
-    def facts_of(self, model: str, revision: str | None = None) -> Facts:
-        if (key := (model, revision)) not in self._facts:
+    def facts_of(
+        self, model: str, revision: str | None = None, adapter: str | None = None, trust_remote_code: bool = False
+    ) -> Facts:
+        if (key := (model, revision, adapter, trust_remote_code)) not in self._facts:
             try:
-                self._facts[key] = facts.look_up(model, revision, here=not self.machine.name)
+                stored = facts.look_up(model, revision, here=not self.machine.name)
+                self._facts[key] = facts.as_it_will_run(stored, model, adapter, trust_remote_code)
             except UserError as error:
                 self._facts[key] = error
         if isinstance(found := self._facts[key], UserError):
             raise found
         return found
 
+    def _main_facts(self, config: ReferenceConfig) -> Facts:
+        return self.facts_of(config.model, config.revision, config.adapter, config.trust_remote_code)
+
     def forget(self) -> None:
         self._facts.clear()
+        self._cached_schemes.clear()
 
-    def _needs(self, model: Facts, decision: Decision, limits: Limits, ranks: list[Device]) -> dict[str, Need]:
+    def _is_cached(self, name: str, model: Facts, decision: Decision, ranks: int) -> bool:
+        """Whether the weight cache has the model in this scheme, made from the files that are on disk now."""
+        if self.machine.name or not (decision.caches_weights and model.is_on_disk and model.folder):
+            return False
+        if (key := (name, model.folder)) not in self._cached_schemes:
+            self._cached_schemes[key] = set()
+            with suppress(OSError):  # a weight file is missing
+                source = (model.spec, model.inventory.quantization)
+                if weight_cache.descriptions(
+                    name, weight_cache.fingerprint(checkpoint.weight_files(model.folder), source)
+                ):
+                    self._cached_schemes[key] = {
+                        file.scheme for file in weight_cache.cached_files() if file.model == name
+                    }
+        return Share(model.spec, 0, ranks).label(str(decision.scheme)) in self._cached_schemes[key]
+
+    def _needs(
+        self, model: Facts, decision: Decision, limits: Limits, ranks: list[Device], is_warm: bool
+    ) -> dict[str, Need]:
         """By device."""
         cards = [device for device in ranks if device.name.startswith("cuda")]
         devices = {card.name: Need(card.name, card.gpu.free_bytes) for card in cards if card.gpu}
-        devices["cpu"] = needs.host_need(model, decision, self.machine.free_memory, self._torch_platform, len(ranks))
+        torch_platform = None if is_warm else self._torch_platform
+        devices["cpu"] = needs.host_need(model, decision, self.machine.free_memory, torch_platform, len(ranks))
         for rank, device in enumerate(ranks):
             name = device.name if cards else "cpu"  # an Apple GPU shares the host's memory
             devices[name] = needs.with_share(
@@ -128,7 +178,7 @@ class Planner:
         return devices
 
     def _replicated(self, plan: Plan, replicas: Replicas) -> Plan:
-        """Ray chooses each replica's cards, so every one is held to the fullest of those in use."""
+        """Ray chooses each replica's cards, so each must fit the card with the least free memory."""
         cards = [gpu for gpu in self.machine.usable_gpus() if gpu.platform != "mps"]
         wanted, together = 0, []
         for need in plan.needs:
@@ -144,34 +194,55 @@ class Planner:
 
     def plan(self, config: ReferenceConfig, known: Facts | None = None) -> Plan:
         """`known` stands in for looking the model up."""
-        models = [known or self.facts_of(config.model, config.revision)]
-        require_divisible(config.model, models[0].spec, config.tensor_parallel_size)
+        model = known or self._main_facts(config)
+        require_divisible(config.model, model.spec, config.tensor_parallel_size)
         ranks = self.machine.rank_devices(config.device, config.tensor_parallel_size)
-        settings = settings_for(config, models[0].spec, ranks[0])
-        limits, stored = settings.limits, replace(models[0].inventory.stored_as, is_adapted=bool(config.adapter))
-        decision = decide(config.model, models[0].spec, stored, settings, ranks[0])
-        devices = self._needs(models[0], decision, limits, ranks)
+        settings = settings_for(config, model.spec, ranks[0])
+        stored = replace(model.stored_as, is_adapted=bool(config.adapter))
+        decision = decide(config.model, model.spec, stored, settings, ranks[0])
+        loads = [(config.model, model, decision, ranks)]
         if config.draft_model:  # whole, beside rank 0
-            models.append(draft := self.facts_of(config.draft_model))
-            for_draft = decide(config.draft_model, draft.spec, draft.inventory.stored_as, settings, ranks[0])
-            for name, need in self._needs(draft, for_draft, limits, ranks[:1]).items():
-                devices[name] = devices[name].plus(need)
+            draft = self.facts_of(config.draft_model)
+            _require_like_vocabulary(config, model, draft)
+            for_draft = decide(config.draft_model, draft.spec, draft.stored_as, settings, ranks[0])
+            loads.append((config.draft_model, draft, for_draft, ranks[:1]))
+
+        uncached = [
+            (each, its_decision, len(its_ranks))
+            for name, each, its_decision, its_ranks in loads
+            if config.adapter or not self._is_cached(name, each, its_decision, len(its_ranks))
+        ]
+        # Ranks talk to each other through torch, and an environment that we build may have a cache of its own.
+        is_warm = not uncached and len(ranks) == 1 and self.machine.torch_platform is not None
+        devices: dict[str, Need] = {}
+        for _, each, its_decision, its_ranks in loads:
+            for device, need in self._needs(each, its_decision, settings.limits, its_ranks, is_warm).items():
+                devices[device] = devices[device].plus(need) if device in devices else need
         plan = Plan(
             config,
             self.machine,
-            models[0],
+            model,
             decision,
-            limits,
+            settings.limits,
             tuple(devices.values()),
-            sum(model.download_bytes for model in models if self.machine.name or not model.is_on_disk),
-            self._free_disk,
+            download_bytes=sum(
+                each.download_bytes for _, each, *_ in loads if self.machine.name or not each.is_on_disk
+            ),
+            free_disk=self._free_disk,
+            weight_cache_bytes=sum(needs.weight_cache_bytes(*load) for load in uncached),
+            is_warm=is_warm,
         )
         return self._replicated(plan, self._replicas) if self._replicas else plan
 
     def largest(self, config: ReferenceConfig, key: str, share: float = 1) -> int:
-        """The largest max_seq_len or max_batch_size that takes at most that share of the free memory, or 0."""
-        context = self.facts_of(config.model, config.revision).spec.context
-        values = range(2, context + 1) if key == "max_seq_len" else range(1, LARGEST_BATCH + 1)
+        """The largest max_seq_len, max_batch_size or kv_cache_tokens within that share of the free memory, or 0."""
+        spec = self._main_facts(config).spec
+        length = config.length_for(spec)
+        values = {
+            "max_seq_len": range(2, min(spec.context, config.kv_cache_tokens or spec.context) + 1),
+            "max_batch_size": range(1, LARGEST_BATCH + 1),
+            "kv_cache_tokens": range(length, length * config.max_batch_size + 1),
+        }[key]
 
         def is_too_large(value: int) -> bool:
             return self.plan(config.model_copy(update={key: value})).fullest.share > share
