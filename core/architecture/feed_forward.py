@@ -56,7 +56,6 @@ class ExpertsSpec:
     module: str = "mlp.experts"
     each: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # within `module`.N
     fused: tuple[tuple[str, str], ...] = (("mlp.experts.gate_up_proj", "mlp.experts.down_proj"),)  # their spellings
-    fused_by_column: bool = False  # those are [expert, input, output]
     fused_interleaved: bool = False  # the gate's outputs and the up projection's alternate
 
     def parts(self, hidden: int) -> list[Part]:

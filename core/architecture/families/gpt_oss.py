@@ -34,7 +34,6 @@ def gpt_oss(config: Values) -> ModelSpec:
         limit=config.number("swiglu_limit", 7.0),
         has_bias=True,
         router="mlp.router",
-        fused_by_column=True,
         fused_interleaved=True,
     )
     by_layer = windows(config, lambda layer: layer % 2 == 0)

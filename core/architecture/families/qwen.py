@@ -81,7 +81,7 @@ def qwen3_vl_text(config: Values) -> ModelSpec:
 def qwen3_vl_moe_text(config: Values) -> ModelSpec:
     config = config.over(num_key_value_heads=16, rope_theta=5e5, max_position_embeddings=128000)
     experts = read_experts(config, "moe_intermediate_size", count=60, active=4)
-    return _qwen3_mixture(config, "Qwen3VLMoe", replace(experts, fused_by_column=True))
+    return _qwen3_mixture(config, "Qwen3VLMoe", experts)
 
 
 def _hybrid_mixers(config: Values, by_key_head: bool = False) -> list[Mixer]:
