@@ -9,14 +9,14 @@ from llama_wizard import footprint, memory
 from llama_wizard.architecture.parts import ExpertsPart
 from llama_wizard.checkpoint.claims import is_harmless
 from llama_wizard.checkpoint.inventory import Inventory
-from llama_wizard.checkpoint.stored import FLOAT_FORMATS
+from llama_wizard.checkpoint.stored import FLOAT_FORMATS, StoredTensor
 from llama_wizard.errors import BadInputError
 from llama_wizard.providers.reference.model.decision import Decision
 from llama_wizard.schemes import BITS, Scheme
 
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.")
 _POSITIONS = re.compile(r"(wpe|positions?(_embed\w*)?)\.weight$")  # a table, though it has the shape of a linear layer
-_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
+_EXPERTS = re.compile(r"\.experts\.")
 _BESIDE_CODES = re.compile(r"(scales?|scale_inv|zeros|zero_point|g_idx|weight_shape)$")
 
 
@@ -63,6 +63,13 @@ class ForeignWeights:
             )
 
 
+def _is_experts(tensor: StoredTensor) -> bool:
+    """One expert's matrix, or a stack of them. A convolution's weight has three dimensions too."""
+    if _EXPERTS.search(tensor.name):
+        return len(tensor.shape) >= 2
+    return len(tensor.shape) == 3 and "conv" not in tensor.name
+
+
 def _from_tensors(inventory: Inventory) -> Counter[str]:
     counts: Counter[str] = Counter()
     code_bits = BITS[inventory.scheme.format] if inventory.scheme else 8
@@ -72,8 +79,8 @@ def _from_tensors(inventory: Inventory) -> Counter[str]:
         is_plain = tensor.dtype in FLOAT_FORMATS
         if _HEAD.search(name):
             kind = "head"
-        elif _ONE_EXPERT.search(name) or len(tensor.shape) == 3:
-            kind = "experts" if len(tensor.shape) == 2 or "conv" not in name else "others"
+        elif _is_experts(tensor):
+            kind = "experts"
         elif len(tensor.shape) != 2 or inventory.spec.vocab_size == tensor.shape[0] or _POSITIONS.search(name):
             kind = "others"
         else:

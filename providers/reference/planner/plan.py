@@ -4,7 +4,6 @@ import bisect
 import copy
 import functools
 import shutil
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -104,6 +103,29 @@ def _require_like_vocabulary(config: ReferenceConfig, model: Facts, draft: Facts
         )
 
 
+def _cached_schemes(name: str, model: Facts, folder: Path) -> set[str | None]:
+    """The schemes that the weight cache has the model in, unless its files have changed since."""
+    try:
+        fingerprint = weight_cache.fingerprint(
+            checkpoint.weight_files(folder), (model.spec, model.inventory.quantization)
+        )
+    except OSError:  # a weight file is missing
+        return set()
+    if not weight_cache.descriptions(name, fingerprint):
+        return set()
+    return {file.scheme for file in weight_cache.cached_files() if file.model == name}
+
+
+@dataclass(frozen=True)
+class _Load:
+    """A model that a start loads: the main one, or the draft."""
+
+    name: str
+    facts: Facts
+    decision: Decision
+    ranks: list[Device]
+
+
 class Planner:
     """Looks each model up once, so that any number of settings can be tried in no time."""
 
@@ -146,26 +168,17 @@ class Planner:
         self._facts.clear()
         self._cached_schemes.clear()
 
-    def _is_cached(self, name: str, model: Facts, decision: Decision, ranks: int) -> bool:
-        """Whether the weight cache has the model in this scheme, made from the files that are on disk now."""
+    def _is_cached(self, load: _Load) -> bool:
+        name, model, decision = load.name, load.facts, load.decision
         if self.machine.name or not (decision.caches_weights and model.is_on_disk and model.folder):
             return False
         if (key := (name, model.folder)) not in self._cached_schemes:
-            self._cached_schemes[key] = set()
-            with suppress(OSError):  # a weight file is missing
-                source = (model.spec, model.inventory.quantization)
-                if weight_cache.descriptions(
-                    name, weight_cache.fingerprint(checkpoint.weight_files(model.folder), source)
-                ):
-                    self._cached_schemes[key] = {
-                        file.scheme for file in weight_cache.cached_files() if file.model == name
-                    }
-        return Share(model.spec, 0, ranks).label(str(decision.scheme)) in self._cached_schemes[key]
+            self._cached_schemes[key] = _cached_schemes(name, model, model.folder)
+        return Share(model.spec, 0, len(load.ranks)).label(str(decision.scheme)) in self._cached_schemes[key]
 
-    def _needs(
-        self, model: Facts, decision: Decision, limits: Limits, ranks: list[Device], is_warm: bool
-    ) -> dict[str, Need]:
+    def _needs(self, load: _Load, limits: Limits, is_warm: bool) -> dict[str, Need]:
         """By device."""
+        model, decision, ranks = load.facts, load.decision, load.ranks
         cards = [device for device in ranks if device.name.startswith("cuda")]
         devices = {card.name: Need(card.name, card.gpu.free_bytes) for card in cards if card.gpu}
         torch_platform = None if is_warm else self._torch_platform
@@ -200,24 +213,22 @@ class Planner:
         settings = settings_for(config, model.spec, ranks[0])
         stored = replace(model.stored_as, is_adapted=bool(config.adapter))
         decision = decide(config.model, model.spec, stored, settings, ranks[0])
-        loads = [(config.model, model, decision, ranks)]
+        loads = [_Load(config.model, model, decision, ranks)]
         if config.draft_model:  # whole, beside rank 0
             draft = self.facts_of(config.draft_model)
             _require_like_vocabulary(config, model, draft)
             for_draft = decide(config.draft_model, draft.spec, draft.stored_as, settings, ranks[0])
-            loads.append((config.draft_model, draft, for_draft, ranks[:1]))
+            loads.append(_Load(config.draft_model, draft, for_draft, ranks[:1]))
 
-        uncached = [
-            (each, its_decision, len(its_ranks))
-            for name, each, its_decision, its_ranks in loads
-            if config.adapter or not self._is_cached(name, each, its_decision, len(its_ranks))
-        ]
-        # Ranks talk to each other through torch, and an environment that we build may have a cache of its own.
-        is_warm = not uncached and len(ranks) == 1 and self.machine.torch_platform is not None
+        uncached = [load for load in loads if config.adapter or not self._is_cached(load)]
+        # Ranks talk to each other through torch. A replica or a built environment may have a weight cache of its own.
+        runs_here_alone = len(ranks) == 1 and not self._replicas and self.machine.torch_platform is not None
+        is_warm = runs_here_alone and not uncached
         devices: dict[str, Need] = {}
-        for _, each, its_decision, its_ranks in loads:
-            for device, need in self._needs(each, its_decision, settings.limits, its_ranks, is_warm).items():
+        for load in loads:
+            for device, need in self._needs(load, settings.limits, is_warm).items():
                 devices[device] = devices[device].plus(need) if device in devices else need
+        to_download = [load.facts for load in loads if self.machine.name or not load.facts.is_on_disk]
         plan = Plan(
             config,
             self.machine,
@@ -225,11 +236,11 @@ class Planner:
             decision,
             settings.limits,
             tuple(devices.values()),
-            download_bytes=sum(
-                each.download_bytes for _, each, *_ in loads if self.machine.name or not each.is_on_disk
-            ),
+            download_bytes=sum(each.download_bytes for each in to_download),
             free_disk=self._free_disk,
-            weight_cache_bytes=sum(needs.weight_cache_bytes(*load) for load in uncached),
+            weight_cache_bytes=sum(
+                needs.weight_cache_bytes(each.facts, each.decision, len(each.ranks)) for each in uncached
+            ),
             is_warm=is_warm,
         )
         return self._replicated(plan, self._replicas) if self._replicas else plan
