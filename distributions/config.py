@@ -5,12 +5,21 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    model_serializer,
+)
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from llama_wizard.distributions.environment_config import ENVIRONMENTS, AnyEnvironment, Environment
 from llama_wizard.errors import UserError
 from llama_wizard.providers.coercion import WHOLE, Config, Text, coerce, read_tagged
+from llama_wizard.providers.defaults import Defaults
 from llama_wizard.providers.protocol import ProviderConfig
 from llama_wizard.providers.registry import DEFAULT_PROVIDER, config_types
 from llama_wizard.server.config import ServerConfig
@@ -63,12 +72,19 @@ class Distribution(Config):
     )
     provider: Annotated[SerializeAsAny[ProviderConfig], BeforeValidator(_read_provider)]
     server: ServerConfig = Field(default_factory=ServerConfig)
+    defaults: Defaults | None = Field(None, description="A system prompt and sampling, for requests that bring none.")
+
+    @model_serializer(mode="wrap")
+    def _without_absent_defaults(self, write: SerializerFunctionWrapHandler) -> dict[str, object]:
+        """So that a release which has no `defaults` can still read the file."""
+        return {name: value for name, value in write(self).items() if (name, value) != ("defaults", None)}
 
     @classmethod
     def advise_key(cls, key: str) -> str:
         sections = {
             "provider": config_types()[DEFAULT_PROVIDER].model_fields,
             "server": ServerConfig.model_fields,
+            "defaults": Defaults.model_fields,
         }
         for section, fields in sections.items():
             if match := nearest(key, fields, cutoff=0.85):

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# Stands in for a distribution's name in the records of the server of several models. No distribution can have it.
+FRONT = "@front"
+
 _FILE = "distribution.yaml"
 # All else that we keep in a distribution's folder.
 BUILDS = "builds"
@@ -28,6 +31,7 @@ BUILD_LOG = "build.log"
 WHEELS = "wheels"
 SERVER_RECORD = "server.json"
 SERVER_LOG = "server.log"
+OLDER_SERVER_LOGS = ("server.log.1", "server.log.2")  # the newer one first
 PROOF = "proof.json"
 _ROLLBACK = "rollback.json"  # only while an install replaces settings that worked
 
@@ -37,6 +41,8 @@ def _root() -> Path:
 
 
 def folder_of(name: str) -> Path:
+    if name == FRONT:
+        return home() / FRONT
     assert is_name(name)
     return _root() / name
 
@@ -59,13 +65,13 @@ def server_records(name: str) -> tuple[Path, Path]:
 
 
 def has_server_record(name: str) -> bool:
-    return is_name(name) and any(map(os.path.exists, server_records(name)))
+    return (name == FRONT or is_name(name)) and any(map(os.path.exists, server_records(name)))
 
 
 def names_with_server_records() -> list[str]:
     """Some may have lost their distribution file."""
     found = {path.name for path in _root().glob("*")} | {path.stem for path in (home() / "servers").glob("*.json")}
-    return sorted(filter(has_server_record, found))
+    return sorted(filter(has_server_record, found | {FRONT}))
 
 
 def did_you_mean(name: str) -> str:
@@ -170,7 +176,7 @@ def remove(name: str) -> None:
             return
         if (folder / WHEELS).is_dir() and not (folder / WHEELS).is_symlink():
             shutil.rmtree(folder / WHEELS)
-        files = (BUILD_RECORD, BUILD_LOG, SERVER_RECORD, SERVER_LOG, PROOF, _ROLLBACK, _FILE)
+        files = (BUILD_RECORD, BUILD_LOG, SERVER_RECORD, SERVER_LOG, *OLDER_SERVER_LOGS, PROOF, _ROLLBACK, _FILE)
         for path in (*folder.glob(".*.partial"), *(folder / file for file in files)):
             path.unlink(missing_ok=True)
     except OSError as error:

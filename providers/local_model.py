@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, WithJsonSchema, field_serializer, model_validator
 
 from llama_wizard import hub
 from llama_wizard.architecture import ModelSpec, read_spec, spec_from
@@ -22,6 +22,10 @@ from llama_wizard.providers.reference.model.shares import MOST_RANKS
 from llama_wizard.suggest import advise
 
 DEFAULT_CONTEXT = 4096
+_LARGEST_BATCH = 4096
+_BATCH_SCHEMA = WithJsonSchema(
+    {"anyOf": [{"type": "integer", "minimum": 1, "maximum": _LARGEST_BATCH}, {"type": "null"}]}
+)
 
 
 def _device(value: object) -> str:
@@ -44,7 +48,7 @@ class LocalModelConfig(ProviderConfig):
     max_seq_len: Annotated[Annotated[int, Field(ge=2, le=2**24), WHOLE] | None, OPTIONAL] = Field(
         None, description="The most tokens of prompt and answer together, such as 4096 or 8k."
     )
-    max_batch_size: Annotated[int, Field(ge=1, le=4096), WHOLE] = Field(
+    max_batch_size: Annotated[int, Field(ge=1, le=_LARGEST_BATCH), WHOLE, _BATCH_SCHEMA] = Field(
         1, description="How many requests are answered at once. One is enough to chat."
     )
     device: Annotated[str, BeforeValidator(_device)] = Field("auto", description="auto, cpu, cuda, cuda:N or mps.")
@@ -69,6 +73,15 @@ class LocalModelConfig(ProviderConfig):
     tensor_parallel_size: Annotated[int, Field(ge=1, le=MOST_RANKS), WHOLE] = Field(
         1, description="How many GPUs, or CPU processes, each hold a slice of the model."
     )
+
+    @property
+    def has_batch_size(self) -> bool:
+        """Whether max_batch_size was given. A server that was given none answers several requests at once."""
+        return "max_batch_size" in self.model_fields_set
+
+    @field_serializer("max_batch_size")
+    def _batch_size_if_given(self, size: int) -> int | None:
+        return size if self.has_batch_size else None
 
     @model_validator(mode="after")
     def _draft_needs_speculation(self) -> Self:

@@ -19,6 +19,11 @@ from llama_wizard.errors import BadInputError
 from llama_wizard.providers.coercion import OPTIONAL, WHOLE, Config, Text, keyword
 
 ANY = "*"
+DEFAULT_KEEP_ALIVE = 300
+FOREVER = -1  # as keep_alive
+_LONGEST_KEEP_ALIVE = 10 * 365 * 24 * 3600
+_SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_DURATION_PART = r"([0-9]{1,20}(?:\.[0-9]{1,20})?) ?(ms|s|m|h) ?"
 _SECRET_REFERENCE = re.compile(r"\$\{env\.([A-Za-z_][A-Za-z0-9_]*)\}")
 
 
@@ -53,6 +58,22 @@ def _listed(value: object) -> object:
     return value
 
 
+def read_duration(value: object) -> float:
+    """Seconds, from a number or from text such as 5m or 1h30m. As in Ollama, a negative time is `FOREVER`."""
+    text = str(value).strip().lower()
+    if text == "forever":
+        return FOREVER
+    unsigned = text.removeprefix("-")
+    if re.fullmatch(r"[0-9]{1,20}(\.[0-9]{1,20})?", unsigned):
+        seconds = float(unsigned)
+    elif re.fullmatch(f"(?:{_DURATION_PART}){{1,4}}", unsigned):
+        seconds = sum(float(count) * _SECONDS_IN[unit] for count, unit in re.findall(_DURATION_PART, unsigned))
+    else:
+        raise ValueError(f"{text[:40]!r} is not a time. Give seconds, a time such as 30m or 2h, or forever.")
+    is_negative = seconds and text.startswith("-")
+    return FOREVER if is_negative or seconds > _LONGEST_KEEP_ALIVE else seconds
+
+
 def _secret_reference(value: object) -> str:
     # The message never repeats the value: it may be the secret itself.
     if not isinstance(value, str) or not _SECRET_REFERENCE.fullmatch(value.strip()):
@@ -81,6 +102,9 @@ class ServerConfig(Config):
     max_queue: Annotated[int, Field(ge=0, le=2**20), WHOLE] = Field(
         1024, description="The most answers that may wait for a place in the batch."
     )
+    keep_alive: Annotated[Annotated[float, BeforeValidator(read_duration)] | None, OPTIONAL] = Field(
+        None, description="With several models: how long an idle one stays loaded, such as 30m or forever. Default: 5m."
+    )
 
     @property
     def is_loopback(self) -> bool:
@@ -100,12 +124,17 @@ class ServerConfig(Config):
     @model_serializer(mode="wrap")
     def _without_unused_extras(self, write: SerializerFunctionWrapHandler) -> dict[str, object]:
         """Most servers need none of these, so a saved file has them only when they were changed."""
-        extras = ("allowed_hosts", "allowed_origins", "max_queue")
+        extras = ("allowed_hosts", "allowed_origins", "max_queue", "keep_alive")
         unused = {name for name in extras if getattr(self, name) == ServerConfig.model_fields[name].default}
         return {name: value for name, value in write(self).items() if name not in unused}
 
-    def read_api_key(self) -> str | None:
+    @property
+    def key_variable(self) -> str | None:
         match = _SECRET_REFERENCE.fullmatch(self.api_key or "")
-        if match and not os.environ.get(match[1], "").strip():
-            raise BadInputError(f"api_key names {match[1]}, which is not set.", "Export it, then try again.")
-        return os.environ[match[1]].strip() if match else None
+        return match[1] if match else None
+
+    def read_api_key(self) -> str | None:
+        variable = self.key_variable
+        if variable and not os.environ.get(variable, "").strip():
+            raise BadInputError(f"api_key names {variable}, which is not set.", "Export it, then try again.")
+        return os.environ[variable].strip() if variable else None

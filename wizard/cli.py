@@ -14,7 +14,18 @@ import typer
 
 from llama_wizard import __version__
 from llama_wizard.errors import MachineError, UserError, describe_os_error
-from llama_wizard.wizard.commands import distributions, install, lifecycle, models, plan, quantize, run, setup
+from llama_wizard.wizard.commands import (
+    connect,
+    distributions,
+    install,
+    lifecycle,
+    models,
+    plan,
+    quantize,
+    run,
+    service,
+    setup,
+)
 from llama_wizard.wizard.flags import Commands, with_options
 from llama_wizard.wizard.signals import Termination
 
@@ -25,7 +36,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 COMMANDS: Commands = {
     name: command
-    for group in (setup, install, plan, run, lifecycle, distributions, quantize, models)
+    for group in (setup, install, plan, run, lifecycle, connect, distributions, quantize, models)
     for name, command in group.COMMANDS.items()
 }
 
@@ -63,6 +74,10 @@ def _program_for(arguments: list[str]) -> typer.Typer:
     models_app.callback(invoke_without_command=True)(models.list_models)
     models_app.command("rm")(models.remove_model)
     program.add_typer(models_app, name="models")
+    service_app = typer.Typer(rich_markup_mode=None, help="Start a server at login or boot.", no_args_is_help=True)
+    for name, command in service.COMMANDS.items():
+        service_app.command(name)(with_options(command, None if is_completing or "service" in arguments else []))
+    program.add_typer(service_app, name="service")
     return program
 
 

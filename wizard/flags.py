@@ -29,7 +29,21 @@ Target = Annotated[
         autocompletion=completion.targets,
     ),
 ]
+Targets = Annotated[
+    list[str] | None,
+    typer.Argument(
+        help="Distributions or models. With none, every distribution and every model on disk is offered.",
+        autocompletion=completion.targets,
+    ),
+]
 Name = Annotated[str, typer.Argument(help="A distribution's name.", autocompletion=completion.names)]
+ServerName = Annotated[
+    str | None,
+    typer.Argument(
+        help="The target that it was started with. Give none for the server of several models.",
+        autocompletion=completion.names,
+    ),
+]
 NewName = Annotated[str | None, typer.Option("--name", help="Call it this.")]
 Template = Annotated[str | None, typer.Option(help="A starter from `llama list --templates`, in place of a file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

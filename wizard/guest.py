@@ -8,6 +8,7 @@ import threading
 import time
 
 from llama_wizard.distributions.config import Distribution
+from llama_wizard.distributions.run import logs
 from llama_wizard.distributions.run.servers import JOB_VARIABLE
 from llama_wizard.providers.coercion import coerce
 from llama_wizard.wizard import cli
@@ -26,6 +27,7 @@ def _end_with_input() -> None:
 
 def do_job() -> None:
     job = json.loads(os.environ.pop(JOB_VARIABLE))
+    logs.take_over()
     if job["tied"]:
         threading.Thread(target=_end_with_input, daemon=True).start()
     distribution = coerce(Distribution, job["distribution"])
@@ -36,7 +38,7 @@ def do_job() -> None:
     else:
         from llama_wizard.wizard.actions.serving import serve_here
 
-        serve_here(distribution, is_recorded=False)
+        serve_here(distribution, origin=None)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ Answers = Mapping[str, object]
 
 def location_of(key: str) -> tuple[str, ...]:
     """Where an answer belongs in a file."""
-    if key in ("name", "environment"):
+    if key in ("name", "environment", "defaults"):
         return (key,)
     if key in ServerConfig.model_fields:
         return ("server", key)
@@ -37,6 +37,7 @@ def to_answers(distribution: Distribution) -> dict[str, object]:
         "provider": provider.pop("type"),
         **{provider_key(field): value for field, value in provider.items()},
         **distribution.server.model_dump(mode="json"),
+        **({"defaults": distribution.defaults.model_dump(mode="json")} if distribution.defaults else {}),
     }
 
 

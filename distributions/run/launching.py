@@ -6,7 +6,6 @@ import re
 import secrets
 import subprocess
 import sys
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -19,10 +18,12 @@ from llama_wizard.distributions.build.prefix import python_in
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.distributions.environment_config import DockerEnvironment
 from llama_wizard.distributions.file.variables import value_of
+from llama_wizard.distributions.run import logs
 from llama_wizard.distributions.run.servers import (
     GUEST_MODULE,
     JOB_VARIABLE,
     MADE_KEY_VARIABLE,
+    Origin,
     Server,
     birth_of,
     local_url,
@@ -41,7 +42,6 @@ Job = dict[str, Any]  # "tied", and either "serve" or the options of "bench"
 
 # We read a log line by line, so FORCE_COLOR must not wrap or colour it.
 _PLAIN_OUTPUT = {"TTY_COMPATIBLE": "0", "TTY_INTERACTIVE": "0", "FORCE_COLOR": ""}
-_POLL_SECONDS = 0.05
 _LINES_SHOWN = 12
 
 
@@ -60,13 +60,13 @@ class Invocation:
     container: str | None = None
     engine: list[str] | None = None
 
-    def spawn(self, is_tied: bool, output: IO[bytes] | None) -> "subprocess.Popen[bytes]":
+    def spawn(self, is_tied: bool, output: IO[bytes] | int | None) -> "subprocess.Popen[bytes]":
         """A tied process ends when its input closes, so it can't outlive us even if we are killed."""
         return subprocess.Popen(
             self.command,
             stdin=subprocess.PIPE if is_tied else subprocess.DEVNULL,
             stdout=output,
-            stderr=output,
+            stderr=subprocess.STDOUT if output else None,
             env={**os.environ, **self.variables, **(_PLAIN_OUTPUT if output else {})},
             start_new_session=True,  # Ctrl-C in a chat stops only the answer
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0) if output else 0,
@@ -75,6 +75,8 @@ class Invocation:
 
 def _job_variables(distribution: Distribution, job: Job) -> dict[str, str]:
     parts = {"provider": _changed_fields(distribution.provider), "server": _changed_fields(distribution.server)}
+    if distribution.defaults:
+        parts["defaults"] = distribution.defaults.model_dump(mode="json")
     described = json.dumps({"distribution": {"name": distribution.name, **parts}, **job})
     return {JOB_VARIABLE: described, "PYTHONIOENCODING": "utf-8"}
 
@@ -113,54 +115,36 @@ def with_made_key(distribution: Distribution) -> Distribution:
     return distribution.model_copy(update={"server": server})
 
 
-def follow(log: Path, is_running: Callable[[], bool], offset: int = 0) -> Iterator[str]:
-    """Whole lines as they are written, until the writer has ended."""
-    with log.open("rb") as file:
-        file.seek(offset)
-        pending = b""
-        while True:
-            was_running = is_running()
-            *lines, pending = (pending + file.read()).split(b"\n")
-            for line in lines if was_running or not pending else (*lines, pending):
-                yield line.decode(errors="replace").rstrip("\r")
-            if not was_running:
-                return
-            time.sleep(_POLL_SECONDS)
+def _piped_lines(process: "subprocess.Popen[bytes]") -> Iterator[str]:
+    assert process.stdout
+    with process.stdout:
+        for line in process.stdout:
+            yield line.decode(errors="replace").rstrip("\r\n")
+    process.wait()
 
 
-class Launch:
-    """A server that this process starts. A private one takes a free port of loopback, and a key that only we know."""
+class ServerProcess:
+    """A server that this process starts, and its output. With no `log`, the caller must go on reading `lines`."""
 
-    def __init__(
-        self, distribution: Distribution, build: Build | None, log: Path, *, is_tied: bool, is_private: bool = False
-    ) -> None:
-        settings = distribution.model_dump(mode="json")
-        config = ServerConfig(port=0) if is_private else distribution.server
-        self._key = config.read_api_key()
-        with listener.open_port(config.host, config.port) as probe:
-            port = probe.getsockname()[1]
-        distribution = distribution.model_copy(update={"server": config.model_copy(update={"port": port})})
-        made = {}
-        if not self._key and (is_private or (build and build.image)):
-            self._key = (not is_private and value_of(containers.KEY_VARIABLE)) or secrets.token_urlsafe(32)
-            distribution, made = with_made_key(distribution), {MADE_KEY_VARIABLE: self._key}
-        call = invocation(distribution, build, {"serve": True, "tied": is_tied})
-        with log.open("wb") as output:
-            self.process = replace(call, variables=call.variables | made).spawn(is_tied, output)
-        pid = self.process.pid
-        self.server = Server(pid, birth_of(pid) or "", config.host, port, settings, call.container, call.engine)
-        self.lines = follow(log, lambda: self.process.poll() is None)
+    def __init__(self, call: Invocation, log: Path | None, is_tied: bool) -> None:
+        if log is None:
+            self.process = call.spawn(is_tied, subprocess.PIPE)
+            self.lines = _piped_lines(self.process)
+            return
+        if not is_tied:  # it outlives us, so it must rotate its log itself
+            call = replace(call, variables=call.variables | {logs.LOG_VARIABLE: str(log)})
+        with logs.begin(log) as output:
+            self.process = call.spawn(is_tied, output)
+        self.lines = logs.follow(log, lambda: self.process.poll() is None)
 
-    def wait_until_ready(self, echo: Callable[[str], None]) -> Client:
+    def wait_for_ready_line(self, echo: Callable[[str], None]) -> None:
         """Waits for the child's ready line, not for the port, which another program may have taken."""
         held: list[str] = []
         for line in self.lines:
             if _READY.fullmatch(line):
                 for each in held:
                     echo(each)
-                client = Client(Endpoint(f"{self.server.local_url}/v1", self._key))
-                self.server = replace(self.server, device=client.info.device or "remote")
-                return client
+                return
             if held or line.startswith(("Error: ", "Traceback ")):
                 held.append(line)
             else:
@@ -175,6 +159,51 @@ class Launch:
         if code in (-9, 128 + 9):
             return MachineError("The server was killed, as happens when memory runs out.", "See `llama plan`.")
         return UserError(f"The server ended with status {code}.", "Its last output is above.")
+
+
+def serve_command(origin: Origin) -> list[str]:
+    """`llama serve` in our own Python."""
+    return [sys.executable, "-P", "-m", "llama_wizard", "serve", *origin.arguments()]
+
+
+class Launch(ServerProcess):
+    """A distribution's server. A private one takes a free port of loopback, and a key that only we know."""
+
+    def __init__(
+        self,
+        distribution: Distribution,
+        build: Build | None,
+        log: Path | None,
+        *,
+        is_tied: bool,
+        is_private: bool = False,
+        variables: dict[str, str] | None = None,
+    ) -> None:
+        settings = distribution.model_dump(mode="json")
+        config = distribution.server
+        if is_private:
+            config = ServerConfig(port=0, max_queue=config.max_queue)
+        self.key = config.read_api_key()
+        with listener.open_port(config.host, config.port) as probe:
+            port = probe.getsockname()[1]
+        # keep_alive is the front's alone, and an older release would refuse it.
+        config = config.model_copy(update={"port": port, "keep_alive": None})
+        distribution = distribution.model_copy(update={"server": config})
+        added = dict(variables or {})
+        if not self.key and (is_private or (build and build.image)):
+            self.key = (not is_private and value_of(containers.KEY_VARIABLE)) or secrets.token_urlsafe(32)
+            distribution = with_made_key(distribution)
+            added[MADE_KEY_VARIABLE] = self.key
+        call = invocation(distribution, build, {"serve": True, "tied": is_tied})
+        super().__init__(replace(call, variables=call.variables | added), log, is_tied)
+        pid = self.process.pid
+        self.server = Server(pid, birth_of(pid) or "", config.host, port, settings, call.container, call.engine)
+
+    def wait_until_ready(self, echo: Callable[[str], None]) -> Client:
+        self.wait_for_ready_line(echo)
+        client = Client(Endpoint(f"{self.server.local_url}/v1", self.key))
+        self.server = replace(self.server, device=client.info.device or "remote")
+        return client
 
     def close(self) -> None:
         """Ends it without waiting for answers."""

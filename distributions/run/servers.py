@@ -73,6 +73,29 @@ def _gpu_bytes(pids: set[int]) -> int | None:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The targets and flags that a server was started with, so that it can be started again. Paths are absolute."""
+
+    targets: list[str]
+    flags: dict[str, Any]
+
+    @property
+    def is_front(self) -> bool:
+        return len(self.targets) != 1
+
+    def arguments(self) -> list[str]:
+        """For `llama serve`."""
+        words = []
+        for key, value in self.flags.items():
+            flag = key.replace("_", "-")
+            if isinstance(value, bool):
+                words.append(f"--{flag}" if value else f"--no-{flag}")
+            else:
+                words.append(f"--{flag}={','.join(value) if isinstance(value, list) else value}")
+        return [*words, *self.targets]
+
+
+@dataclass(frozen=True)
 class Server:
     """A server's process or container, as its record describes it."""
 
@@ -80,15 +103,24 @@ class Server:
     birth: str  # from `birth_of`
     host: str
     port: int
-    settings: dict[str, Any]  # the distribution, with its flags
+    settings: dict[str, Any]  # the distribution, with its flags. A front has only its `server` section.
     container: str | None = None
     engine: list[str] | None = None
     device: str | None = None  # as the loaded model reported it
+    origin: Origin | None = None  # the first release recorded none
 
     @classmethod
     def of_this_process(cls, distribution: Distribution, port: int) -> "Server":
         settings = distribution.model_dump(mode="json")
         return cls(os.getpid(), birth_of(os.getpid()) or "", distribution.server.host, port, settings)
+
+    @property
+    def is_front(self) -> bool:
+        return self.origin is not None and self.origin.is_front
+
+    @property
+    def key_variable(self) -> str | None:
+        return ServerConfig(api_key=self.settings["server"]["api_key"]).key_variable
 
     @property
     def url(self) -> str:
@@ -151,6 +183,19 @@ class Server:
         match = re.search(r"VmRSS:\s*(\d+) kB", status)
         return int(match[1]) * 1024 if match else None, None
 
+    def report(self) -> dict[str, Any]:
+        """What `llama ps` shows of a server of one model."""
+        resident, on_gpus = self.memory()
+        return {
+            "model": self.settings["provider"]["model"],
+            "environment": self.settings["environment"]["type"],
+            "device": self.device,
+            "memory_bytes": resident,
+            "gpu_memory_bytes": on_gpus,
+            "pid": self.model_pid(),
+            "container": self.container,
+        }
+
     def _wait(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         while self._process() and time.monotonic() < deadline:
@@ -191,7 +236,9 @@ def _read(path: Path) -> tuple[str, Server] | None:
     with suppress(ValueError, TypeError, KeyError):
         server = _SERVER.validate_python(fields["server"])
         settings = server.settings
-        named = (fields["folder"], settings["provider"]["model"], settings["environment"]["type"])
+        named = [fields["folder"]]
+        if not server.is_front:
+            named += [settings["provider"]["model"], settings["environment"]["type"]]
         if all(isinstance(text, str) for text in named) and "api_key" in settings["server"]:
             return fields["folder"], server
     return None
@@ -240,6 +287,8 @@ def forget(name: str, server: Server) -> None:
         if not known or (known.pid, known.birth) == (server.pid, server.birth):
             for path in store.server_records(name):
                 path.unlink(missing_ok=True)
+            with suppress(OSError):  # it is empty if it was made only for the record
+                store.folder_of(name).rmdir()
 
 
 def wait_for(name: str) -> Server | None:

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 from llama_wizard.distributions import store
 from llama_wizard.distributions.config import Distribution, from_record
+from llama_wizard.providers.defaults import with_defaults
 from llama_wizard.providers.protocol import Provider
 from llama_wizard.providers.registry import start_provider
 from llama_wizard.wizard import output
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
     from llama_wizard.distributions.run.servers import Server
 
 _servers: "WeakKeyDictionary[Provider, Server]" = WeakKeyDictionary()
+
+
+def _answers_alike(first: Distribution, second: Distribution) -> bool:
+    return all(getattr(first, part) == getattr(second, part) for part in ("provider", "environment", "defaults"))
 
 
 def _attached(distribution: Distribution) -> Provider | None:
@@ -32,7 +37,7 @@ def _attached(distribution: Distribution) -> Provider | None:
     if not (server := servers.find(name)):
         return None
     served = from_record(server.settings)
-    if not served or (served.provider, served.environment) != (distribution.provider, distribution.environment):
+    if not served or not _answers_alike(served, distribution):
         output.warn(f"{name} is running with other settings, so the model is loaded again beside it.")
         return None
     if server.state() == "starting":
@@ -65,6 +70,24 @@ def running(distribution: Distribution, attach: bool = True) -> Iterator[Provide
         output.say(provider.info.summary, "dim")
     with closing(provider):
         yield provider
+
+
+def _from_front(distribution: Distribution) -> Provider | None:
+    if not store.has_server_record(store.FRONT):
+        return None
+    from llama_wizard.wizard.actions import front_client
+
+    return front_client.attach(distribution)
+
+
+@contextmanager
+def ready_to_chat(distribution: Distribution) -> Iterator[Provider]:
+    """As `running`, with the distribution's `defaults` and the longest context that fits."""
+    from llama_wizard.wizard.actions.sizing import sized
+
+    attached = _attached(distribution) or _from_front(distribution)
+    with closing(attached) if attached else running(sized(distribution), attach=False) as provider:
+        yield with_defaults(provider, distribution.defaults)
 
 
 def pid_of(provider: Provider) -> int | None:

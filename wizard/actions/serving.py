@@ -5,33 +5,64 @@ The builders are imported only when needed, so that serving from this Python sta
 
 import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from llama_wizard.distributions import proofs, store
-from llama_wizard.distributions.config import Distribution, from_record
+from llama_wizard.distributions.config import Distribution, from_record, is_name
+from llama_wizard.distributions.file.answers import Answers, to_answers
 from llama_wizard.distributions.run import servers
-from llama_wizard.distributions.run.servers import Server
+from llama_wizard.distributions.run.servers import Origin, Server
+from llama_wizard.distributions.targets import resolve_target
 from llama_wizard.errors import BadInputError, UserError
+from llama_wizard.files import expand, is_file
+from llama_wizard.model_names import is_local, resolve_model
+from llama_wizard.providers.defaults import with_defaults
 from llama_wizard.server import listener
 from llama_wizard.wizard import output
 from llama_wizard.wizard.actions.running import running
+from llama_wizard.wizard.actions.sizing import sized
 
 if TYPE_CHECKING:
     from llama_wizard.distributions.build.environments import Build
 
 
+_PATH_FLAGS = ("model", "draft_model", "adapter")
+
+
+def _absolute(word: str) -> str:
+    """A file's or a folder's whole path. Any other word stays as it is."""
+    if is_file(word):
+        return str(expand(word).absolute())
+    with suppress(BadInputError):
+        if is_local(model := resolve_model(word)):
+            return model
+    return word
+
+
+def origin_of(targets: list[str], flags: Answers) -> Origin:
+    """In words that mean the same from any folder."""
+    words = [target if store.exists(target) else _absolute(target) for target in targets]
+    return Origin(words, {key: _absolute(str(value)) if key in _PATH_FLAGS else value for key, value in flags.items()})
+
+
+def distribution_of(origin: Origin) -> Distribution:
+    """For an origin with one target."""
+    if "keep_alive" in origin.flags:
+        output.warn("A server of one model never unloads it, so --keep-alive has no effect.")
+    return resolve_target(origin.targets[0], origin.flags)
+
+
 @contextmanager
-def _recorded(name: str, server: Server) -> Iterator[None]:
-    """Shows a foreground server to `ps`, `run` and `stop`, if it is a saved distribution's only one."""
+def recorded(name: str, server: Server) -> Iterator[None]:
+    """Shows a foreground server to `ps`, `run` and `stop`, if it is the only one of that name."""
     with ExitStack() as cleanup:
         try:
-            if store.exists(name):
-                with store.locked(name, purpose="server"):
-                    if not servers.find(name):
-                        servers.record(name, server)
-                        cleanup.callback(servers.forget, name, server)
+            with store.locked(name, purpose="server"):
+                if not servers.find(name):
+                    servers.record(name, server)
+                    cleanup.callback(servers.forget, name, server)
         except (OSError, UserError):
             output.warn(f"`llama ps` will not show this server: {store.folder_of(name)} can't be written.")
         yield
@@ -44,19 +75,28 @@ def _announce(distribution: Distribution, server: Server) -> None:
         output.say(f"A container always needs a key. `llama show {distribution.name} --key` prints this one's.")
 
 
-def serve_here(distribution: Distribution, is_recorded: bool = True) -> None:
+def _as_asked(server: Server, distribution: Distribution, origin: Origin) -> Server:
+    """Its record holds the settings that were given, without the sizes that we chose."""
+    return replace(server, settings=distribution.model_dump(mode="json"), origin=origin)
+
+
+def serve_here(distribution: Distribution, origin: Origin | None) -> None:
+    """With no origin, another process started this one. It has chosen the sizes, and keeps the record."""
     from llama_wizard.server.app import create_app
 
     config = distribution.server
     api_key = config.read_api_key()
-    with listener.open_port(config.host, config.port) as port, running(distribution, attach=False) as provider:
+    with (
+        listener.open_port(config.host, config.port) as port,
+        running(sized(distribution, serves=True) if origin else distribution, attach=False) as provider,
+    ):
         server = Server.of_this_process(distribution, port.getsockname()[1])
-        app = create_app(provider, distribution.name, api_key, config)
+        app = create_app(with_defaults(provider, distribution.defaults), distribution.name, api_key, config)
 
         def announce() -> None:
-            if is_recorded:
-                loaded = replace(server, device=provider.info.device or "remote")
-                record.enter_context(_recorded(distribution.name, loaded))
+            if origin:
+                loaded = replace(server, device=provider.info.device or "remote", origin=origin)
+                record.enter_context(recorded(distribution.name, loaded))
                 proofs.note_that_it_runs(distribution)
             model = provider.info.model.replace("\n", "\\n")  # our parent waits for this as one line
             output.say(f"Serving {model} at {listener.url_of(port)}/v1")
@@ -74,17 +114,24 @@ def _prepare(distribution: Distribution) -> "Build | None":
     return building.ready_build(distribution)
 
 
-def serve(distribution: Distribution) -> None:
+def serve(origin: Origin) -> None:
+    if origin.is_front:
+        from llama_wizard.wizard.actions import front
+
+        with listener.open_port(*front.address_of(origin)) as port:
+            front.serve(origin, port, lambda server: recorded(store.FRONT, server))
+        return
+    distribution = distribution_of(origin)
     if distribution.environment.type == "current":
-        serve_here(distribution)
+        serve_here(distribution, origin)
         return
     from llama_wizard.wizard.actions import building
 
     build = _prepare(distribution)
     assert build
     with (
-        building.tied_server(distribution, build, is_private=False) as (launch, _),
-        _recorded(distribution.name, launch.server),
+        building.tied_server(sized(distribution, serves=True), build, is_private=False) as (launch, _),
+        recorded(distribution.name, _as_asked(launch.server, distribution, origin)),
     ):
         previous = signal.signal(signal.SIGTERM, lambda *_: launch.server.stop())
         _announce(distribution, launch.server)
@@ -104,7 +151,7 @@ def _started_already(distribution: Distribution) -> bool:
     name = distribution.name
     if not (server := servers.wait_for(name)):
         return False
-    restart = f"Run `llama stop {name}` first."
+    restart = f"Run `llama stop {name}` first, or `llama restart {name}` if you changed its file."
     if from_record(server.settings) != distribution:
         raise BadInputError(f"{name} is running at {server.url} with other settings.", restart)
     if server.state() != "ready":
@@ -113,7 +160,16 @@ def _started_already(distribution: Distribution) -> bool:
     return True
 
 
-def start(distribution: Distribution) -> None:
+def start(origin: Origin) -> None:
+    if origin.is_front:
+        from llama_wizard.wizard.actions import front
+
+        front.start(origin)
+    else:
+        _start_one(distribution_of(origin), origin)
+
+
+def _start_one(distribution: Distribution, origin: Origin) -> None:
     from llama_wizard.distributions.run.launching import Launch
     from llama_wizard.wizard.actions import building
 
@@ -124,11 +180,13 @@ def start(distribution: Distribution) -> None:
         build = _prepare(distribution)
         if build is None:
             building.download(distribution)
-        launch = Launch(distribution, build, store.folder_of(name) / store.SERVER_LOG, is_tied=False)
+        log = store.folder_of(name) / store.SERVER_LOG
+        launch = Launch(sized(distribution, serves=True), build, log, is_tied=False)
         try:
-            servers.record(name, launch.server)  # at once, so that it can be stopped even if we are killed
+            # Recorded at once, so that it can be stopped even if we are killed.
+            servers.record(name, _as_asked(launch.server, distribution, origin))
             launch.wait_until_ready(building.echo).close()
-            servers.record(name, launch.server)
+            servers.record(name, _as_asked(launch.server, distribution, origin))
         except BaseException:
             launch.close()
             servers.forget(name, launch.server)
@@ -144,3 +202,43 @@ def stop(name: str) -> bool:
         server.stop()
         servers.forget(name, server)
     return was_running
+
+
+def server_name(target: str | None) -> str:
+    """The name that a target's server is recorded under. With no target, the front's."""
+    if target is None:
+        return store.FRONT
+    # A server and its log may outlive their distribution file.
+    if store.has_server_record(target) or store.exists(target):
+        return target
+    if is_name(target) and (store.folder_of(target) / store.SERVER_LOG).exists():
+        return target
+    try:
+        return resolve_target(target, {}, notify=lambda note: None).name
+    except BadInputError:
+        return store.require(target).parent.name  # raises, with the nearest name
+
+
+def _origin_in(name: str, server: Server) -> Origin:
+    """For a record of the first release, the flags are the settings that differ from the saved ones."""
+    if server.origin:
+        return server.origin
+    saved = to_answers(store.load(name))
+    served = from_record(server.settings)
+    answers = to_answers(served) if served else {}
+    return Origin([name], {key: value for key, value in answers.items() if value not in (None, saved.get(key))})
+
+
+def restart(name: str, target: str | None) -> None:
+    """Starts a server that is not running. One whose settings no longer read is left running."""
+    server = servers.recorded(name)
+    origin = _origin_in(name, server) if server else origin_of([target] if target else [], {})
+    if origin.is_front:
+        from llama_wizard.wizard.actions import offers
+
+        offers.server_config(origin.flags).read_api_key()
+        offers.offered(origin.targets, origin.flags, lambda note: None, strict=True)
+    else:
+        resolve_target(origin.targets[0], origin.flags).server.read_api_key()
+    stop(name)
+    start(origin)

@@ -127,7 +127,7 @@ def remove(name: Name, yes: Yes = False) -> None:
     from llama_wizard.distributions.build import environments
     from llama_wizard.distributions.run import servers
     from llama_wizard.wizard import output
-    from llama_wizard.wizard.actions import building, serving
+    from llama_wizard.wizard.actions import building, services, serving
     from llama_wizard.wizard.prompting.prompters import make_prompter
     from llama_wizard.wizard.setup.unfinished import discard_unfinished
 
@@ -139,6 +139,7 @@ def remove(name: Name, yes: Yes = False) -> None:
         return
     with building.locked(name):
         if not is_link:
+            services.remove(name)
             serving.stop(name)
             if (store.folder_of(name) / store.BUILD_RECORD).exists():
                 output.say(f"Removing the environment of {name}...")

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from llama_wizard.errors import BadInputError
-from llama_wizard.wizard.flags import AsJson, Commands, Flags, Target, with_field_flags
+from llama_wizard.wizard.flags import AsJson, Commands, Flags, Target, Targets, with_field_flags
 
 _PATIENCE_SECONDS = 3
 
@@ -44,7 +44,7 @@ def run(
     from llama_wizard.distributions import proofs
     from llama_wizard.distributions.targets import resolve_target
     from llama_wizard.generation import Message, Sampling
-    from llama_wizard.wizard.actions.running import running
+    from llama_wizard.wizard.actions.running import ready_to_chat
     from llama_wizard.wizard.chat.answers import opening, stream_answer
 
     sampling = Sampling(temperature=temperature, max_tokens=max_tokens, seed=seed)
@@ -53,7 +53,7 @@ def run(
     text = "\n\n".join(filter(None, (prompt, _piped_text())))
     if not is_chat and not text.strip():
         raise BadInputError("The prompt is empty.", "Give one as an argument or on standard input.")
-    with running(distribution) as provider:
+    with ready_to_chat(distribution) as provider:
         proofs.note_that_it_runs(distribution)
         if is_chat:
             from llama_wizard.wizard.chat import converse
@@ -64,12 +64,13 @@ def run(
 
 
 @with_field_flags
-def serve(flags: Flags, target: Target) -> None:
-    """Serve the OpenAI API in the foreground."""
-    from llama_wizard.distributions.targets import resolve_target
+def serve(flags: Flags, targets: Targets = None) -> None:
+    """Serve in the foreground: one model, several, or with no target all that you have."""
+    from llama_wizard.distributions.run import logs
     from llama_wizard.wizard.actions import serving
 
-    serving.serve(resolve_target(target, flags))
+    logs.take_over()
+    serving.serve(serving.origin_of(targets or [], flags))
 
 
 @with_field_flags

@@ -66,7 +66,7 @@ def repeating_command(distribution: Distribution, switches: Switches) -> list[st
     """With flags where they can say everything, so that it also works on a machine that lacks the file."""
     answers = to_answers(distribution)
     defaults = default_answers(distribution)
-    changed = [key for key in answers if key != "name" and answers[key] != defaults[key]]
+    changed = [key for key in answers if key != "name" and answers[key] != defaults.get(key)]
     if answers["provider"] != "reference":
         changed.append("provider")
     typed = {key: as_typed(distribution, key) for key in (*questions.main_questions(distribution), *changed)}

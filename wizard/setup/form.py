@@ -24,6 +24,8 @@ def as_typed(distribution: Distribution, key: str) -> str:
     """What to type to get the answer again."""
     if key == "quantization" and isinstance(distribution.provider, LocalModelConfig):
         return shortest_name(distribution.provider.quantization)
+    if key == "max_batch_size" and isinstance(distribution.provider, LocalModelConfig):
+        return str(distribution.provider.max_batch_size)
     if key == "environment":
         return distribution.environment.type
     value = to_answers(distribution)[key]

@@ -144,7 +144,8 @@ class Interview:
                     output.say("This is the first question.", "dim")
 
     def _advanced(self) -> list[str]:
-        return [key for key in to_answers(self._form.distribution()) if key not in (*self._main(), *questions.GENERAL)]
+        elsewhere = (*self._main(), *questions.GENERAL, "defaults")  # `defaults` is edited in the file
+        return [key for key in to_answers(self._form.distribution()) if key not in elsewhere]
 
     def _rows(self, keys: list[str]) -> list[Option]:
         return [Option(key, self._form.shown(key)) for key in keys]
@@ -153,7 +154,7 @@ class Interview:
         """The main answers, and the advanced ones that are not at their defaults."""
         answers = to_answers(self._form.distribution())
         defaults = default_answers(self._form.distribution())
-        changed = [key for key in self._advanced() if answers[key] != defaults[key]]
+        changed = [key for key in self._advanced() if answers[key] != defaults.get(key)]
         return self._rows([*self._main(), *questions.GENERAL, *changed])
 
     def _show(self) -> None:
