@@ -49,7 +49,7 @@ class LocalModelConfig(ProviderConfig):
         None, description="The most tokens of prompt and answer together, such as 4096 or 8k."
     )
     max_batch_size: Annotated[int, Field(ge=1, le=_LARGEST_BATCH), WHOLE, _BATCH_SCHEMA] = Field(
-        1, description="How many requests are answered at once. One is enough to chat."
+        1, description="How many requests are answered at once. If you give none: 1 to chat, and 4 to serve."
     )
     device: Annotated[str, BeforeValidator(_device)] = Field("auto", description="auto, cpu, cuda, cuda:N or mps.")
     kv_cache_dtype: Annotated[

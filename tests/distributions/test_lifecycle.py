@@ -92,7 +92,7 @@ def test_rm_stops_a_foreground_server_and_keeps_what_is_not_ours(demo, tmp_path)
     assert (tmp_path / "elsewhere").exists() and store.names() == []
 
 
-@pytest.mark.parametrize("command", ["start", "stop", "logs", "show"])
+@pytest.mark.parametrize("command", ["restart", "stop", "logs", "show"])
 def test_no_name_reaches_outside_the_store(demo, command):
     assert "No distribution is called" in llama(command, "../distributions/demo", code=2).err
 

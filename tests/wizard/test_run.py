@@ -36,7 +36,7 @@ def test_a_file_is_a_target(tiny_llama, tmp_path):
         ([], b"caf\xe9", 2, "not UTF-8"),
         (["caf\udce9"], "", 2, "not valid Unicode"),
         (["Hi", "--temperature", "nan"], "", 2, "It must be 0 or more"),
-        (["x" * 100, "--max-seq-len", 64], "", 2, "must fit in 64"),
+        (["x" * 100, "--max-seq-len", 64], "", 2, "leaves no room for an answer"),
         (["Hi", "--max-seq-len", "8k"], "", 2, "Set max_seq_len to 512 or less"),
         (["Hi", "--device", "cuda:99"], "", 3, "device is cuda:99"),
     ],

@@ -122,7 +122,7 @@ def test_a_chat_is_pasted_interrupted_saved_and_loaded(smol_folder, home):
         terminal.say(pasted("/bye\nMy name is Zanzibar.\n"))
         terminal.see(r">>> /bye\n\.\.\. My name is Zanzibar.\n\.\.\.$")
         terminal.press("What is 2 + 2?" + ENTER)
-        terminal.see(r"tokens in .* context [█░]{10} \d+/4096")
+        terminal.see(r"tokens in .* context [█░]{10} \d+/8192")
         terminal.say("Write a very long story. Begin: Once upon a time" + ENTER)
         terminal.see(r"Once upon a time\n.*\w")
         terminal.press(CTRL_C)

@@ -204,6 +204,13 @@ def stop(name: str) -> bool:
     return was_running
 
 
+def _model_called(name: str) -> str | None:
+    """The model of the server or the distribution that has this name."""
+    if server := servers.recorded(name):
+        return str(server.settings["provider"]["model"])
+    return store.load(name).provider.model if store.exists(name) else None
+
+
 def server_name(target: str | None) -> str:
     """The name that a target's server is recorded under. With no target, the front's."""
     if target is None:
@@ -213,10 +220,11 @@ def server_name(target: str | None) -> str:
         return target
     if is_name(target) and (store.folder_of(target) / store.SERVER_LOG).exists():
         return target
-    try:
-        return resolve_target(target, {}, notify=lambda note: None).name
-    except BadInputError:
-        return store.require(target).parent.name  # raises, with the nearest name
+    with suppress(BadInputError):
+        meant = resolve_target(target, {}, notify=lambda note: None)
+        if _model_called(meant.name) in (None, meant.provider.model):  # two models can lead to one name
+            return meant.name
+    return store.require(target).parent.name  # raises, with the nearest name
 
 
 def _origin_in(name: str, server: Server) -> Origin:

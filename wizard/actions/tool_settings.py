@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from llama_wizard.distributions.file.yaml_text import write_document
@@ -50,7 +50,7 @@ def _codex(to: Connection) -> str:
     return "\n".join([*_toml(top), "", f"[model_providers.{_PROVIDER}]", *_toml(provider)])
 
 
-def _exports(variables: dict[str, object], key_name: str, to: Connection) -> str:
+def _exports(variables: Mapping[str, object], key_name: str, to: Connection) -> str:
     lines = [f"export {name}={shlex.quote(str(value))}" for name, value in variables.items() if value is not None]
     key = f'"${to.key_variable}"' if to.key_variable else _NO_KEY
     return "\n".join([*lines, f"export {key_name}={key}"])

@@ -53,6 +53,8 @@ def run(
     text = "\n\n".join(filter(None, (prompt, _piped_text())))
     if not is_chat and not text.strip():
         raise BadInputError("The prompt is empty.", "Give one as an argument or on standard input.")
+    if any("\ud800" <= character <= "\udfff" for character in text + (system or "")):
+        raise BadInputError("The prompt is not valid Unicode.", "Give it in the encoding of this terminal.")
     with ready_to_chat(distribution) as provider:
         proofs.note_that_it_runs(distribution)
         if is_chat:

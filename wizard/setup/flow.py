@@ -70,6 +70,8 @@ def repeating_command(distribution: Distribution, switches: Switches) -> list[st
     if answers["provider"] != "reference":
         changed.append("provider")
     typed = {key: as_typed(distribution, key) for key in (*questions.main_questions(distribution), *changed)}
+    if answers.get("max_batch_size") is None:  # the flag would fix what is left open
+        typed.pop("max_batch_size", None)
     ending = ["--force"] if switches.force else []
     if not switches.download:
         ending.append("--no-download")

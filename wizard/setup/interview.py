@@ -20,6 +20,7 @@ from llama_wizard.providers.reference.planner.plan import Plan
 from llama_wizard.providers.registry import PROVIDERS, config_types
 from llama_wizard.units import format_bytes
 from llama_wizard.wizard import output
+from llama_wizard.wizard.actions.sizing import sized
 from llama_wizard.wizard.plan import fit
 from llama_wizard.wizard.prompting.options import BACK, Option, Suggestions
 from llama_wizard.wizard.prompting.prompters import Prompter
@@ -98,15 +99,25 @@ class Interview:
         if plan and plan.facts.inventory.scheme and is_default:
             self._form.apply({"quantization": "auto"})
 
+    def _default(self, key: str) -> str:
+        """An open max_seq_len is offered as the longest that fits comfortably."""
+        distribution = self._form.distribution()
+        if key == "max_seq_len":
+            distribution = sized(distribution, planner=self._advisor.planner(distribution))
+            if length := getattr(distribution.provider, key, None):
+                return str(length)
+        return self._form.shown(key)
+
     def ask(self, key: str) -> bool:
         """False if the user went back."""
         self._introduce(key)
-        default = self._form.shown(key)
+        default = self._default(key)
         options = self._advisor.options(key, self._form.distribution()) if self._has_person else []
         suggestions = Suggestions(options, lambda text: self._form.is_valid({key: text}))
         while (answer := self._prompter.text(key, default, suggestions)) != BACK:
             try:
-                self._answer(key, answer or default)
+                if answer or key != "max_batch_size":  # left open, it can be larger for a server than for a chat
+                    self._answer(key, answer or default)
             except UserError as error:
                 insist = " Enter it again to keep it anyway." if isinstance(error, hub.ModelNotFoundError) else ""
                 output.say(f"{error}{insist}", "red")
