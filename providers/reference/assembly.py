@@ -50,7 +50,7 @@ def _summary(loaded: LoadedModel, draft: LoadedModel | None, ranks: int) -> str:
     cache_format = loaded.cache.format.replace("e4m3", "fp8")
     kernel = backend.kernel_name(scheme) + (" under transformers" if loaded.spec.fallback else "")
     return (
-        f"device {backend.device}{threads}{split} | kernel {kernel} | quantization {scheme} | "
+        f"device {backend.device}{threads}{split} | kernel {kernel} | quantization {loaded.decision.label} | "
         f"memory {format_bytes(sum(model.weights_bytes for model in models))} weights"
         f"{' with the draft' if draft else ''} + up to "
         f"{format_bytes(sum(model.kv_cache_bytes for model in models))} {cache_format} KV cache"

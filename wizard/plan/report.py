@@ -117,7 +117,7 @@ def _memory_rows(plan: Plan, need: Need) -> list[tuple[str, str]]:
     programs = ["Python", None if plan.is_warm else "torch", "Ray" if has_ray else None]
     parts = [
         ("Weights", need.weights_bytes, _weights_note(plan, need)),
-        ("Embeddings", need.embedding_bytes, "the part of the table in use"),
+        ("Embeddings", need.embedding_bytes, "the table, as it is stored"),
         ("KV cache", need.kv_cache_bytes, _cache_note(plan)),
         ("State", need.recurrent_state_bytes, "of the recurrent layers, with snapshots for reuse"),
         ("Activations", need.activations_bytes, "with graphs and the driver's context" * on_card),

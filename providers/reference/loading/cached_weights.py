@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,11 +21,12 @@ from llama_wizard.providers.reference.model.weights import Entry
 
 Build = Callable[[], Iterable[tuple[str, Entry]]]
 
+_CHECKSUM_WINDOW = 2**26
 _SMALL_ALIGNMENT = 64  # for arrays of less than a page, such as norms
 
 
-def _map(file: BinaryIO, size: int) -> np.ndarray:
-    pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+def _map(file: BinaryIO, size: int, offset: int = 0) -> np.ndarray:
+    pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=offset)
     prefer_huge_pages(pages)
     return np.frombuffer(pages, np.uint8)
 
@@ -37,7 +39,26 @@ def _stamp(file: BinaryIO) -> str:
     return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {psutil.boot_time()}"
 
 
-def _entry(data: np.ndarray, described: dict[str, Any]) -> Entry:
+class _Table:
+    """An embedding table, whose rows are read from the file as they are needed.
+
+    Mapping it would soon make all of it resident, since Linux maps up to 2 MiB around each row that is read.
+    """
+
+    def __init__(self, file: BinaryIO, offset: int, dtype: str, shape: list[int]) -> None:
+        self.shape = shape
+        self._descriptor, self._offset, self._dtype = os.dup(file.fileno()), offset, np.dtype(dtype)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def __getitem__(self, tokens: list[int]) -> np.ndarray:
+        size = self.shape[1] * self._dtype.itemsize
+        rows = b"".join(os.pread(self._descriptor, size, self._offset + token * size) for token in tokens)
+        return np.frombuffer(rows, self._dtype).reshape(len(tokens), -1)
+
+
+def _entry(file: BinaryIO, data: np.ndarray, described: dict[str, Any]) -> Entry:
+    if table := described["arrays"].get("table"):
+        return Entry({"table": _Table(file, *table)})
     arrays = {
         name: np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
         for name, (offset, dtype, shape) in described["arrays"].items()
@@ -86,9 +107,12 @@ class CachedWeights:
         return dict(build())
 
     def _checksum(self, file: BinaryIO, size: int) -> int:
-        """In a mapping of its own, so that what is seldom read, such as embeddings, does not stay resident."""
-        data = _map(file, size)
-        return library.checksum(data.ctypes.data, size, self.threads)
+        """A window at a time, so that the whole file, embeddings and all, is never resident at once."""
+        total = 0
+        for offset in range(0, size, _CHECKSUM_WINDOW):
+            data = _map(file, min(size - offset, _CHECKSUM_WINDOW), offset=offset)
+            total = (31 * total + library.checksum(data.ctypes.data, len(data), self.threads)) % 2**64
+        return total
 
     def _is_intact(self, file: BinaryIO, index: weight_cache.Index) -> bool:
         """Reading a large mixture of experts takes long, so a file is summed again only if its stamp has changed."""
@@ -111,7 +135,7 @@ class CachedWeights:
                 if index and self._is_intact(file, index):
                     data = _map(file, index.data_bytes)
                     memory_nodes.spread(data.ctypes.data, len(data))
-                    return {name: _entry(data, described) for name, described in index.entries.items()}
+                    return {name: _entry(file, data, described) for name, described in index.entries.items()}
         except OSError:
             return None
         warn(f"The cached weights of {self.model} are damaged. Quantizing again.")

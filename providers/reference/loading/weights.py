@@ -105,7 +105,7 @@ class Loader:
         return self._backend.upload(values.to(torch.float32, copy=True).contiguous().numpy())
 
     def _table(self, tensor: StoredTensor) -> Entry:
-        return Entry({"rows": self._backend.keep_table(self._checkpoint.owned(tensor))})
+        return Entry({"table": self._backend.keep_table(self._checkpoint.owned(tensor))})
 
     def _norm(self, part: NormPart, stored: StoredNorm) -> Entry:
         weight, bias = stored

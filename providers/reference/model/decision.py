@@ -65,6 +65,7 @@ class Decision:
     half: FloatFormat  # the 16-bit format of a card's activations
     cache: CacheFormat
     caches_weights: bool  # on disk, for the next start
+    label: str = ""  # the scheme in words, with any large part that is held otherwise
     notes: tuple[str, ...]  # wherever this is less than was asked for, or less exact than it seems
 
 
@@ -174,6 +175,7 @@ def decide(name: str, spec: ModelSpec, stored: StoredAs, settings: Settings, dev
         # transformers calls one linear layer at a time, which our Triton back end does not offer.
         backend="torch" if spec.fallback and base.backend == "triton" else base.backend,
         cache=cache,
+        label=stored.label(base.scheme, cache),
         caches_weights=base.caches_weights and settings.caches_weights and not spec.fallback,
         notes=(*notes, *cache_notes),
     )

@@ -148,7 +148,7 @@ def assemble(spec: ModelSpec, stage: Stage, entries: Mapping[str, Entry]) -> Wei
         outer.linears["head"] = _fused(entries, None, "head")
     return Weights(
         stage,
-        {name: entries[entry_name(None, name)].arrays["rows"] for name in table_names(spec, stage)},
+        {name: entries[entry_name(None, name)].arrays["table"] for name in table_names(spec, stage)},
         {index: _layer(spec, entries, index, spec.layer_parts[index]) for index in stage.layers},
         outer,
     )

@@ -16,8 +16,6 @@ _WARM_PROCESS_BYTES = 80 * 2**20  # a start from the weight cache loads no torch
 _TRANSFORMERS_BYTES = 320 * 2**20
 RAY_CLUSTER_BYTES = 750 * 2**20  # the processes of a cluster that we start, and our server
 _TOKENIZER_BYTES_PER_TOKEN = 500
-# The weight cache maps the table, so only the pages of tokens that occur are read, and the system can take those back.
-_EMBEDDING_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ class Need:
         )
 
     def times(self, count: int, shares_weights: bool) -> "Need":
-        """For replicas side by side. They map one table of embeddings, and take turns to fill a weight cache."""
+        """For replicas side by side. They take turns to fill a weight cache."""
         loaders = 1 if shares_weights else count
         return replace(
             self,
@@ -115,7 +113,7 @@ def host_need(facts: Facts, decision: Decision, free: int | None, torch_platform
     spec, table = facts.spec, facts.table_bytes
     process = _PROCESS_BYTES[torch_platform] if torch_platform else _WARM_PROCESS_BYTES
     overhead = ranks * process + _TOKENIZER_BYTES_PER_TOKEN * spec.vocab_size  # only one rank has a tokenizer
-    held = int(table * _EMBEDDING_SHARE) if decision.caches_weights else ranks * table
+    held = 0 if decision.caches_weights else ranks * table  # from the weight cache, rows are read as they are needed
     return Need(
         "cpu",
         free,

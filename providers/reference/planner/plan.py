@@ -56,7 +56,7 @@ class Plan:
     @property
     def quantization(self) -> str:
         """How the weights are held, in words."""
-        return self.facts.stored_as.label(self.decision.scheme, self.decision.cache)
+        return self.decision.label
 
     @property
     def missing_files(self) -> str | None:
