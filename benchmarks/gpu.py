@@ -17,7 +17,7 @@ from llama_wizard.generation import Sampling
 from llama_wizard.providers.reference.engine.loop import Engine
 from llama_wizard.providers.reference.kernels.choose import make_backend
 from llama_wizard.providers.reference.kernels.machine import find_device
-from llama_wizard.providers.reference.loading.synthetic import decide_for, random_llama
+from llama_wizard.providers.reference.loading.synthetic import decide_for, llama_spec, random_model
 from llama_wizard.providers.reference.model.decision import Settings
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.schemes import FloatFormat, Scheme
@@ -66,10 +66,10 @@ def ours(device: torch.device, config: dict[str, Any], scheme: Scheme, batch: in
     """Bytes of weights, and tokens a second alone and in the batch. Scheduling, prefill and sampling count."""
     prefill = gpu_kernels.PREFILL_TOKENS, gpu_kernels.PREFILL_TOKENS_BESIDE_DECODING
     limits = Limits(PROMPT_TOKENS + max(answer, SHORT_ANSWER), batch, *prefill)
-    decision = decide_for(config, Settings(limits=limits, scheme=scheme), find_device(str(device)))
+    decision = decide_for(llama_spec(config), Settings(limits=limits, scheme=scheme), find_device(str(device)))
     for note in decision.notes:
         print(note, file=sys.stderr)
-    loaded, chance = random_llama(config, decision, make_backend(decision, 1, print), limits), random.Random(0)
+    loaded, chance = random_model(llama_spec(config), decision, make_backend(decision, 1, print), limits), random.Random(0)
     print(f"{scheme} runs on {loaded.backend.kernel_name(scheme)}.", file=sys.stderr)
 
     def generate(streams: int, tokens: int) -> None:

@@ -16,9 +16,10 @@ TORCH_FP8_CORES = "torch-scaled-mm"
 FP8_CORES_FROM_TOKENS = 64
 PREFILL_TOKENS = 2048
 PREFILL_TOKENS_BESIDE_DECODING = 512
+MOST_SPLIT_TOKENS = 256  # in a larger step, attention has no room to keep partial results for every token
 
 _GRAPH_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-_CONTEXT_BYTES = 2**29  # the driver's, and the compiled kernels
+CONTEXT_BYTES = 2**29  # the driver's, and the compiled kernels
 
 
 def has_bf16(gpu: Gpu) -> bool:
@@ -66,4 +67,4 @@ def workspace_bytes(spec: ModelSpec, max_batch_size: int) -> int:
     bucket = graph_buckets(max_batch_size)[-1]
     activations = (PREFILL_TOKENS + 2 * bucket) * 8 * sum(written for written, _ in token_widths(spec))
     logits = (2 * bucket + 8 * max_batch_size) * 4 * spec.vocab_size  # the graphs' own, and sampling's copies
-    return _CONTEXT_BYTES + activations + logits
+    return CONTEXT_BYTES + activations + logits

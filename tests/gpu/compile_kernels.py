@@ -1,8 +1,11 @@
 """Compiles the kernels for a card that is not here, through our own launchers, and prints what each needs.
 
 A program of its own, since Triton can't compile in a process that has its interpreter on.
+Arguments: a card of support/gpu.py, then any of the names in GROUPS, and `--everything` for every tile of every scheme.
 """
 
+from llama_wizard.architecture.feed_forward import ExpertsSpec
+from llama_wizard.providers.reference.model.operations import Convolution, DeltaRule, Experts
 import json
 import re
 import sys
@@ -13,17 +16,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from llama_wizard import gpu_kernels
-from llama_wizard.architecture.mixers import AttentionSpec
+from llama_wizard.architecture.mixers import AttentionSpec, DeltaNetSpec
 from llama_wizard.architecture.rope import Rope
 from llama_wizard.memory import ceil_div
-from llama_wizard.providers.reference.kernels.gpu import attention, inputs, products, tiles
+from llama_wizard.providers.reference.kernels.gpu import attention, experts, inputs, products, recurrent, tiles
 from llama_wizard.providers.reference.kernels.gpu.step import Shape, Step
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
 from llama_wizard.providers.reference.model.matrix import DTYPES
 from llama_wizard.providers.reference.model.weights import Linear, Norm
-from llama_wizard.schemes import DEFAULT_INT8, Scheme
+from llama_wizard.schemes import BITS, DEFAULT_INT8, Scheme
 from support import gpu as cards
-from support.layers import attention_for
+from support.layers import attention_for, state_for
 
 gpu, everything = getattr(cards, sys.argv[1]), "--everything" in sys.argv
 half = "bf16" if gpu_kernels.has_bf16(gpu) else "fp16"
@@ -43,6 +46,7 @@ def compile_only(kernel, *arguments, **options):
         seen.add(compiled.hash)
         code = compiled.asm.get("ptx", "")
         facts = {"shared": compiled.metadata.shared, "fp8_mma": bool(re.search(r"mma\S*\.e4m3", code))}
+        facts["buffers"] = max(map(int, re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d)x", compiled.asm["ttgir"])), default=0)
         print(json.dumps({"kernel": kernel.__name__, "options": options, **facts}, default=str), flush=True)
 
 
@@ -53,15 +57,20 @@ def empty(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def product(scheme, tokens, tile, rows=4096, columns=4096):
+def linear(scheme, rows, columns):
     dtype = torch.uint8 if scheme.is_fp8 else torch.int8 if scheme.is_quantized else DTYPES[scheme.format]
-    arrays = {"codes": empty(rows, ceil_div(columns, 2) if scheme.format == "int4" else columns, dtype=dtype)}
+    arrays = {"codes": empty(rows, ceil_div(columns, 2) if BITS[scheme.format] == 4 else columns, dtype=dtype)}
     grid = rows, ceil_div(columns, scheme.columns_per_scale(columns))
     if scheme.is_quantized:
-        arrays["scales"] = empty(*grid, dtype=torch.float32 if scheme.is_fp8 else torch.float16)
+        half_type = torch.bfloat16 if scheme.format == "e2m1" else torch.float16
+        arrays["scales"] = empty(*grid, dtype=torch.float32 if scheme.is_fp8 else half_type)
     if scheme.has_zeros:
         arrays["zeros"] = empty(*grid, dtype=torch.int8)
-    layer = Linear(scheme, rows, columns, arrays, empty(rows))
+    return Linear(scheme, rows, columns, arrays, empty(rows))
+
+
+def product(scheme, tokens, tile, rows=4096, columns=4096):
+    layer = linear(scheme, rows, columns)
     x = inputs.prepare(inputs.Deferred(empty(tokens, columns)), products.input_format(scheme, tile))
     products.multiply(x, layer, tile, empty(tokens, rows))
 
@@ -72,35 +81,71 @@ def attend(head_dim, format, for_prefill, extras):
     )
     shape = Shape(*[500 if for_prefill else 1] * 3, attention.tile_tokens([spec], gpu, for_prefill), extras)
     vectors = {"query_norm": torch.ones(head_dim), "key_norm": torch.ones(head_dim)} if extras else {}
+    if head_dim == 512:
+        vectors |= {"value_norm": torch.ones(head_dim), "query_scales": torch.ones(128), "sinks": torch.ones(32)}
     if extras and format == "e4m3":
         vectors |= {"key_scales": torch.ones(8), "value_scales": torch.ones(8)}
     settings = attention_for(TorchBackend("meta"), spec, format, vectors)
     step = Step(empty(9999, dtype=torch.int32), shape)
-    splits = attention.splits_for(spec, step, processors=132)
-    attention.attend(empty(shape.tokens, 48 * head_dim), settings, step, gpu, splits)
+    splits = attention.splits_for(settings, step, processors=132)
+    attention.attend(empty(shape.tokens, (40 if head_dim == 512 else 48) * head_dim), settings, step, gpu, splits)
 
 
-others = [Scheme("e4m3", "block"), Scheme("e5m2"), DEFAULT_INT8, Scheme("int4", "group", 32, True), Scheme(half)]
-for scheme in [Scheme("e4m3"), *others]:
-    every_tile = everything or scheme not in others
-    for tokens in tiles.TOKEN_RANGES if every_tile else (1, 5, 257):
-        kernels = tiles.candidates(gpu, scheme, tokens)
-        for tile in [tile for choices in kernels for tile in choices] if every_tile else kernels[0][:1]:
-            product(scheme, tokens, tile)
-product(Scheme("e4m3"), 70, tiles.candidates(gpu, Scheme("e4m3"), 70)[0][0], 263, 301)
+def compile_products():
+    others = [Scheme("e4m3", "block"), Scheme("e5m2"), DEFAULT_INT8, Scheme("int4", "group", 32, True), Scheme(half)]
+    for scheme in [Scheme("e4m3"), *others]:
+        every_tile = everything or scheme not in others
+        for tokens in tiles.TOKEN_RANGES if every_tile else (1, 5, 257):
+            kernels = tiles.candidates(gpu, scheme, tokens)
+            for tile in [tile for choices in kernels for tile in choices] if every_tile else kernels[0][:1]:
+                product(scheme, tokens, tile)
+    product(Scheme("e4m3"), 70, tiles.candidates(gpu, Scheme("e4m3"), 70)[0][0], 263, 301)
 
-for operation, format in [
-    ("rms", "e4m3"),
-    ("layer", "fp32"),
-    ("silu", "e4m3"),
-    ("gelu", half),
-    ("gelu_tanh", "fp16"),
-    ("relu", "fp16"),
-]:
-    norm = {"rms": Norm(empty(4096), None), "layer": Norm(empty(4096), empty(4096))}.get(operation)
-    inputs.prepare(inputs.Deferred(empty(2, 28672 if operation == "silu" else 4096), operation, norm, not norm), format)
 
-for for_prefill in (False, True):
-    attend(128, half, for_prefill, extras=False)
-    attend(80, "e4m3", for_prefill, extras=True)
-    attend(256, "fp16", for_prefill, extras=True)
+def compile_rowwise():
+    formats = {"rms": "e4m3", "layer": "fp32", "silu": "e4m3", "gelu": half, "gelu_tanh": "fp16", "relu": "fp16"}
+    for operation, format in formats.items():
+        norm = {"rms": Norm(empty(4096), None), "layer": Norm(empty(4096), empty(4096))}.get(operation)
+        rows = inputs.Deferred(empty(2, 28672 if operation == "silu" else 4096), operation, norm, not norm)
+        inputs.prepare(rows, format)
+
+
+def compile_attention():
+    for for_prefill in (False, True):
+        attend(128, half, for_prefill, extras=False)
+        attend(80, "e4m3", for_prefill, extras=True)
+        attend(256, "fp16", for_prefill, extras=True)
+    attend(512, half, for_prefill=False, extras=True)
+
+
+def compile_experts():
+    """In gpt-oss's shape and format. Their product shares the dense one's code for every other."""
+    spec = ExpertsSpec(count=32, active=4, width=2880, activation="clamped_swiglu", limit=7.0)
+    scheme = Scheme("e2m1", "group", 32)
+    up, down = linear(scheme, 32 * 2 * 2880, 2880), linear(scheme, 32 * 2880, 2880)
+    layer = Experts(spec=spec, up=up, down=down, choice_bias=empty(32), scales=empty(32))
+    for tokens in (1, 8, 160, 600, 2400) if everything else (1, 8):
+        choices, x = experts.candidates(gpu, layer, tokens), empty(tokens, 2880)
+        for tile in choices if everything else choices[:1]:
+            experts.mix(inputs.Deferred(x), empty(tokens, 32), layer, empty(tokens, dtype=torch.int32), tile, x)
+
+
+def compile_recurrent():
+    spec = DeltaNetSpec(key_heads=16, value_heads=32, key_dim=128, value_dim=128, taps=4)
+    state, x = state_for(TorchBackend("meta"), spec), empty(2, spec.channels)
+    step = Step(empty(9999, dtype=torch.int32), Shape(2, 2, 2, 1, spans=2))
+    taps, bias = empty(4, spec.channels), empty(spec.channels)
+    recurrent.convolve(x, Convolution(taps=taps, bias=bias, activation="silu", history=state["history"]), step)
+    rule = DeltaRule(spec=spec, decay_log=empty(32), decay_bias=empty(32), matrices=state["matrices"])
+    recurrent.delta_rule(x, empty(2, 64), rule, step)
+
+
+GROUPS = {
+    "products": compile_products,
+    "rowwise": compile_rowwise,
+    "attention": compile_attention,
+    "experts": compile_experts,
+    "recurrent": compile_recurrent,
+}
+for name in [argument for argument in sys.argv[2:] if argument != "--everything"] or GROUPS:
+    GROUPS[name]()

@@ -18,6 +18,8 @@ STEPS = [
     [Span([0] * 25, 40, FIRST, 1), Span([0] * 31, 1, SECOND, 1)],
     [Span([0], 32, SECOND, 1), Span([0] * 3, 65, FIRST, 3)],
 ]
+# In the last step, the longer context takes three programs for its length, and the shorter leaves one idle.
+SPLITS = [paged.Splits(1, 1), paged.Splits(2, 2), paged.Splits(1, 3, longest_share=32)]
 
 
 @pytest.mark.parametrize(
@@ -28,6 +30,8 @@ STEPS = [
         (4, 2, 8, 8, "e4m3", ()),
         (6, 2, 32, 32, "e4m3", ("scales", "norms", "window")),
         (20, 1, 16, 16, "fp16", ("norms", "scales")),
+        (4, 2, 16, 8, "fp16", ("sinks", "window")),
+        (2, 1, 512, 128, "fp16", ("norms", "values from keys")),
         (4, 1, 128, 128, "bf16", ()),
     ],
 )
@@ -42,23 +46,41 @@ def test_attention_matches_torch_through_prefill_and_decoding(card, heads, kv_he
         rope=Rope(rotated, 30),
         score_scale=1.3 * head_dim**-0.5,
         window=7 if "window" in extras else None,
+        values_from_keys="values from keys" in extras,
     )
     vectors = {f"{name}_norm": 0.5 + torch.rand(head_dim) for name in ("query", "key") if "norms" in extras}
     if "scales" in extras and format == "e4m3":
         vectors |= {f"{name}_scales": 0.01 + torch.rand(kv_heads) for name in ("key", "value")}
+    if spec.values_from_keys:
+        vectors["value_norm"] = 0.5 + torch.rand(head_dim)
+    if "sinks" in extras:
+        vectors |= {"sinks": 2 * torch.randn(heads), "query_scales": 0.5 + torch.rand(128)}
     ours, theirs = (attention_for(backend, spec, format, vectors) for _ in range(2))
     for storage in (ours.keys, ours.values):
         storage.view(torch.uint8).fill_(255)  # the NaN that a failed request may leave
 
-    for splits, spans in enumerate(STEPS, start=1):
+    for splits, spans in zip(SPLITS, STEPS, strict=True):
         is_last = spans is STEPS[-1]
         batch = Batch([dataclasses.replace(span, window_blocks=[block + 6 for block in span.blocks]) for span in spans])
         shape = Shape.of(batch, paged.tile_tokens([spec], card.gpu, for_prefill=not is_last), bool(spec.window))
         if is_last:  # padded, as in a graph
             shape = dataclasses.replace(shape, tokens=6, tiles=5)
-        qkv, tokens = torch.randn(shape.tokens, (heads + 2 * kv_heads) * head_dim, device=device), len(batch.tokens)
-        result = paged.attend(qkv, ours, Step(card.upload(encode(batch, shape)), shape), card.gpu, splits)
+        qkv, tokens = torch.randn(shape.tokens, spec.value_column + spec.kv_width, device=device), len(batch.tokens)
+        step = Step(card.upload(encode(batch, shape)), shape)
+        result = paged.attend(qkv, ours, step, card.gpu, splits)
         expected = TorchOps(backend.device, None, None, batch).attend(qkv[:tokens], theirs)
         torch.testing.assert_close(result[:tokens], expected, rtol=0, atol=0.004 if format == "fp16" else 0.04)
+    # A layer that shares this cache has only queries, and must leave it as it is.
+    reader = dataclasses.replace(ours, spec=dataclasses.replace(spec, kv_source=0), key_norm=None, value_norm=None)
+    shared = paged.attend(qkv[:, : spec.query_width].contiguous(), reader, step, card.gpu, splits)
+    torch.testing.assert_close(shared[:tokens], result[:tokens])
     for storage in (ours.keys, ours.values):
         assert (storage.view(torch.uint8)[[0, 6]] == 255).all(), "wrote to a block that no table names"
+
+
+@pytest.mark.parametrize(("length", "window", "most"), [(1024, None, 1), (32768, None, 16), (32768, 4096, 2)])
+def test_a_full_batch_can_still_split_its_longest_context(length, window, most):
+    spec = AttentionSpec(heads=8, kv_heads=8, head_dim=2, rope=Rope(2, 30), window=window)
+    attention = attention_for(TorchBackend("meta"), spec, "fp16", length=length)
+    step = Step(torch.empty(9999, device="meta"), Shape(128, 128, 128, 4))
+    assert paged.splits_for(attention, step, processors=132) == paged.Splits(1, most)

@@ -1,3 +1,5 @@
+from support.gpu import random_matrix
+from llama_wizard.memory import matrix_bytes
 import dataclasses
 
 import pytest
@@ -7,7 +9,7 @@ from llama_wizard.providers.reference.kernels import torch_linear
 from llama_wizard.providers.reference.kernels.gpu import inputs, products, tiles
 from llama_wizard.providers.reference.kernels.gpu.inputs import Deferred
 from llama_wizard.providers.reference.kernels.torch_ops import ACTIVATIONS
-from llama_wizard.providers.reference.model.matrix import DTYPES, Matrix, quantize
+from llama_wizard.providers.reference.model.matrix import DTYPES, Matrix
 from llama_wizard.providers.reference.model.weights import Linear, Norm
 from llama_wizard.schemes import Scheme
 from support.engine import FP8, QUANTIZED
@@ -20,6 +22,7 @@ SCHEMES = [
     Scheme("int8", "row", has_zeros=True),
     Scheme("int4", "group", 256, has_zeros=True),
     Scheme("int4", "group", 16, has_zeros=True),
+    Scheme("e2m1", "group", 16),
     Scheme("fp16"),
 ]
 
@@ -37,7 +40,7 @@ def first_tiles(card, scheme, tokens):
 
 def assert_product(card, scheme, tile, tokens, rows, columns):
     uneven = torch.rand(rows, 1) * torch.linspace(0.1, 2, columns)  # so that a scale from the wrong place shows
-    matrix = quantize(torch.randn(rows, columns) * uneven / columns**0.5, scheme)
+    matrix = random_matrix(torch.randn(rows, columns) * uneven / columns**0.5, scheme)
     if scheme.has_zeros:
         matrix = dataclasses.replace(matrix, zeros=torch.randint(-8, 8, matrix.scales.shape, dtype=torch.int8))
     x = torch.randn(tokens, columns) * torch.logspace(0, 1, tokens)[:, None]
@@ -83,6 +86,17 @@ def test_every_finite_code_decodes_exactly(card, format):
         assert products.multiply(ones, layer, tile)[-1].tolist() == values.float().tolist()
 
 
+def test_every_e2m1_code_decodes_exactly_and_its_scales_take_the_planned_bytes(card):
+    scheme, sizes = Scheme("e2m1", "group", 32), [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    codes = torch.nn.functional.pad(torch.arange(16, dtype=torch.int8).diag(), (0, 16))
+    layer = layer_of(Matrix(scheme, codes, torch.full((16, 1), 0.25)), card)
+    assert sum(array.nbytes for array in layer.arrays.values()) == matrix_bytes(16, 32, scheme)
+    fours, expected = torch.full((5, 32), 4.0, device=card.device), sizes + [-size for size in sizes]
+    (tile,) = first_tiles(card, scheme, 5)
+    assert products.multiply(inputs.prepare(Deferred(fours), "fp16"), layer, tile)[-1].tolist() == expected
+    assert torch_linear.weight_only(fours, layer, torch.float32)[-1].tolist() == expected
+
+
 def test_activations_round_to_e4m3_as_torch_does(card):
     exact = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
     ties = (exact[1:] + exact[:-1]) / 2
@@ -104,7 +118,7 @@ def test_a_token_takes_its_own_scale_or_the_checkpoints(card, settings, scales):
         assert not prepared.dequantize()[0].any()
 
 
-@pytest.mark.parametrize("operation", ["rms", "layer", "silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("operation", ["rms", "layer", "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "identity"])
 def test_norms_and_activations_match_torch_beyond_the_range_of_fp16(card, operation):
     x, weight, bias = (torch.randn(shape, device=card.device) for shape in [(3, 150), 150, 150])
     x[2] *= 1e5

@@ -1,5 +1,7 @@
 """Cards to pretend to be, and a simulation of one on the CPU, where Triton's interpreter runs the kernels."""
 
+from llama_wizard.memory import ceil_div
+from llama_wizard.providers.reference.model.matrix import Matrix, quantize
 import contextlib
 import dataclasses
 import functools
@@ -116,3 +118,12 @@ def real_or_simulated(gpu=H100):
     if not torch.cuda.is_available():
         return SimulatedCard(gpu)
     return Card(torch.device("cuda", 0), describe(torch.device("cuda", 0)))
+
+
+def random_matrix(values, scheme):
+    """`values` in that scheme. Nothing quantizes to e2m1, so that gets random codes with scales of about their size."""
+    if scheme.format != "e2m1":
+        return quantize(values, scheme)
+    rows, columns = values.shape
+    scales = torch.rand(rows, ceil_div(columns, scheme.group_size)) * values.std()
+    return Matrix(scheme, torch.randint(16, values.shape, dtype=torch.int8), scales.bfloat16().float())

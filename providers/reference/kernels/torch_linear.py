@@ -24,7 +24,10 @@ def pack(matrix: Matrix, for_fp8_cores: bool) -> dict[str, Tensor]:
     elif BITS[matrix.scheme.format] == 4:
         codes = pad(codes, (0, columns % 2))
         codes = (codes[:, 0::2] & 15) | (codes[:, 1::2] << 4)
-    arrays = {"codes": codes, "scales": matrix.scales, "zeros": matrix.zeros, "column_order": matrix.column_order}
+    scales = matrix.scales
+    if matrix.scheme.format == "e2m1" and scales is not None:
+        scales = scales.bfloat16()  # as on a CPU: exact for MXFP4, and within 0.4% for NVFP4
+    arrays = {"codes": codes, "scales": scales, "zeros": matrix.zeros, "column_order": matrix.column_order}
     return {name: array for name, array in arrays.items() if array is not None}
 
 

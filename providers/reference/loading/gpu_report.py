@@ -1,5 +1,10 @@
 """Every kernel on every card, for `llama doctor`."""
 
+from dataclasses import replace
+from llama_wizard.architecture import ModelSpec
+from llama_wizard.architecture.spec import LayerSpec
+from llama_wizard.architecture.mixers import DeltaNetSpec
+from llama_wizard.architecture.feed_forward import ExpertsSpec
 import torch
 
 from llama_wizard import hardware
@@ -8,7 +13,7 @@ from llama_wizard.providers.reference.kernels.choose import make_backend
 from llama_wizard.providers.reference.kernels.gpu.checks import Check, Findings
 from llama_wizard.providers.reference.kernels.machine import find_device
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
-from llama_wizard.providers.reference.loading.synthetic import decide_for, random_llama
+from llama_wizard.providers.reference.loading.synthetic import decide_for, llama_spec, random_model
 from llama_wizard.providers.reference.model.batch import Batch, Span
 from llama_wizard.providers.reference.model.decision import Device, Settings
 from llama_wizard.providers.reference.model.limits import Limits
@@ -30,18 +35,29 @@ _CONFIG = {
 }
 
 
+def _spec_for(scheme: Scheme) -> ModelSpec:
+    """A Llama. For the first scheme it also has a recurrent layer with experts, which bring the remaining kernels."""
+    llama = llama_spec(_CONFIG)
+    hybrid = LayerSpec(
+        mixer=DeltaNetSpec(key_heads=1, value_heads=1, key_dim=32, value_dim=32, taps=4),
+        experts=ExpertsSpec(count=2, active=2, width=256),  # both are chosen, so rounding can't change the routing
+    )
+    return replace(llama, layers=(*llama.layers, hybrid)) if scheme == SCHEMES[0] else llama
+
+
 def _check_scheme(device: Device, scheme: Scheme) -> list[Check]:
+    spec = _spec_for(scheme)
     wants_fp8_cache = scheme == SCHEMES[0] and device.name != "mps"
     settings = Settings(limits=_LIMITS, scheme=scheme, kv_cache_format="e4m3" if wants_fp8_cache else None)
-    decision = decide_for(_CONFIG, settings, device)
+    decision = decide_for(spec, settings, device)
     notes = list(decision.notes)
     backend = make_backend(decision, 1, notes.append)
     setbacks = [Check(device.name, "kernel choice", False, note) for note in notes]
-    loaded = random_llama(_CONFIG, decision, backend, _LIMITS)
+    loaded = random_model(spec, decision, backend, _LIMITS)
 
     # Whatever was chosen must also agree as a whole with plain torch.
-    plain = random_llama(_CONFIG, decision, TorchBackend(backend.device, DTYPES[decision.half]), _LIMITS)
-    batch, findings = Batch([Span(list(range(9)), 0, [0], 9)]), Findings(device.name)
+    plain = random_model(spec, decision, TorchBackend(backend.device, DTYPES[decision.half]), _LIMITS)
+    batch, findings = Batch([Span.alone(list(range(9)), 0, 9, _LIMITS.capacity(loaded.state))]), Findings(device.name)
     expected = torch.tensor(plain.forward(batch))
     findings.agrees(f"whole model, {scheme}", lambda: torch.tensor(loaded.forward(batch)), expected, 0.2)
     return [*setbacks, *(backend.checks if isinstance(backend, TorchBackend) else []), *findings.checks()]

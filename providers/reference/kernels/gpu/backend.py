@@ -27,6 +27,8 @@ _TASK = "Compiling, tuning and checking GPU kernels"
 
 
 class TritonBackend(TorchBackend):
+    """Runs a model on the Triton kernels that pass their self-check on this card."""
+
     def __init__(
         self, card: Card, compute_dtype: torch.dtype, warn: Callable[[str], None], progress: Progress = ignore_progress
     ) -> None:
@@ -39,6 +41,9 @@ class TritonBackend(TorchBackend):
         plain = super().kernel_name(scheme)
         tiles = [tile for product, tile in self._kernels.tiles.items() if product[0] == scheme]
         names = dict.fromkeys(products.kernel_of(scheme, tile) if tile else plain for tile in tiles)
+        for (_, up, _), tile in self._kernels.mixtures.items():
+            if up[0] == scheme:
+                names[products.kernel_of(scheme, tile) if tile else plain] = None
         return " + ".join(names or [plain]) + (", CUDA graphs" if self._has_graphs else "")
 
     def pack(self, matrix: Matrix) -> dict[str, Tensor]:
@@ -56,10 +61,13 @@ class TritonBackend(TorchBackend):
                 self._progress(_TASK, 1, 2)
                 runner = Runner(model, self._card, self._kernels, self)
                 # torch's shapes follow the batch, and a capture that failed on one rank would leave the others waiting.
-                if not self._kernels.needs_torch and is_whole and not model.is_split:
+                if not self._kernels.in_torch and is_whole and not model.is_split:
                     runner.capture_graphs(limits, findings)
-        except torch.OutOfMemoryError:
-            raise
+        except torch.OutOfMemoryError as error:
+            raise MachineError(
+                "The GPU ran out of memory while its kernels were being checked.",
+                "Close other programs that use it, or lower max_seq_len or max_batch_size.",
+            ) from error
         except RuntimeError as error:  # after a kernel has faulted, CUDA refuses all further work
             raise MachineError(
                 f"The GPU failed while its kernels were being checked: {describe_error(error)}.",
@@ -75,6 +83,6 @@ class TritonBackend(TorchBackend):
                     f"{check.kernel} failed its self-check on {check.device}: {check.detail}. "
                     "The next best takes its place, which is slower. `llama doctor` lists every kernel."
                 )
-        if unwritten := sorted(self._kernels.unwritten):
-            self._warn(f"On a GPU, this model's {' and '.join(unwritten)} run in plain torch, which is slower.")
+        if in_torch := ", ".join(self._kernels.in_torch):
+            self._warn(f"Plain torch runs this model's {in_torch} on the GPU, with no CUDA graphs. That is slower.")
         return Compiled(runner.run, runner.sample, runner.fetch_logits) if is_whole else Compiled(runner.run)

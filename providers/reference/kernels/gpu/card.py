@@ -24,6 +24,8 @@ def describe(device: torch.device) -> Gpu:
 
 
 class Card:
+    """One GPU, as torch reaches it."""
+
     def __init__(self, device: torch.device, gpu: Gpu) -> None:
         self.device, self.gpu = device, gpu
 

@@ -3,13 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import OutOfMemoryError, Tensor
 
 from llama_wizard.units import counted
+
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
 class Check:
+    """One kernel's result on one device."""
+
     device: str
     kernel: str
     passed: bool
@@ -31,11 +35,13 @@ class Findings:
         self._errors: dict[str, list[float]] = {}
         self._faults: dict[str, str] = {}
 
-    def agrees(self, kernel: str, run: Callable[[], Tensor], expected: Tensor, tolerance: float) -> bool:
-        """`tolerance` is a share of each row's largest value."""
+    def agrees(self, kernel: str, run: Callable[[], Tensor], expected: Tensor, tolerance: float, rows: slice = _ALL) -> bool:
+        """`tolerance` is a share of each row's largest value. `expected` has only these `rows` of the result."""
         errors = self._errors.setdefault(kernel, [])
         try:
-            error = float(((run() - expected).abs().amax(-1) / expected.abs().amax(-1).clamp(min=1e-30)).max())
+            error = float(((run()[rows] - expected).abs().amax(-1) / expected.abs().amax(-1).clamp(min=1e-30)).max())
+        except OutOfMemoryError:  # no fault of the kernel's, and its stand-in would need more
+            raise
         except Exception as failure:  # a compiler, a driver or a kernel may raise anything
             self._faults.setdefault(kernel, describe_error(failure))
             return False

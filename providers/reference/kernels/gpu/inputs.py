@@ -1,4 +1,4 @@
-"""The inputs of a product: a norm or activation that waits to learn in what format its result is wanted."""
+"""The inputs of a product: a norm or activation is deferred, to run in one kernel with the product's rounding."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -25,10 +25,12 @@ class Deferred:
     operation: Literal["copy", "rms", "layer"] | Activation = "copy"
     norm: Norm | None = None
     gated: bool = False
+    padding: int = 0  # unused columns at the end of each half of a gated row
+    limit: float = 0.0  # of "clamped_swiglu"
 
     @property
     def width(self) -> int:
-        return self.source.shape[1] // (2 if self.gated else 1)
+        return self.source.shape[1] // (2 if self.gated else 1) - self.padding
 
 
 def deferred_norm(x: Tensor, norm: Norm) -> Deferred:
@@ -59,7 +61,9 @@ def prepare(rows: Deferred, format: InputFormat, layer: Linear | None = None) ->
             codes,
             scales,
             rows.width,
+            rows.width + rows.padding,
             float(rows.norm.epsilon if rows.norm else 0),
+            float(rows.limit),
             float((layer and layer.input_scale) or 0),
             float((layer and layer.input_ceiling) or _NO_CEILING),
             OPERATION=rows.operation,

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from llama_wizard.architecture.feed_forward import Activation
+from llama_wizard.architecture.feed_forward import Activation, ExpertsSpec
 from llama_wizard.providers.reference.kernels.gpu import attention as paged
-from llama_wizard.providers.reference.kernels.gpu import inputs, products
+from llama_wizard.providers.reference.kernels.gpu import experts as mixture
+from llama_wizard.providers.reference.kernels.gpu import inputs, products, recurrent
 from llama_wizard.providers.reference.kernels.gpu.card import Card
 from llama_wizard.providers.reference.kernels.gpu.inputs import Deferred
 from llama_wizard.providers.reference.kernels.gpu.step import Step
@@ -19,6 +20,7 @@ from llama_wizard.schemes import Scheme
 
 Rows = Tensor | Deferred
 Product = tuple[Scheme, int, int, bool, bool, int]
+Mixture = tuple[ExpertsSpec, Product, Product]
 
 
 def product_of(layer: Linear, has_residual: bool, tokens: int) -> Product:
@@ -26,19 +28,34 @@ def product_of(layer: Linear, has_residual: bool, tokens: int) -> Product:
     return layer.scheme, layer.rows, layer.columns, layer.bias is not None, has_residual, token_range(tokens)
 
 
+def mixture_of(experts: Experts, has_residual: bool, tokens: int) -> Mixture:
+    """The same, for a layer's experts."""
+    each = mixture.tokens_per_expert(experts.spec, tokens)
+    return experts.spec, product_of(experts.up, False, each), product_of(experts.down, has_residual, each)
+
+
 @dataclass
 class Kernels:
     """What passed the self-check."""
 
     tiles: dict[Product, Tile | None] = field(default_factory=dict)
+    mixtures: dict[Mixture, Tile | None] = field(default_factory=dict)
     rowwise: bool = True
     attention: bool = True
+    recurrent: bool = True
     sampling: bool = True
-    unwritten: set[str] = field(default_factory=set)  # the model's operations that have no Triton kernel
 
     @property
-    def needs_torch(self) -> bool:
-        return bool(self.unwritten) or not (self.rowwise and self.attention and all(self.tiles.values()))
+    def in_torch(self) -> list[str]:
+        """The operations that plain torch runs in place of a kernel."""
+        has_kernel = {
+            "matrix products": all(self.tiles.values()),
+            "experts": all(self.mixtures.values()),
+            "norms and activations": self.rowwise,
+            "attention": self.attention,
+            "recurrent layers": self.recurrent,
+        }
+        return [operation for operation, passed in has_kernel.items() if not passed]
 
 
 class TritonOps:
@@ -68,9 +85,11 @@ class TritonOps:
 
     def norm(self, x: Rows, norm: Norm, residual: Rows | None = None) -> Rows:
         x = self.computed(x)
-        if not self._kernels.rowwise or x.shape[1] != len(norm.weight):
+        if not self._kernels.rowwise:
             return self._elementwise.norm(x, norm, self._computed_if_any(residual))
-        result = inputs.deferred_norm(x, norm)
+        result: Rows = inputs.deferred_norm(x.view(-1, len(norm.weight)), norm)
+        if x.shape[1] != len(norm.weight):  # each piece, such as a head, is normed as a row of its own
+            result = self.computed(result).view(x.shape)
         return result if residual is None else self.computed(result) + self.computed(residual)
 
     def activate(self, x: Rows, function: Activation, gated: bool) -> Rows:
@@ -106,19 +125,30 @@ class TritonOps:
         return torch.cat([self.computed(left), self.computed(right)], dim=1)
 
     def attend(self, qkv: Rows, attention: Attention) -> Rows:
-        if not (self._kernels.attention and paged.has_kernel(attention.spec)):
+        if not self._kernels.attention:
             return self._plain.attend(self.computed(qkv), attention).contiguous()
-        splits = paged.splits_for(attention.spec, self._step, self._card.processors)
+        splits = paged.splits_for(attention, self._step, self._card.processors)
         return paged.attend(self.computed(qkv), attention, self._step, self._card.gpu, splits)
 
     def convolve(self, x: Rows, convolution: Convolution) -> Rows:
-        return self._plain.convolve(self.computed(x), convolution)
+        if not self._kernels.recurrent:
+            return self._plain.convolve(self.computed(x), convolution).contiguous()
+        return recurrent.convolve(self.computed(x), convolution, self._step)
 
     def delta_rule(self, qkv: Rows, rates: Rows, rule: DeltaRule) -> Rows:
-        return self._plain.delta_rule(self.computed(qkv), self.computed(rates), rule)
+        if not self._kernels.recurrent:
+            return self._plain.delta_rule(self.computed(qkv), self.computed(rates), rule)
+        return recurrent.delta_rule(self.computed(qkv), self.computed(rates), rule, self._step)
 
     def experts(self, x: Rows, scores: Rows, experts: Experts, residual: Rows | None = None) -> Rows:
-        return self._plain.experts(self.computed(x), self.computed(scores), experts, self._computed_if_any(residual))
+        scores, residual = self.computed(scores), self._computed_if_any(residual)
+        if not len(scores):
+            return self.computed(x)
+        tile = self._kernels.mixtures[mixture_of(experts, residual is not None, len(scores))]
+        if tile is None:
+            return self._plain.experts(self.computed(x), scores, experts, residual)
+        rows = x if isinstance(x, Deferred) else Deferred(x)
+        return mixture.mix(rows, scores, experts, self._step.slots, tile, residual)
 
     def select(self, x: Rows) -> Rows:
         return self.computed(x).index_select(0, self._step.output_rows)

@@ -1,5 +1,6 @@
 """Launches the matrix product, on weights as torch_linear.pack lays them out."""
 
+from typing import Any
 import torch
 from torch import Tensor
 
@@ -24,36 +25,40 @@ def input_format(scheme: Scheme, tile: Tile) -> InputFormat:
     return "e4m3" if tile.fp8_cores else "bf16" if scheme.format == "bf16" else "fp16"
 
 
+def weight_arguments(layer: Linear, tile: Tile) -> dict[str, Any]:
+    """The arguments that describe a matrix and its tile, for the dense product and for the experts'."""
+    codes, scales = layer.arrays["codes"], layer.arrays.get("scales")
+    return {
+        "codes": codes.view(DTYPES[layer.scheme.format]) if tile.fp8_type and layer.scheme.is_fp8 else codes,
+        "scales": scales.view(torch.int16) if scales is not None and scales.dtype == torch.bfloat16 else scales,
+        "zeros": layer.arrays.get("zeros"),
+        "bias": layer.bias,
+        "columns": layer.columns,
+        "stride": codes.shape[1],
+        "groups": 1 if scales is None else scales.shape[1],
+        "FORMAT": layer.scheme.format,
+        "GROUP": group_of(layer.scheme),
+        "TOKENS": tile.tokens,
+        "ROWS": tile.rows,
+        "COLUMNS": tile.columns,
+        "EVEN": layer.columns % tile.columns == 0,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+        **OPTIONS,
+    }
+
+
 def multiply(inputs: Prepared, layer: Linear, tile: Tile, residual: Tensor | None = None) -> Tensor:
-    x, codes, scales = inputs.codes, layer.arrays["codes"], layer.arrays.get("scales")
-    if tile.fp8_cores:
-        x = x.view(torch.float8_e4m3fn)
-    if tile.fp8_type:
-        codes = codes.view(DTYPES[layer.scheme.format])
+    x = inputs.codes.view(torch.float8_e4m3fn) if tile.fp8_cores else inputs.codes
     result = inputs.scales.new_empty(len(x), layer.rows)
     matmul.multiply[ceil_div(len(x), tile.tokens), ceil_div(layer.rows, tile.rows)](
         x,
         inputs.scales,
-        codes,
-        scales,
-        layer.arrays.get("zeros"),
-        layer.bias,
-        residual,
-        result,
-        len(x),
-        layer.rows,
-        layer.columns,
-        codes.shape[1],
-        1 if scales is None else scales.shape[1],
-        FORMAT=layer.scheme.format,
+        residual=residual,
+        target=result,
+        tokens=len(x),
+        rows=layer.rows,
         FP8_CORES=tile.fp8_cores,
-        GROUP=group_of(layer.scheme),
-        TOKENS=tile.tokens,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        EVEN=layer.columns % tile.columns == 0,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        **OPTIONS,
+        **weight_arguments(layer, tile),
     )
     return result

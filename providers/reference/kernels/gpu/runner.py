@@ -33,6 +33,7 @@ class Runner:
         self._buckets: list[int] = []
         self._graphs: dict[int, Callable[[], None]] = {}
         self._has_windows = any(attention.window for attention in model.spec.attentions)
+        self._is_recurrent = any(layer.convolution for layer in model.layers)
 
     @property
     def has_graphs(self) -> bool:
@@ -43,7 +44,8 @@ class Runner:
 
     def _bucket_shape(self, tokens: int) -> Shape:
         """Room for any batch of that size: each token may be its own sequence, and want logits."""
-        return Shape(tokens, tokens, tokens, self._tile_tokens(for_prefill=False), self._has_windows)
+        spans = tokens if self._is_recurrent else 0
+        return Shape(tokens, tokens, tokens, self._tile_tokens(for_prefill=False), self._has_windows, spans)
 
     def _decode(
         self, embedded: dict[str, Tensor], step: Step, plain: TorchOps | None = None, rows: Tensor | None = None
@@ -61,7 +63,7 @@ class Runner:
 
         embedded = {name: upload(each) for name, each in self._embed(batch).items()}
         step = Step(self._card.upload(encode(batch, shape)), shape)
-        plain = self._plain.ops(self._model, batch) if self._kernels.needs_torch else None
+        plain = self._plain.ops(self._model, batch) if self._kernels.in_torch else None
         result = self._decode(embedded, step, plain, None if rows is None else upload(torch.from_numpy(rows)))
         return result[: len(batch.output_rows if self._model.weights.stage.has_head else batch.tokens)]
 
@@ -107,7 +109,8 @@ class Runner:
         if fitting:
             return self._replay(batch, fitting[0])
         for_prefill = len(batch.tokens) > 2 * len(batch.spans)
-        return self._launch(batch, Shape.of(batch, self._tile_tokens(for_prefill), self._has_windows), rows)
+        shape = Shape.of(batch, self._tile_tokens(for_prefill), self._has_windows, self._is_recurrent)
+        return self._launch(batch, shape, rows)
 
     @torch.inference_mode()
     @reporting_memory()

@@ -1,5 +1,7 @@
 """Walks the decoder once, and tries each kernel that it would launch against plain torch, on the card itself."""
 
+from llama_wizard.memory import ceil_div
+from llama_wizard.providers.reference.kernels.gpu.mixer_trials import MixerTrials
 import functools
 from dataclasses import replace
 
@@ -7,12 +9,12 @@ import torch
 from torch import Tensor
 
 from llama_wizard.architecture.feed_forward import Activation
-from llama_wizard.providers.reference.kernels.gpu import attention as paged
-from llama_wizard.providers.reference.kernels.gpu import inputs, products, sampling, step, tiles
+from llama_wizard.providers.reference.kernels.gpu import experts as mixture
+from llama_wizard.providers.reference.kernels.gpu import inputs, products, sampling, tiles
 from llama_wizard.providers.reference.kernels.gpu.card import Card
 from llama_wizard.providers.reference.kernels.gpu.checks import Findings
 from llama_wizard.providers.reference.kernels.gpu.inputs import Deferred, InputFormat
-from llama_wizard.providers.reference.kernels.gpu.ops import Kernels, Rows, product_of
+from llama_wizard.providers.reference.kernels.gpu.ops import Kernels, Rows, mixture_of, product_of
 from llama_wizard.providers.reference.kernels.gpu.tiles import Tile
 from llama_wizard.providers.reference.kernels.gpu.tuning import Tuner
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
@@ -23,18 +25,15 @@ from llama_wizard.providers.reference.model.decoder import decode
 from llama_wizard.providers.reference.model.operations import Attention, Convolution, DeltaRule, Experts
 from llama_wizard.providers.reference.model.weights import Collective, Linear, Norm
 
-ROWWISE, ATTENTION, SAMPLING = "triton-norm-activation", "triton-attention", "device-sampling"
+ROWWISE, EXPERTS, SAMPLING = "triton-norm-activation", "triton-experts", "device-sampling"
 
 _ROWS = 3
 _TRIAL_TOKENS = (1, 3, 13, 47, 127, 1021)  # one for each of tiles.TOKEN_RANGES, and no multiple of a tile
 _LARGEST_TRIAL = 2**25  # elements of a result
 _TOLERANCE = 0.01
-_ATTENTION_TOLERANCE = 0.05
+_EXPERTS_TOLERANCE = 0.03  # their inputs are rounded twice, and the reference's are not
 # Two roundings of nearly the same value can differ by a whole step of the format.
 _ROUNDING: dict[InputFormat, float] = {"e4m3": 0.13, "bf16": 0.01, "fp16": 0.002, "fp32": 0.001}
-_ATTENTION_BLOCKS = 4
-_PREFILL = [Span([0] * 37, 0, [3, 0], 1), Span([0] * 2, 0, [2], 1)]
-_DECODE = [Span([0], 37, [3, 0], 1), Span([0] * 3, 2, [2], 1)]
 
 
 class SelfCheck:
@@ -48,6 +47,7 @@ class SelfCheck:
         self._random = torch.Generator(card.device).manual_seed(0)
         self._reference = TorchBackend(card.device)
         self._plain = ElementwiseOps()
+        self._mixers = MixerTrials(model, card, findings, self._noise)
 
     def run(self) -> Kernels:
         decode(self, self._model, self._noise(self._spec.hidden_size))
@@ -83,10 +83,9 @@ class SelfCheck:
         return self._noise(self._model.weights.tables[table].shape[1])
 
     def norm(self, x: Rows, norm: Norm, residual: Rows | None = None) -> Rows:
-        if (x := self._computed(x)).shape[1] != len(norm.weight):
-            return x
-        rows = inputs.deferred_norm(x, norm)
-        return rows if residual is None else self._computed(rows)
+        x = self._computed(x, residual)
+        rows = inputs.deferred_norm(x.reshape(-1, len(norm.weight)), norm)
+        return rows if residual is None and rows.width == x.shape[1] else self._computed(rows).view(x.shape)
 
     def activate(self, x: Rows, function: Activation, gated: bool) -> Rows:
         return Deferred(self._computed(x), function, gated=gated)
@@ -111,16 +110,41 @@ class SelfCheck:
         return self._noise(collective.width)
 
     def convolve(self, x: Rows, convolution: Convolution) -> Rows:
-        self._kernels.unwritten.add("recurrent layers")
+        if self._is_new(convolution.taps.shape, convolution.activation, convolution.bias is None):
+            self._kernels.recurrent &= self._mixers.convolution(convolution)
         return self._computed(x)
 
     def delta_rule(self, qkv: Rows, rates: Rows, rule: DeltaRule) -> Rows:
-        self._kernels.unwritten.add("recurrent layers")
+        if self._is_new(rule.spec):
+            self._kernels.recurrent &= self._mixers.delta_rule(rule)
         return self._noise(rule.spec.value_width)
 
     def experts(self, x: Rows, scores: Rows, experts: Experts, residual: Rows | None = None) -> Rows:
-        self._kernels.unwritten.add("experts")
+        spec, has_residual = experts.spec, residual is not None
+        # Enough tokens to give each expert those of a trial, and so one step size for each range that can occur.
+        for tokens in (1, *(ceil_div(trial * spec.count, spec.active) for trial in _TRIAL_TOKENS[1:])):
+            tokens = min(tokens, self._max_tokens)
+            if (key := mixture_of(experts, has_residual, tokens)) not in self._kernels.mixtures:
+                self._kernels.mixtures[key] = self._choose_experts_tile(experts, tokens, has_residual)
+            if (tile := self._kernels.mixtures[key]) and isinstance(x, Deferred):
+                self._check_rowwise(x, products.input_format(experts.up.scheme, tile))
         return self._computed(x, residual)
+
+    def _choose_experts_tile(self, experts: Experts, tokens: int, has_residual: bool) -> Tile | None:
+        """The fastest tile with which routing, both products and their sum are right."""
+        spec, up, down = experts.spec, experts.up, experts.down
+        x, scores = self._noise(up.columns, tokens), self._noise(spec.count, tokens)
+        expected = self._reference.ops(self._model, Batch([])).experts(x, scores, experts)
+        residual = self._noise(up.columns, tokens) * expected.std() if has_residual else None
+        expected = expected if residual is None else expected + residual
+        slots = x.new_zeros(tokens, dtype=torch.int32)
+        launch = functools.partial(mixture.mix, Deferred(x), scores, experts, slots, residual=residual)
+        name = f"{spec.active} of {spec.count} experts {up.scheme} {down.scheme} {spec.width}x{up.columns} for {tokens}"
+        for tile in self._tuner.ranked(name, mixture.candidates(self._card.gpu, experts, tokens), launch):
+            trial = functools.partial(launch, tile)
+            if self._findings.agrees(f"{EXPERTS}, {up.scheme}", trial, expected, _EXPERTS_TOLERANCE):
+                return tile
+        return None
 
     def linear(self, x: Rows, layer: Linear, residual: Rows | None = None) -> Rows:
         for first, trial in zip(tiles.TOKEN_RANGES, _TRIAL_TOKENS, strict=True):
@@ -153,60 +177,28 @@ class SelfCheck:
         arrays = {name: array for name, array in layer.arrays.items() if name != "column_order"}
         layer = replace(layer, arrays=arrays, input_scale=None, input_ceiling=None)
         x = self._noise(layer.columns, tokens)
+        # A large head's results would take gigabytes to compare whole, so only every few tokens are.
+        compared = slice(None, None, ceil_div(tokens * layer.rows, _LARGEST_TRIAL) ** 2)
         for choices in tiles.candidates(self._card.gpu, layer.scheme, tokens):
             # The reference gets the same rounded inputs, so that little error needs to be allowed.
             prepared = inputs.prepare_in_torch(x, products.input_format(layer.scheme, choices[0]), layer)
-            expected = self._reference.multiply(prepared.dequantize(), layer)
+            expected = self._reference.multiply(prepared.dequantize()[compared], layer)
             residual = self._noise(layer.rows, tokens) * expected.std() if has_residual else None
-            expected = expected if residual is None else expected + residual
+            expected = expected if residual is None else expected + residual[compared]
             launch = functools.partial(products.multiply, prepared, layer, residual=residual)
             name = f"{layer.scheme} {layer.rows}x{layer.columns} range {tiles.token_range(tokens)}"
             for tile in self._tuner.ranked(name, choices, launch):
                 kernel = f"{products.kernel_of(layer.scheme, tile)}, {layer.scheme}"
-                if self._findings.agrees(kernel, functools.partial(launch, tile), expected, _TOLERANCE):
+                if self._findings.agrees(kernel, functools.partial(launch, tile), expected, _TOLERANCE, compared):
                     return tile
         return None
 
     def attend(self, qkv: Rows, attention: Attention) -> Rows:
-        if not paged.has_kernel(attention.spec):
-            self._kernels.unwritten.add("attention")
-        elif attention.format == "fp32":  # the reference that accuracy is measured against
+        if attention.format == "fp32":  # the reference that accuracy is measured against
             self._kernels.attention = False
         elif self._is_new(attention.spec, attention.key_scales is None):
-            self._check_attention(self._in_torch(qkv).shape[1], attention)
+            self._kernels.attention &= self._mixers.attention(attention, self._in_torch(qkv).shape[1])
         return self._noise(attention.spec.query_width)
-
-    def _check_attention(self, width: int, attention: Attention) -> None:
-        """In small caches of its own: a prefill, then a decoding step that reads it."""
-
-        def with_own_cache() -> Attention:
-            keys, values = (
-                each.new_zeros(_ATTENTION_BLOCKS, *each.shape[1:]) for each in (attention.keys, attention.values)
-            )
-            return replace(
-                attention,
-                spec=spec,
-                keys=keys,
-                values=values,
-                cos=attention.cos[positions],
-                sin=attention.sin[positions],
-            )
-
-        card, format = self._card, attention.format
-        positions = torch.arange(_DECODE[0].start + 1, device=card.device) % len(attention.cos)
-        spec = replace(attention.spec, window=attention.spec.window and min(attention.spec.window, 20))
-        ours, theirs = with_own_cache(), with_own_cache()
-        kernel, tolerance = f"{ATTENTION}, {format} cache", max(_ROUNDING[format], _ATTENTION_TOLERANCE)
-        for spans in (_PREFILL, _DECODE):
-            batch = Batch(spans)
-            tile_tokens = paged.tile_tokens(self._spec.attentions, card.gpu, for_prefill=spans is _PREFILL)
-            shape = step.Shape.of(batch, tile_tokens)
-            on_card = step.Step(card.upload(step.encode(batch, shape)), shape)
-            qkv = self._noise(width, len(batch.tokens))
-            expected = self._reference.ops(self._model, batch).attend(qkv, theirs)
-            for splits in (1, 2):
-                launch = functools.partial(paged.attend, qkv, ours, on_card, card.gpu, splits)
-                self._kernels.attention &= self._findings.agrees(kernel, launch, expected, tolerance)
 
     def _check_sampling(self) -> None:
         draws = [Draw(0, 0, 1, 0, 0.5), Draw(0.7, 0, 0.9, 0, 0.3), Draw(1, 5, 1, 0.01, 0.8)]

@@ -9,7 +9,7 @@ from torch import Tensor
 from llama_wizard.memory import BLOCK_TOKENS, ceil_div, round_up
 from llama_wizard.providers.reference.model.batch import Batch
 
-_TILE_NUMBERS = 4
+_TILE_NUMBERS = _SPAN_NUMBERS = 4
 _ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes
 
 
@@ -22,14 +22,17 @@ class Shape:
     tiles: int
     tile_tokens: int  # how many of a sequence's tokens attend together
     has_windows: bool = False  # sliding-window layers get slots, tiles and tables of their own
+    spans: int = 0  # described only for recurrent layers
 
     @classmethod
-    def of(cls, batch: Batch, tile_tokens: int, has_windows: bool = False) -> "Shape":
+    def of(cls, batch: Batch, tile_tokens: int, has_windows: bool = False, is_recurrent: bool = False) -> "Shape":
         tiles = sum(ceil_div(len(span.tokens), tile_tokens) for span in batch.spans)
-        return cls(len(batch.tokens), len(batch.output_rows), tiles, tile_tokens, has_windows)
+        spans = len(batch.spans) if is_recurrent else 0
+        return cls(len(batch.tokens), len(batch.output_rows), tiles, tile_tokens, has_windows, spans)
 
     @property
     def section(self) -> int:
+        """The length of a part of the array that has a number for each token."""
         return round_up(self.tokens, _ALIGNMENT)
 
     @property
@@ -42,25 +45,45 @@ class Shape:
         return 2 if self.has_windows else 1
 
     @property
-    def tables_start(self) -> int:
+    def recurrent_start(self) -> int:
         return 2 * self.section + self.kinds * self.paging
+
+    @property
+    def tables_start(self) -> int:
+        return self.recurrent_start + (self.section + _SPAN_NUMBERS * self.spans if self.spans else 0)
 
 
 class Step:
-    """Views of the array that `encode` makes: positions, output rows, each kind's slots and tiles, and block tables."""
+    """Views of the array that `encode` makes.
+
+    In order: positions, output rows, each kind's slots and tiles, state writes and spans, and block tables.
+    """
 
     def __init__(self, numbers: Tensor, shape: Shape) -> None:
         self.shape = shape
         self.positions, output_rows = numbers[: 2 * shape.section].view(2, -1)
         self.output_rows = output_rows[: shape.outputs]
-        kinds = numbers[2 * shape.section : shape.tables_start].view(shape.kinds, -1)
+        kinds = numbers[2 * shape.section : shape.recurrent_start].view(shape.kinds, -1)
         self.slots, self.tiles = kinds[0, : shape.section], kinds[0, shape.section :]
         self.window_slots, self.window_tiles = kinds[-1, : shape.section], kinds[-1, shape.section :]
+        recurrent = numbers[shape.recurrent_start : shape.tables_start]
+        self.state_writes, self.spans = recurrent[: shape.section], recurrent[shape.section :]
         self.tables = numbers[shape.tables_start :]
 
 
+def _recurrent_numbers(batch: Batch, shape: Shape) -> list[int]:
+    """The state writes and the spans, as triton_kernels/recurrent.py reads them."""
+    writes: list[int] = [-1] * shape.section
+    spans: list[int] = []
+    for span, first_row in zip(batch.spans, batch.starts, strict=False):
+        spans += (first_row, len(span.tokens), -1 if span.state_slot is None else span.state_slot, 0)
+        for after, slot in span.state_writes:
+            writes[first_row + after - 1] = slot
+    return writes + spans + [0, 0, -1, 0] * (shape.spans - len(batch.spans))
+
+
 def encode(batch: Batch, shape: Shape) -> Tensor:
-    """Where the shape is larger than the batch, rows store nothing and tiles hold no token."""
+    """Where the shape is larger than the batch, rows store nothing and tiles and spans hold no token."""
     header = np.zeros(shape.tables_start, np.int32)
     header[: len(batch.positions)] = batch.positions
     header[shape.section :][: len(batch.output_rows)] = batch.output_rows
@@ -76,4 +99,6 @@ def encode(batch: Batch, shape: Shape) -> Tensor:
         own[: shape.section] = -1
         own[: len(slots)] = slots
         own[shape.section :][: len(tiles)] = tiles
+    if shape.spans:
+        header[shape.recurrent_start :] = _recurrent_numbers(batch, shape)
     return torch.from_numpy(np.concatenate([header, np.array(tables, np.int32)]))

@@ -13,6 +13,8 @@ _SHORTEST_FP8_DOT = 32
 
 
 class Tile(NamedTuple):
+    """The part of a product that one program takes, and how it is compiled."""
+
     tokens: int
     rows: int
     columns: int

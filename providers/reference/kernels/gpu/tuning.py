@@ -16,6 +16,8 @@ VERSION = 1
 
 
 class Tuner:
+    """The timings of tiles on one kind of card."""
+
     def __init__(self, card: Card) -> None:
         self._card = card
         identity = repr((card.gpu.name, card.gpu.capability, card.processors, triton.__version__, __version__))

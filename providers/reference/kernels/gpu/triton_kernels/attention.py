@@ -1,4 +1,4 @@
-"""Paged attention over a 16-bit or FP8 cache, laid out as kv_cache.py describes."""
+"""Paged attention over a 16-bit or FP8 cache, laid out as `operations.Attention` describes."""
 
 import triton
 import triton.language as tl
@@ -27,6 +27,16 @@ def _narrow(x: tl.tensor, target: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _norm_factors(
+    factors: tl.tensor, weight: tl.tensor, applies: tl.tensor, inverse: tl.tensor, dim: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    """Puts an RMS norm's factors in the heads that it applies to, if there is such a norm."""
+    if weight is not None:
+        factors = tl.where(applies, inverse * tl.load(weight + dim, inside, 0.0), factors)
+    return factors
+
+
+@triton.jit
 def rotate_and_store(
     qkv: tl.tensor,
     positions: tl.tensor,
@@ -35,6 +45,8 @@ def rotate_and_store(
     sin: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
+    value_norm: tl.tensor,
+    query_scales: tl.tensor,
     key_scales: tl.tensor,
     value_scales: tl.tensor,
     queries: tl.tensor,
@@ -45,30 +57,39 @@ def rotate_and_store(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    SOURCE_HEADS: tl.constexpr,  # in a row of `qkv`, which may lack values, or both keys and values
     HALF_ROTARY: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    """A program takes some of a token's heads, which run queries, keys, values."""
+    """A program takes some of a token's heads, which are numbered through queries, keys and values."""
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
     dim = tl.arange(0, DIM)[None, :]
-    inside = (head < HEADS + 2 * KV_HEADS) & (dim < HEAD_DIM)
+    is_dim = dim < HEAD_DIM
+    inside = (head < (HEADS if SOURCE_HEADS == HEADS else HEADS + 2 * KV_HEADS)) & is_dim
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    is_key = ~is_query & ~is_value
     turns = dim < 2 * HALF_ROTARY
     partner = tl.where(dim < HALF_ROTARY, dim + HALF_ROTARY, dim - HALF_ROTARY)
 
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
-    raw = tl.load(source + dim, inside, 0.0)
-    x, other = raw, tl.load(source + partner, inside & turns, 0.0)
-    if query_norm is not None:
-        inverse = tl.rsqrt(tl.sum(raw * raw, 1, keep_dims=True) / HEAD_DIM + epsilon)
-        valid = dim < HEAD_DIM
-        x *= inverse * tl.where(is_query, tl.load(query_norm + dim, valid), tl.load(key_norm + dim, valid))
-        other *= inverse * tl.where(is_query, tl.load(query_norm + partner, turns), tl.load(key_norm + partner, turns))
-    angle = tl.load(positions + token) * HALF_ROTARY + dim % HALF_ROTARY
+    source_head = tl.where(head < SOURCE_HEADS, head, head - KV_HEADS)  # values that are missing come from the keys
+    source = qkv + (token * SOURCE_HEADS + source_head) * HEAD_DIM
+    x, other = tl.load(source + dim, inside, 0.0), tl.load(source + partner, inside & turns, 0.0)
+    inverse = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD_DIM + epsilon)
+    ones = tl.full((TILE_HEADS, DIM), 1.0, tl.float32)
+    factors = _norm_factors(ones, query_norm, is_query, inverse, dim, is_dim)
+    factors = _norm_factors(factors, key_norm, is_key, inverse, dim, is_dim)
+    x *= _norm_factors(factors, value_norm, is_value, inverse, dim, is_dim)
+    factors = _norm_factors(ones, query_norm, is_query, inverse, partner, turns)
+    other *= _norm_factors(factors, key_norm, is_key, inverse, partner, turns)
+
+    position = tl.load(positions + token)
+    angle = position * HALF_ROTARY + dim % HALF_ROTARY
     turned = x * tl.load(cos + angle) + tl.where(dim < HALF_ROTARY, -other, other) * tl.load(sin + angle)
-    x = tl.where(is_value, raw, tl.where(turns, turned, x))
+    x = tl.where(turns & ~is_value, turned, x)
+    if query_scales is not None:
+        x *= tl.where(is_query, tl.load(query_scales + position), 1.0)
     tl.store(queries + (token * HEADS + head) * HEAD_DIM + dim, _narrow(x, queries), inside & is_query)
 
     kv_head = (head + KV_HEADS - HEADS % KV_HEADS) % KV_HEADS
@@ -77,17 +98,18 @@ def rotate_and_store(
     slot = tl.load(slots + token).to(tl.int64)
     page, offset = slot // BLOCK * KV_HEADS + kv_head, slot % BLOCK
     stored, kept = _narrow(x, keys), tl.where(inside, slot, -1) >= 0
-    tl.store(keys + (page * HEAD_DIM + dim) * BLOCK + offset, stored, kept & ~is_query & ~is_value)
+    tl.store(keys + (page * HEAD_DIM + dim) * BLOCK + offset, stored, kept & is_key)
     tl.store(values + (page * BLOCK + offset) * VALUE_DIM + dim, stored, kept & is_value)
 
 
-@triton.jit(do_not_specialize=["window", "splits"])
+@triton.jit(do_not_specialize=["window", "splits", "least_splits", "longest_share"])
 def attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     key_scales: tl.tensor,
     value_scales: tl.tensor,
+    sinks: tl.tensor,
     tiles: tl.tensor,  # four numbers each: first row, tokens, first position, start in `tables`
     tables: tl.tensor,
     target: tl.tensor,  # [token, head, split, dim]
@@ -95,23 +117,25 @@ def attend(
     scale: tl.tensor,
     window: tl.tensor,
     splits: tl.tensor,
+    least_splits: tl.tensor,  # a tile uses these, and more only if a share would exceed `longest_share` tokens
+    longest_share: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,  # in one round of the loop: a block, or a part of one
     DIM: tl.constexpr,
 ) -> None:
-    """A program takes the queries that read one KV head for a tile of tokens, over one share of the blocks."""
+    """A program takes the queries that read one KV head for a tile of tokens, over one share of the keys."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     FP8: tl.constexpr = keys.dtype.element_ty == tl.uint8
     tile, kv_head, split = tiles + 4 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first_row, count, first_position, table = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
-    query, dim, offset = tl.arange(0, QUERIES), tl.arange(0, DIM), tl.arange(0, BLOCK)
+    query, dim, offset = tl.arange(0, QUERIES), tl.arange(0, DIM), tl.arange(0, KEYS)
     is_query, is_dim = query < count * GROUP, dim < HEAD_DIM
     position = first_position + query // GROUP
     head = (first_row + query // GROUP).to(tl.int64) * HEADS + kv_head * GROUP + query % GROUP
-    q = tl.load(queries + head[:, None] * HEAD_DIM + dim[None, :], is_query[:, None] & is_dim[None, :], 0.0)
 
     value_factor = tl.full((), E4M3_FACTOR if FP8 else 1.0, tl.float32)
     score_factor = value_factor * scale * _LOG2_E
@@ -120,18 +144,25 @@ def attend(
         value_factor *= tl.load(value_scales + kv_head)
 
     length = first_position + count
-    oldest, blocks = tl.maximum(first_position + 1 - window, 0) // BLOCK, tl.cdiv(length, BLOCK)
-    share = tl.cdiv(blocks - oldest, splits)
+    oldest, end = tl.maximum(first_position + 1 - window, 0) // KEYS, tl.cdiv(length, KEYS)
+    share = tl.minimum(tl.cdiv(end - oldest, least_splits), longest_share // KEYS)
+    share = tl.maximum(share, tl.cdiv(end - oldest, splits))
     start = oldest + split * share
+    is_query &= start < end  # a split with no keys reads and writes no vectors
+    q = tl.load(queries + head[:, None] * HEAD_DIM + dim[None, :], is_query[:, None] & is_dim[None, :], 0.0)
     best, mass = tl.full((QUERIES,), _NO_SCORE, tl.float32), tl.zeros((QUERIES,), tl.float32)
     total = tl.zeros((QUERIES, DIM), tl.float32)
-    for block in range(start, tl.minimum(start + share, blocks)):
-        page = tl.load(tables + table + block).to(tl.int64) * KV_HEADS + kv_head
-        at = block * BLOCK + offset
-        k = tl.load(keys + (page * HEAD_DIM + dim[:, None]) * BLOCK + offset[None, :], is_dim[:, None], 0.0)
+    if sinks is not None:  # the first split starts as if it had seen one key, whose value is zero
+        best = tl.where(split == 0, tl.load(sinks + kv_head * GROUP + query % GROUP) * _LOG2_E, best)
+        mass = tl.where(split == 0, 1.0, mass)
+    PARTS: tl.constexpr = BLOCK // KEYS
+    for part in range(start, tl.minimum(start + share, end)):
+        page = tl.load(tables + table + part // PARTS).to(tl.int64) * KV_HEADS + kv_head
+        at, within = part * KEYS + offset, part % PARTS * KEYS + offset
+        k = tl.load(keys + (page * HEAD_DIM + dim[:, None]) * BLOCK + within[None, :], is_dim[:, None], 0.0)
         # Past the end, a block holds what some other request left, and no weight is small enough for NaN.
         written = (at[:, None] < length) & is_dim[None, :]
-        v = tl.load(values + (page * BLOCK + offset[:, None]) * VALUE_DIM + dim[None, :], written, 0.0)
+        v = tl.load(values + (page * BLOCK + within[:, None]) * VALUE_DIM + dim[None, :], written, 0.0)
         if FP8:
             k, v = decode_e4m3(k), decode_e4m3(v)
         age = position[:, None] - at[None, :]
@@ -146,7 +177,7 @@ def attend(
     place = head * splits + split
     tl.store(target + place[:, None] * HEAD_DIM + dim[None, :], result, is_query[:, None] & is_dim[None, :])
     if masses is not None:
-        tl.store(masses + place, best + tl.log2(mass), is_query)
+        tl.store(masses + place, tl.where(is_query, best + tl.log2(mass), -float("inf")), query < count * GROUP)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -163,5 +194,6 @@ def merge_splits(
     place, is_split, is_dim = head * splits + split, split < splits, dim < HEAD_DIM
     mass = tl.load(masses + place, is_split, -float("inf"))
     weights = tl.exp2(mass - tl.max(mass))
-    part = tl.load(parts + place[:, None] * HEAD_DIM + dim[None, :], is_split[:, None] & is_dim[None, :], 0.0)
+    is_used = is_split & (mass > -float("inf"))
+    part = tl.load(parts + place[:, None] * HEAD_DIM + dim[None, :], is_used[:, None] & is_dim[None, :], 0.0)
     tl.store(target + head * HEAD_DIM + dim, tl.sum(part * weights[:, None], 0) / tl.sum(weights), is_dim)

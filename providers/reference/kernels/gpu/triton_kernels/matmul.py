@@ -20,6 +20,26 @@ def _decode_integer(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _decode_nibble(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    if FORMAT == "e2m1":
+        # Its sign, exponent and mantissa, in an fp16's places, make 2^-14 of the value.
+        bits = codes.to(tl.int16)
+        values = (((bits & 8) << 12) | ((bits & 7) << 9)).to(tl.float16, bitcast=True) * 16384.0
+    else:
+        values = _decode_integer(codes, 4)
+    return values
+
+
+@triton.jit
+def _load_floats(pointers: tl.tensor) -> tl.tensor:
+    """Scales or zero points, in float32. bf16 comes as int16, since cards before sm_80 lack the type."""
+    values = tl.load(pointers)
+    if values.dtype == tl.int16:
+        values = (values.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    return values.to(tl.float32)
+
+
+@triton.jit
 def _weights(
     starts: tl.tensor,
     first: tl.tensor,
@@ -30,10 +50,10 @@ def _weights(
     EVEN: tl.constexpr,
 ) -> tl.tensor:
     """COLUMNS columns from `first`, of the rows at `starts`, decoded exactly."""
-    if FORMAT == "int4":
+    if FORMAT == "int4" or FORMAT == "e2m1":
         at = first // 2 + tl.arange(0, COLUMNS // 2)[None, :]
         pairs = _load(starts + at, 2 * at < columns, EVEN)
-        tile = tl.interleave(_decode_integer(pairs, 4), _decode_integer(pairs >> 4, 4))
+        tile = tl.interleave(_decode_nibble(pairs, FORMAT), _decode_nibble(pairs >> 4, FORMAT))
     else:
         at = first + tl.arange(0, COLUMNS)[None, :]
         tile = _load(starts + at, at < columns, EVEN)
@@ -55,22 +75,20 @@ def _by_column(
     at = tl.arange(0, COLUMNS // SPAN)[None, :]
     if GROUP > 0:
         at = tl.minimum(first // GROUP + at, groups - 1)
-    values = tl.load(grid + at).to(tl.float32)
+    values = _load_floats(grid + at)
     return tl.broadcast_to(values[:, :, None], grid.shape[0], COLUMNS // SPAN, SPAN).reshape(grid.shape[0], COLUMNS)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def multiply(
+@triton.jit
+def product_tile(
     inputs: tl.tensor,
     input_scales: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
     bias: tl.tensor,
-    residual: tl.tensor,
-    target: tl.tensor,
-    tokens: tl.tensor,
-    rows: tl.tensor,
+    read_token: tl.tensor,  # [TOKENS]: rows of `inputs`
+    read_row: tl.tensor,  # [ROWS]: rows of the weights
     columns: tl.tensor,
     stride: tl.tensor,
     groups: tl.tensor,
@@ -81,13 +99,8 @@ def multiply(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     EVEN: tl.constexpr,  # COLUMNS divides columns
-) -> None:
-    """As weights @ inputs.T, since tensor cores take the left side from registers and allow a narrow right."""
-    # Neighbouring programs share weights, which are then read from memory once.
-    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    # Past an edge a tile repeats the last row, and stores nothing.
-    read_token, read_row = tl.minimum(token, tokens - 1).to(tl.int64), tl.minimum(row, rows - 1).to(tl.int64)
+) -> tl.tensor:
+    """[ROWS, TOKENS]: weights @ inputs.T, since tensor cores take the left from registers and allow a narrow right."""
     input_starts, weight_starts = inputs + read_token[None, :] * columns, codes + read_row[:, None] * stride
     IS_REDUCED: tl.constexpr = FORMAT == "e4m3" and codes.dtype.element_ty == tl.uint8  # by E4M3_FACTOR
     SCALE_WEIGHTS: tl.constexpr = GROUP > 0 and (GROUP < COLUMNS or TOKENS == 1)
@@ -116,7 +129,7 @@ def multiply(
             # FP8 cores add with few bits, so each step starts from zero. The limit also keeps Triton from undoing that.
             IMPRECISE: tl.constexpr = COLUMNS if FP8_CORES else None
             if GROUP > 0 and not SCALE_WEIGHTS:
-                factor = tl.load(scales + read_row * groups + first // GROUP).to(tl.float32)
+                factor = _load_floats(scales + read_row * groups + first // GROUP)
                 total += tl.dot(weights, x, max_num_imprecise_acc=IMPRECISE) * factor[:, None]
             elif FP8_CORES:
                 total += tl.dot(weights, x, max_num_imprecise_acc=IMPRECISE)
@@ -128,10 +141,46 @@ def multiply(
     if IS_REDUCED and not SCALE_WEIGHTS:
         total *= E4M3_FACTOR
     if scales is not None and GROUP == 0:
-        total *= tl.load(scales + read_row).to(tl.float32)[:, None]
+        total *= _load_floats(scales + read_row)[:, None]
     total *= tl.load(input_scales + read_token)[None, :]
     if bias is not None:
         total += tl.load(bias + read_row)[:, None]
+    return total
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def multiply(
+    inputs: tl.tensor,
+    input_scales: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    target: tl.tensor,
+    tokens: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    stride: tl.tensor,
+    groups: tl.tensor,
+    FORMAT: tl.constexpr,
+    FP8_CORES: tl.constexpr,
+    GROUP: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EVEN: tl.constexpr,
+) -> None:
+    """A program for each tile of the result."""
+    # Neighbouring programs share weights, which are then read from memory once.
+    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    # Past an edge a tile repeats the last row, and stores nothing.
+    read_token, read_row = tl.minimum(token, tokens - 1).to(tl.int64), tl.minimum(row, rows - 1).to(tl.int64)
+    total = product_tile(
+        inputs, input_scales, codes, scales, zeros, bias, read_token, read_row, columns, stride, groups,
+        FORMAT, FP8_CORES, GROUP, TOKENS, ROWS, COLUMNS, EVEN,
+    )  # fmt: skip
     places = token.to(tl.int64)[None, :] * rows + row[:, None]
     inside = (token[None, :] < tokens) & (row[:, None] < rows)
     if residual is not None:

@@ -9,16 +9,19 @@ FP16_PEAK = tl.constexpr(16384.0)  # a row's largest value becomes this, so that
 
 
 @triton.jit
-def _activate(x: tl.tensor, OPERATION: tl.constexpr) -> tl.tensor:
+def activate(x: tl.tensor, OPERATION: tl.constexpr) -> tl.tensor:
     if OPERATION == "silu":
         x = x * tl.sigmoid(x)
     elif OPERATION == "gelu":
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif OPERATION == "gelu_tanh":
         x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    else:
-        tl.static_assert(OPERATION == "relu")
+    elif OPERATION == "relu":
         x = tl.where(x < 0, 0.0, x)
+    elif OPERATION == "sigmoid":
+        x = tl.sigmoid(x)
+    else:
+        tl.static_assert(OPERATION == "identity")
     return x
 
 
@@ -30,7 +33,9 @@ def prepare(
     target: tl.tensor,
     scales: tl.tensor,
     width: tl.tensor,
+    padded_width: tl.tensor,  # of a source row, or of each half of a gated one
     epsilon: tl.tensor,
+    limit: tl.tensor,  # of "clamped_swiglu"
     static_scale: tl.tensor,  # or 0, for a scale from each row's peak
     ceiling: tl.tensor,  # on that peak
     OPERATION: tl.constexpr,  # "copy", "rms", "layer" or an activation
@@ -42,7 +47,7 @@ def prepare(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, WIDTH)
     inside = columns < width
-    source += row * width * (2 if GATED else 1)
+    source += row * padded_width * (2 if GATED else 1)
     x = tl.load(source + columns, inside, 0.0)
 
     if OPERATION == "layer":
@@ -51,10 +56,13 @@ def prepare(
         x *= tl.rsqrt(tl.sum(x * x) / width + epsilon) * tl.load(weight + columns, inside, 0.0)
         if bias is not None:
             x += tl.load(bias + columns, inside, 0.0)
+    elif OPERATION == "clamped_swiglu":
+        x, up = tl.minimum(x, limit), tl.load(source + padded_width + columns, inside, 0.0)
+        x *= tl.sigmoid(1.702 * x) * (tl.minimum(tl.maximum(up, -limit), limit) + 1)
     elif OPERATION != "copy":
-        x = _activate(x, OPERATION)
+        x = activate(x, OPERATION)
         if GATED:
-            x *= tl.load(source + width + columns, inside, 0.0)
+            x *= tl.load(source + padded_width + columns, inside, 0.0)
 
     if FORMAT == "e4m3":
         peak = tl.minimum(tl.max(tl.abs(x)), ceiling)
