@@ -11,6 +11,7 @@ WEIGHT_ONLY = "triton-weight-only"
 FP8_CORES = "triton-fp8-cores"
 SIXTEEN_BIT = "triton-16-bit"
 TORCH_FP8_CORES = "torch-scaled-mm"
+TORCH_SIXTEEN_BIT = "torch-16-bit"
 
 # Fewer tokens are bound by reading the weights, so rounding activations would lose accuracy for nothing.
 FP8_CORES_FROM_TOKENS = 64
@@ -19,6 +20,8 @@ PREFILL_TOKENS_BESIDE_DECODING = 512
 MOST_SPLIT_TOKENS = 256  # in a larger step, attention has no room to keep partial results for every token
 
 _GRAPH_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_SCORED_ROWS = 256  # the most prompt tokens that get logits in one step, and about as many as the self-check tries
+_SELF_CHECK_BYTES = 3 * 2**27  # plain torch widens a slice of a matrix to float32, in three steps
 CONTEXT_BYTES = 2**29  # the driver's, and the compiled kernels
 
 
@@ -66,5 +69,7 @@ def workspace_bytes(spec: ModelSpec, max_batch_size: int) -> int:
     """An estimate of what a card holds besides weights and the KV cache."""
     bucket = graph_buckets(max_batch_size)[-1]
     activations = (PREFILL_TOKENS + 2 * bucket) * 8 * sum(written for written, _ in token_widths(spec))
-    logits = (2 * bucket + 8 * max_batch_size) * 4 * spec.vocab_size  # the graphs' own, and sampling's copies
-    return CONTEXT_BYTES + activations + logits
+    # The graphs' own rows, and then a step's: a prompt's log-probabilities, beside the copies that sampling makes.
+    scored_rows = _SCORED_ROWS * (2 if spec.logit_cap or spec.logit_scale != 1 else 1)
+    logits = (2 * bucket + scored_rows + 8 * max_batch_size) * 4 * spec.vocab_size
+    return CONTEXT_BYTES + max(activations + logits, _SELF_CHECK_BYTES + _SCORED_ROWS * 4 * spec.vocab_size)

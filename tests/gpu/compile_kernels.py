@@ -4,8 +4,6 @@ A program of its own, since Triton can't compile in a process that has its inter
 Arguments: a card of support/gpu.py, then any of the names in GROUPS, and `--everything` for every tile of every scheme.
 """
 
-from llama_wizard.architecture.feed_forward import ExpertsSpec
-from llama_wizard.providers.reference.model.operations import Convolution, DeltaRule, Experts
 import json
 import re
 import sys
@@ -16,6 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from llama_wizard import gpu_kernels
+from llama_wizard.architecture.feed_forward import ExpertsSpec
 from llama_wizard.architecture.mixers import AttentionSpec, DeltaNetSpec
 from llama_wizard.architecture.rope import Rope
 from llama_wizard.memory import ceil_div
@@ -23,6 +22,7 @@ from llama_wizard.providers.reference.kernels.gpu import attention, experts, inp
 from llama_wizard.providers.reference.kernels.gpu.step import Shape, Step
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
 from llama_wizard.providers.reference.model.matrix import DTYPES
+from llama_wizard.providers.reference.model.operations import Convolution, DeltaRule, Experts
 from llama_wizard.providers.reference.model.weights import Linear, Norm
 from llama_wizard.schemes import BITS, DEFAULT_INT8, Scheme
 from support import gpu as cards
@@ -44,10 +44,13 @@ def compile_only(kernel, *arguments, **options):
     compiled = run(kernel, *arguments, **{**options, "warmup": True})
     if compiled.hash not in seen:
         seen.add(compiled.hash)
+        constants = {name: value for name, value in options.items() if not torch.is_tensor(value)}
         code = compiled.asm.get("ptx", "")
         facts = {"shared": compiled.metadata.shared, "fp8_mma": bool(re.search(r"mma\S*\.e4m3", code))}
-        facts["buffers"] = max(map(int, re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d)x", compiled.asm["ttgir"])), default=0)
-        print(json.dumps({"kernel": kernel.__name__, "options": options, **facts}, default=str), flush=True)
+        facts["buffers"] = max(
+            map(int, re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d)x", compiled.asm["ttgir"])), default=0
+        )
+        print(json.dumps({"kernel": kernel.__name__, "options": constants, **facts}, default=str), flush=True)
 
 
 triton.JITFunction.run = compile_only

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -5,6 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
+from support.engine import FP8
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 # Our dependencies that torch, transformers and pytest don't bring, and our own installed copy.
@@ -19,12 +23,32 @@ sys.modules.update(dict.fromkeys(["psutil", "pydantic", "pynvml", "questionary",
 @pytest.mark.slow
 def test_the_script_for_a_gpu_box_needs_no_install(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BARE_MACHINE)
-    # The tests have just run, so a few are enough to show that every file can.
-    tests = ["test_products.py -k bf16", "test_attention.py -k 3-1-24", "test_backend.py -k timed_once"]
-    program = f"import gpu_check; gpu_check.TESTS = {tests}; raise SystemExit(gpu_check.main())"
+    # The tests have just run, so a few are enough to show that every file can. One process imports torch only once.
+    tests = ["test_backend.py"]
+    others = [f"tests/gpu/test_{name}.py" for name in ("products", "attention", "experts", "recurrent", "sampling")]
+    selection = [*others, "-k", "bf16_weights or 3-1-24 or timed_once"]
+    program = f"import gpu_check; gpu_check.TESTS = {tests}; gpu_check.PYTEST += {selection}; exit(gpu_check.main())"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [tmp_path, SCRIPTS]))}
     command = [sys.executable, "-c", program, "--rehearse", "--batch", "2", "--answer-tokens", "4"]
+    command += ["--output", "kept"]
     done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert len(re.findall(r"\d+ passed", done.stdout)) == len(tests)
+    assert "3 passed" in done.stdout
     assert len(re.findall(r"\| [\d.]+ GB \| \d+ \| \d+% \| \d+ \|", done.stdout)) == 3
+    assert done.stdout.index("at batch 1: ") < done.stdout.index(" passed")
+    assert json.loads((tmp_path / "kept/figures.json").read_text())[f"{FP8}, tokens a second at batch 1"] > 0
+    assert len(list((tmp_path / "kept").glob("*.log"))) == len(tests) + 1
+
+
+def test_a_failed_self_check_ends_the_benchmark_with_an_error(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS.parent)
+    from benchmarks import gpu
+
+    def failing_backend(decision, threads, warn):
+        warn("triton-attention failed its self-check")
+        return TorchBackend("cpu")
+
+    monkeypatch.setattr(gpu, "make_backend", failing_backend)
+    monkeypatch.setattr(sys, "argv", ["gpu", "--rehearse", "--batch", "1", "--answer-tokens", "1"])
+    with pytest.raises(SystemExit, match="triton-attention failed its self-check"):
+        gpu.main()

@@ -19,6 +19,8 @@ KIBIBYTES = {"T4": 64, "A100": 163, "RTX4090": 99, "H100": 227}
 def compiled(tmp_path_factory):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+    # Line numbers and the assembler's optimizations take time, and change nothing that is asserted here.
+    environment |= {"TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}
 
     def compile_for(name):
         command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), name]
@@ -38,8 +40,21 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(compiled, name):
         "rotate_and_store",
         "attend",
         "merge_splits",
+        "route",
+        "group_pairs",
+        "multiply_experts",
+        "combine",
+        "convolve",
+        "delta_rule",
     }
     assert shared_memory(gpu) == KIBIBYTES[name] * 1024
     assert [kernel for kernel in kernels if kernel["shared"] > shared_memory(gpu)] == []
     assert all(kernel["fp8_mma"] == kernel["options"].get("FP8_CORES", False) for kernel in kernels)
     assert any(kernel["fp8_mma"] for kernel in kernels) == gpu.has_fp8_cores
+
+
+@pytest.mark.parametrize("name", ["A100", "RTX4090", "H100"])
+def test_decoding_loads_the_next_block_while_it_attends_to_one(compiled, name):
+    kernels = [json.loads(line) for line in compiled[name].stdout.splitlines()]
+    options = {"QUERIES": 16, "HEAD_DIM": 128}.items()
+    assert [kernel["buffers"] for kernel in kernels if options <= kernel["options"].items()] == [2]

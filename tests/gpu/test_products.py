@@ -1,10 +1,9 @@
-from support.gpu import random_matrix
-from llama_wizard.memory import matrix_bytes
 import dataclasses
 
 import pytest
 import torch
 
+from llama_wizard.memory import matrix_bytes
 from llama_wizard.providers.reference.kernels import torch_linear
 from llama_wizard.providers.reference.kernels.gpu import inputs, products, tiles
 from llama_wizard.providers.reference.kernels.gpu.inputs import Deferred
@@ -13,6 +12,7 @@ from llama_wizard.providers.reference.model.matrix import DTYPES, Matrix
 from llama_wizard.providers.reference.model.weights import Linear, Norm
 from llama_wizard.schemes import Scheme
 from support.engine import FP8, QUANTIZED
+from support.gpu import random_matrix
 
 SCHEMES = [
     *QUANTIZED,
@@ -64,6 +64,20 @@ def test_every_tile_matches_float64_where_it_needs_no_mask(card, tokens):
     for choices in tiles.candidates(card.gpu, FP8, tokens):
         for tile in choices:
             assert_product(card, FP8, tile, tokens, 33, 2 * tile.columns)
+
+
+def test_the_library_competes_where_it_takes_the_same_weights(card):
+    def library_for(scheme, rows, fp8_cores):
+        choices = [tiles.Tile(64, 64, 128, 4, 4, fp8_cores)]
+        return products.with_library(choices, Linear(scheme, rows, 48, {}, None))[:-1]
+
+    assert library_for(Scheme("e4m3", "block"), 32, True) == library_for(FP8, 33, True) == []
+    assert library_for(FP8, 32, False) == []
+    if card.gpu.has_fp8_cores:
+        assert_product(card, FP8, *library_for(FP8, 32, True), 67, 32, 48)
+    (tile,) = library_for(Scheme("fp16"), 33, False)
+    if card.device.type == "cuda":  # only there can torch give a 16-bit product in float32
+        assert_product(card, Scheme("fp16"), tile, 19, 33, 48)
 
 
 def test_a_long_row_keeps_its_precision(card):

@@ -1,10 +1,6 @@
 """Cards to pretend to be, and a simulation of one on the CPU, where Triton's interpreter runs the kernels."""
 
-from llama_wizard.memory import ceil_div
-from llama_wizard.providers.reference.model.matrix import Matrix, quantize
 import contextlib
-import dataclasses
-import functools
 import importlib.util
 import os
 from unittest import mock
@@ -13,7 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from llama_wizard.hardware import Gpu
+from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.kernels.gpu.card import Card, describe
+from llama_wizard.providers.reference.model.matrix import Matrix, quantize
 
 T4 = Gpu("Tesla T4", (7, 5), 2**34, driver="470.57")
 A100 = Gpu("A100", (8, 0), 2**36)
@@ -51,30 +49,6 @@ class _Capture(TorchDispatchMode):
         return result
 
 
-@functools.cache
-def _hasten_interpreter():
-    """Drops two fifths of its work, none of which has an effect."""
-    from triton.runtime import interpreter
-
-    # It computes overflow checks, and asserts them only when debugging.
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-
-    # Within a launch, it searches the language for functions to replace at every call of a helper.
-    launch, patch, patched = interpreter.GridExecutor.__call__, interpreter._patch_lang, set()
-
-    def launch_afresh(*arguments, **options):
-        patched.clear()
-        return launch(*arguments, **options)
-
-    def patch_once(function):
-        is_new = id(function.__globals__) not in patched
-        patched.add(id(function.__globals__))
-        return patch(function) if is_new else None
-
-    interpreter.GridExecutor.__call__, interpreter._patch_lang = launch_afresh, patch_once
-
-
 class SimulatedCard(Card):
     processors = 4
 
@@ -82,7 +56,9 @@ class SimulatedCard(Card):
         super().__init__(torch.device("cpu"), gpu)
         self.timings = self.replays = 0
         if os.environ.get("TRITON_INTERPRET") and importlib.util.find_spec("triton"):
-            _hasten_interpreter()
+            from support.interpreter import hasten
+
+            hasten()
 
     def active(self):
         return contextlib.nullcontext()

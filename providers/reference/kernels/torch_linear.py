@@ -10,7 +10,7 @@ from llama_wizard.providers.reference.model.matrix import DTYPES, Matrix, encode
 from llama_wizard.providers.reference.model.weights import Linear
 from llama_wizard.schemes import BITS, Scheme
 
-_FP8_CORE_MULTIPLE = 16
+FP8_CORE_MULTIPLE = 16
 # Weights are widened a slice at a time: cache-sized on a CPU, few launches on a GPU.
 _CPU_SLICE_ELEMENTS = 2**18
 _GPU_SLICE_ELEMENTS = 2**25
@@ -20,7 +20,7 @@ def pack(matrix: Matrix, for_fp8_cores: bool) -> dict[str, Tensor]:
     codes = matrix.codes
     rows, columns = codes.shape
     if for_fp8_cores:
-        codes = pad(codes, (0, -columns % _FP8_CORE_MULTIPLE, 0, -rows % _FP8_CORE_MULTIPLE))
+        codes = pad(codes, (0, -columns % FP8_CORE_MULTIPLE, 0, -rows % FP8_CORE_MULTIPLE))
     elif BITS[matrix.scheme.format] == 4:
         codes = pad(codes, (0, columns % 2))
         codes = (codes[:, 0::2] & 15) | (codes[:, 1::2] << 4)

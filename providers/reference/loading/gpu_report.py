@@ -1,13 +1,14 @@
 """Every kernel on every card, for `llama doctor`."""
 
 from dataclasses import replace
-from llama_wizard.architecture import ModelSpec
-from llama_wizard.architecture.spec import LayerSpec
-from llama_wizard.architecture.mixers import DeltaNetSpec
-from llama_wizard.architecture.feed_forward import ExpertsSpec
+
 import torch
 
 from llama_wizard import hardware
+from llama_wizard.architecture import ModelSpec
+from llama_wizard.architecture.feed_forward import ExpertsSpec
+from llama_wizard.architecture.mixers import DeltaNetSpec
+from llama_wizard.architecture.spec import LayerSpec
 from llama_wizard.errors import UserError
 from llama_wizard.providers.reference.kernels.choose import make_backend
 from llama_wizard.providers.reference.kernels.gpu.checks import Check, Findings

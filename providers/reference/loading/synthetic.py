@@ -1,14 +1,14 @@
 """A model of any size with random weights, made on the device: for checking kernels and timing them."""
 
-from torch import Tensor
-from llama_wizard.footprint import held_rows
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from llama_wizard.architecture import ModelSpec, spec_from
 from llama_wizard.architecture.parts import NormPart, Part, VectorPart
 from llama_wizard.checkpoint.inventory import StoredAs
+from llama_wizard.footprint import held_rows
 from llama_wizard.providers.reference.kernels.interface import Backend
 from llama_wizard.providers.reference.loading.load import LoadedModel, bind_to_new_state, compile_model
 from llama_wizard.providers.reference.model.decision import Decision, Device, Settings, decide
@@ -47,7 +47,7 @@ def random_model(spec: ModelSpec, decision: Decision, backend: Backend, limits: 
         weights = LayerWeights()
         for part in parts:
             if isinstance(part, NormPart):
-                weights.norms[part.role] = Norm(backend.upload(torch.ones(part.size).numpy()))
+                weights.norms[part.role] = Norm(backend.upload(torch.ones(part.width).numpy()))
             elif isinstance(part, VectorPart):
                 shape = (part.shape[-1], part.shape[0]) if part.role == "taps" else part.shape
                 weights.vectors[part.role] = backend.upload(noise(*shape).cpu().numpy())

@@ -1,6 +1,7 @@
 """Launches attention: rotate and store, attend, and merge if a long context was split among programs."""
 
 from typing import NamedTuple
+
 import torch
 import triton
 from torch import Tensor
@@ -17,6 +18,7 @@ from llama_wizard.providers.reference.model.operations import Attention
 _SMALLEST_DOT = 16
 _HEADS_IN_A_PROGRAM = 8
 _PROGRAMS_FOR_EACH_PROCESSOR = 2
+_MERGED_VALUES = 256  # the results that one program merges
 _NO_WINDOW = 2**30
 _LONGEST_SHARE = 2048
 _WIDE_HEAD = 256  # beyond this, a whole block of keys and values overflows shared memory
@@ -127,7 +129,8 @@ def attend(qkv: Tensor, attention: Attention, step: Step, gpu: Gpu, split: Split
     if masses is None:
         return parts
     result = qkv.new_empty(queries.shape)
-    kernels.merge_splits[(tokens * spec.heads,)](
-        parts, masses, result, splits, HEAD_DIM=spec.head_dim, DIM=dim, **OPTIONS
+    all_heads, tile_heads = tokens * spec.heads, max(_MERGED_VALUES // dim, 1)
+    kernels.merge_splits[(ceil_div(all_heads, tile_heads),)](
+        parts, masses, result, all_heads, splits, HEAD_DIM=spec.head_dim, TILE_HEADS=tile_heads, DIM=dim, **OPTIONS
     )
     return result

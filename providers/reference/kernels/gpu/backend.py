@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from llama_wizard.errors import MachineError
-from llama_wizard.gpu_kernels import KERNEL_VARIABLE
+from llama_wizard.gpu_kernels import KERNEL_VARIABLE, kernel_names
 from llama_wizard.hub import Progress, ignore_progress
 from llama_wizard.providers.reference.kernels.gpu import products
 from llama_wizard.providers.reference.kernels.gpu.card import Card
 from llama_wizard.providers.reference.kernels.gpu.checks import Findings, describe_error
+from llama_wizard.providers.reference.kernels.gpu.lone_products import LoneProducts
 from llama_wizard.providers.reference.kernels.gpu.ops import Kernels
 from llama_wizard.providers.reference.kernels.gpu.runner import Runner
 from llama_wizard.providers.reference.kernels.gpu.self_check import SelfCheck
@@ -20,7 +21,7 @@ from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
 from llama_wizard.providers.reference.model.binding import Model
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.matrix import Matrix
-from llama_wizard.providers.reference.model.weights import Stage
+from llama_wizard.providers.reference.model.weights import Linear, Stage
 from llama_wizard.schemes import Scheme
 
 _TASK = "Compiling, tuning and checking GPU kernels"
@@ -36,9 +37,12 @@ class TritonBackend(TorchBackend):
         self._card, self._warn, self._progress = card, warn, progress
         self._kernels = Kernels()
         self._has_graphs = False
+        self._lone_products = LoneProducts(card, warn)
 
     def kernel_name(self, scheme: Scheme) -> str:
         plain = super().kernel_name(scheme)
+        if not self._kernels.tiles and scheme.is_quantized:  # nothing was compiled, so only `multiply` is used
+            return " + ".join(dict.fromkeys(kernel_names(self._card.gpu, scheme)))
         tiles = [tile for product, tile in self._kernels.tiles.items() if product[0] == scheme]
         names = dict.fromkeys(products.kernel_of(scheme, tile) if tile else plain for tile in tiles)
         for (_, up, _), tile in self._kernels.mixtures.items():
@@ -49,9 +53,13 @@ class TritonBackend(TorchBackend):
     def pack(self, matrix: Matrix) -> dict[str, Tensor]:
         return {name: array.contiguous() for name, array in super().pack(matrix).items()}
 
+    def multiply(self, x: Tensor, layer: Linear, is_head: bool = False) -> Tensor:
+        result = self._lone_products.multiply(x, layer) if len(x) and layer.scheme.is_quantized else None
+        return super().multiply(x, layer, is_head) if result is None else result
+
     @torch.inference_mode()
     def compile(self, model: Model, limits: Limits) -> Compiled:
-        findings, tuner = Findings(f"{self.device} ({self._card.gpu.name})"), Tuner(self._card)
+        findings, tuner = Findings(self._card.name), Tuner(self._card)
         is_whole = model.weights.stage == Stage.whole(model.spec)
         self._progress(_TASK, 0, 2)
         try:
@@ -59,7 +67,7 @@ class TritonBackend(TorchBackend):
                 self._kernels = SelfCheck(model, self._card, tuner, findings, limits.max_step_tokens).run()
                 tuner.save(self._warn)
                 self._progress(_TASK, 1, 2)
-                runner = Runner(model, self._card, self._kernels, self)
+                runner = Runner(model, self._card, self._kernels, TorchBackend(self.device, self.compute_dtype))
                 # torch's shapes follow the batch, and a capture that failed on one rank would leave the others waiting.
                 if not self._kernels.in_torch and is_whole and not model.is_split:
                     runner.capture_graphs(limits, findings)
@@ -79,10 +87,7 @@ class TritonBackend(TorchBackend):
         self._has_graphs = runner.has_graphs
         for check in self.checks:
             if not check.passed:
-                self._warn(
-                    f"{check.kernel} failed its self-check on {check.device}: {check.detail}. "
-                    "The next best takes its place, which is slower. `llama doctor` lists every kernel."
-                )
+                self._warn(check.warning)
         if in_torch := ", ".join(self._kernels.in_torch):
             self._warn(f"Plain torch runs this model's {in_torch} on the GPU, with no CUDA graphs. That is slower.")
         return Compiled(runner.run, runner.sample, runner.fetch_logits) if is_whole else Compiled(runner.run)

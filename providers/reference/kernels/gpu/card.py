@@ -29,6 +29,10 @@ class Card:
     def __init__(self, device: torch.device, gpu: Gpu) -> None:
         self.device, self.gpu = device, gpu
 
+    @property
+    def name(self) -> str:
+        return f"{self.device} ({self.gpu.name})"
+
     @cached_property
     def processors(self) -> int:
         return int(torch.cuda.get_device_properties(self.device).multi_processor_count)

@@ -19,6 +19,14 @@ class Check:
     passed: bool
     detail: str
 
+    @property
+    def warning(self) -> str:
+        """What to tell the user if it failed."""
+        return (
+            f"{self.kernel} failed its self-check on {self.device}: {self.detail}. "
+            "The next best takes its place, which is slower. `llama doctor` lists every kernel."
+        )
+
 
 def describe_error(error: Exception) -> str:
     lines = str(error).strip().splitlines() or [""]
@@ -35,17 +43,19 @@ class Findings:
         self._errors: dict[str, list[float]] = {}
         self._faults: dict[str, str] = {}
 
-    def agrees(self, kernel: str, run: Callable[[], Tensor], expected: Tensor, tolerance: float, rows: slice = _ALL) -> bool:
+    def agrees(
+        self, kernel: str, run: Callable[[], Tensor], expected: Tensor, tolerance: float, rows: slice = _ALL
+    ) -> bool:
         """`tolerance` is a share of each row's largest value. `expected` has only these `rows` of the result."""
-        errors = self._errors.setdefault(kernel, [])
         try:
             error = float(((run()[rows] - expected).abs().amax(-1) / expected.abs().amax(-1).clamp(min=1e-30)).max())
         except OutOfMemoryError:  # no fault of the kernel's, and its stand-in would need more
             raise
         except Exception as failure:  # a compiler, a driver or a kernel may raise anything
+            self._errors.setdefault(kernel, [])
             self._faults.setdefault(kernel, describe_error(failure))
             return False
-        errors.append(error)
+        self._errors.setdefault(kernel, []).append(error)
         if not error <= tolerance:
             self._faults.setdefault(kernel, f"its results are off by {error:.1%}")
         return error <= tolerance

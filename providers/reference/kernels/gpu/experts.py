@@ -8,7 +8,7 @@ from llama_wizard.architecture.feed_forward import ExpertsSpec
 from llama_wizard.hardware import Gpu
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.kernels.gpu import inputs, products, tiles
-from llama_wizard.providers.reference.kernels.gpu.inputs import Deferred, Prepared
+from llama_wizard.providers.reference.kernels.gpu.inputs import Deferred
 from llama_wizard.providers.reference.kernels.gpu.tiles import Tile
 from llama_wizard.providers.reference.kernels.gpu.triton_kernels import OPTIONS
 from llama_wizard.providers.reference.kernels.gpu.triton_kernels import experts as kernels

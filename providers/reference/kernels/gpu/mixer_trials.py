@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from llama_wizard.providers.reference.kernels import torch_recurrent
 from llama_wizard.providers.reference.kernels.gpu import attention as paged
 from llama_wizard.providers.reference.kernels.gpu import recurrent
 from llama_wizard.providers.reference.kernels.gpu.card import Card
@@ -87,7 +86,10 @@ class MixerTrials:
         for batch in _RECURRENT:
             x = self._noise(convolution.taps.shape[1], len(batch.tokens))
             step = self._step(batch, Shape.of(batch, 1, is_recurrent=True))
-            launch, expected = functools.partial(recurrent.convolve, x, ours, step), self._plain(batch).convolve(x, theirs)
+            launch, expected = (
+                functools.partial(recurrent.convolve, x, ours, step),
+                self._plain(batch).convolve(x, theirs),
+            )
             passed &= self._findings.agrees(CONVOLUTION, launch, expected, _RECURRENT_TOLERANCE)
         return passed
 

@@ -101,6 +101,8 @@ class TritonOps:
         return self._elementwise.gate(self.computed(x), self.computed(gate), function)
 
     def scale(self, x: Rows, factor: float, residual: Rows | None = None, cap: float = 0) -> Rows:
+        if cap and residual is None:  # logits, which are too large to copy for each step of the formula
+            return (self.computed(x) * (factor / cap)).tanh_().mul_(cap)
         return self._elementwise.scale(self.computed(x), factor, self._computed_if_any(residual), cap)
 
     def columns(self, x: Rows, first: int, count: int) -> Rows:

@@ -22,6 +22,7 @@ class Tile(NamedTuple):
     stages: int
     fp8_cores: bool = False
     fp8_type: bool = False  # the card converts FP8 itself, which is quicker than moving its bits
+    library: bool = False  # torch's own product takes the whole matrix, and the sizes are unused
 
 
 _ELEMENTWISE = [Tile(1, 8, 512, 4, 1), Tile(1, 8, 1024, 8, 1)]

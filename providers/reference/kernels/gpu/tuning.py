@@ -46,6 +46,7 @@ class Tuner:
     def save(self, warn: Callable[[str], None]) -> None:
         if not self._changed:
             return
+        self._changed = False
         try:
             with files.replacing(self.path) as file:
                 stored = {"version": VERSION, "card": self._card.gpu.name, "seconds": self._seconds}

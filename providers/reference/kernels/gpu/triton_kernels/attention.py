@@ -155,10 +155,11 @@ def attend(
     if sinks is not None:  # the first split starts as if it had seen one key, whose value is zero
         best = tl.where(split == 0, tl.load(sinks + kv_head * GROUP + query % GROUP) * _LOG2_E, best)
         mass = tl.where(split == 0, 1.0, mass)
-    PARTS: tl.constexpr = BLOCK // KEYS
     for part in range(start, tl.minimum(start + share, end)):
-        page = tl.load(tables + table + part // PARTS).to(tl.int64) * KV_HEADS + kv_head
-        at, within = part * KEYS + offset, part % PARTS * KEYS + offset
+        block = part if KEYS == BLOCK else part * KEYS // BLOCK
+        page = tl.load(tables + table + block).to(tl.int64) * KV_HEADS + kv_head
+        at = part * KEYS + offset
+        within = offset if KEYS == BLOCK else (part * KEYS - block * BLOCK) + offset
         k = tl.load(keys + (page * HEAD_DIM + dim[:, None]) * BLOCK + within[None, :], is_dim[:, None], 0.0)
         # Past the end, a block holds what some other request left, and no weight is small enough for NaN.
         written = (at[:, None] < length) & is_dim[None, :]
@@ -180,20 +181,23 @@ def attend(
         tl.store(masses + place, tl.where(is_query, best + tl.log2(mass), -float("inf")), query < count * GROUP)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["heads", "splits"])
 def merge_splits(
     parts: tl.tensor,
     masses: tl.tensor,
     target: tl.tensor,
+    heads: tl.tensor,  # of all the tokens together
     splits: tl.tensor,
     HEAD_DIM: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    """A program for each head of each token."""
-    head, split, dim = tl.program_id(0).to(tl.int64), tl.arange(0, MOST_SPLITS), tl.arange(0, DIM)
-    place, is_split, is_dim = head * splits + split, split < splits, dim < HEAD_DIM
-    mass = tl.load(masses + place, is_split, -float("inf"))
-    weights = tl.exp2(mass - tl.max(mass))
-    is_used = is_split & (mass > -float("inf"))
-    part = tl.load(parts + place[:, None] * HEAD_DIM + dim[None, :], is_used[:, None] & is_dim[None, :], 0.0)
-    tl.store(target + head * HEAD_DIM + dim, tl.sum(part * weights[:, None], 0) / tl.sum(weights), is_dim)
+    """A program takes a few heads, in tiles of [head, split, dim]."""
+    head = tl.program_id(0).to(tl.int64) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None, None]
+    split, dim = tl.arange(0, MOST_SPLITS)[None, :, None], tl.arange(0, DIM)[None, None, :]
+    place, inside = head * splits + split, (head < heads) & (dim < HEAD_DIM)
+    mass = tl.load(masses + place, (head < heads) & (split < splits), -float("inf"))
+    weights = tl.exp2(mass - tl.max(mass, 1, keep_dims=True))
+    part = tl.load(parts + place * HEAD_DIM + dim, inside & (mass > -float("inf")), 0.0)
+    result = tl.sum(part * weights, 1, keep_dims=True) / tl.sum(weights, 1, keep_dims=True)
+    tl.store(target + head * HEAD_DIM + dim, result, inside)
