@@ -17,6 +17,7 @@ import pytest
 from llama_wizard.distributions import store
 from llama_wizard.distributions.run import logs, servers
 from llama_wizard.distributions.targets import resolve_target
+from llama_wizard.errors import UserError
 from llama_wizard.server.failures import ApiError
 from llama_wizard.wizard.actions import offers
 from llama_wizard.wizard.actions.hosting import ThisHost
@@ -74,7 +75,7 @@ def test_a_request_starts_no_download_and_no_build(tmp_path, tiny_llama):
     absent, unbuilt = host.offers()
     with pytest.raises(ApiError, match="llama pull absent"):
         host.plan(absent, [])
-    with pytest.raises(Exception, match="llama install demo"):
+    with pytest.raises(UserError, match="llama install demo"):
         host.plan(unbuilt, [])
 
 
@@ -86,7 +87,7 @@ def test_room_counts_what_is_loaded_by_its_plan_and_notices_other_programs(tiny_
         return room.plan(distribution, [{"cpu": size * 2**30} for size in held])[2]["cpu"] / 2**30
 
     assert [capacity(10), capacity(9, 4), capacity(2, 4), capacity(12, 4)] == [10, 10, 6, 12]
-    with pytest.raises(Exception, match="does not fit"):
+    with pytest.raises(UserError, match="does not fit"):
         capacity(0)
 
 
@@ -226,9 +227,14 @@ def test_a_load_over_three_models_with_room_for_two(tmp_path, tiny_llama):
 
 
 @pytest.mark.slow
-def test_no_model_outlives_a_front_that_is_killed(tmp_path, upstream):
+def test_no_model_outlives_its_distribution_or_a_front_that_is_killed(tmp_path, upstream):
     llama("install", remote_file(tmp_path, upstream), "--no-download")
     llama("start", "--port", 0)
+    llama("run", "demo", "Hi")
+    removed = reports()["demo"]["pid"]
+    llama("rm", "demo", "--yes")
+    assert not is_alive(removed)
+    llama("install", remote_file(tmp_path, upstream), "--no-download")
     llama("run", "demo", "Hi")
     own, demo = reports().values()
     psutil.Process(own["pid"]).kill()

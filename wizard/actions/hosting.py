@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
@@ -82,7 +83,8 @@ class _ModelServer:
     def _echo(self, line: str) -> None:
         time = match[0] if (match := _TIME.match(line)) else ""
         with suppress(OSError):  # a full disk must not stop the reading, or the server would block on its output
-            output.say(f"{time}[{self._name}] {line.removeprefix(time)}")
+            # In one write, so that two models' lines never mix.
+            sys.stderr.write(output.printable(f"{time}[{self._name}] {line.removeprefix(time)}") + "\n")
 
     def _relay(self, on_exit: Callable[[], None]) -> None:
         for line in self._launch.lines:

@@ -1,5 +1,6 @@
 """Commands that read or remove distributions."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -127,7 +128,7 @@ def remove(name: Name, yes: Yes = False) -> None:
     from llama_wizard.distributions.build import environments
     from llama_wizard.distributions.run import servers
     from llama_wizard.wizard import output
-    from llama_wizard.wizard.actions import building, services, serving
+    from llama_wizard.wizard.actions import building, front_client, services, serving
     from llama_wizard.wizard.prompting.prompters import make_prompter
     from llama_wizard.wizard.setup.unfinished import discard_unfinished
 
@@ -141,6 +142,8 @@ def remove(name: Name, yes: Yes = False) -> None:
         if not is_link:
             services.remove(name)
             serving.stop(name)
+            with suppress(UserError):  # without the front's key, the model stays loaded until it is idle
+                front_client.unload(name)
             if (store.folder_of(name) / store.BUILD_RECORD).exists():
                 output.say(f"Removing the environment of {name}...")
             environments.remove_all(name)
