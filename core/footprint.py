@@ -170,8 +170,10 @@ def _array_bytes(arrays: Iterable[StateArray], capacity: Capacity) -> int:
 
 def state_bytes(spec: ModelSpec, capacity: Capacity, format: CacheFormat) -> int:
     """The KV cache and the recurrent state, when both are full."""
-    mixers = Counter(layer.mixer for layer in spec.layers)
-    return sum(count * _array_bytes(state_arrays(mixer, format), capacity) for mixer, count in mixers.items())
+    # Layers mostly share their mixers' specs, and counting by identity is much quicker than comparing them.
+    mixers = {id(layer.mixer): layer.mixer for layer in spec.layers}
+    counts = Counter(id(layer.mixer) for layer in spec.layers)
+    return sum(counts[key] * _array_bytes(state_arrays(mixer, format), capacity) for key, mixer in mixers.items())
 
 
 def recurrent_bytes(spec: ModelSpec, slots: int) -> int:

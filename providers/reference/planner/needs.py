@@ -1,14 +1,16 @@
 """The memory that a model takes on each device, with its KV cache full."""
 
+import functools
 from dataclasses import dataclass, replace
 
 from llama_wizard import footprint, gpu_kernels, memory
 from llama_wizard.architecture import ModelSpec
+from llama_wizard.checkpoint.inventory import Inventory
 from llama_wizard.providers.reference.model.decision import Decision
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.shares import Share
 from llama_wizard.providers.reference.planner.facts import Facts
-from llama_wizard.schemes import BITS
+from llama_wizard.schemes import BITS, Scheme
 
 # Resident sizes measured on Linux. benchmarks/planner.py shows how well they hold.
 _PROCESS_BYTES = {"cpu": 268 * 2**20, "cuda": 548 * 2**20, "rocm": 548 * 2**20}  # by torch's build; rocm is assumed
@@ -123,10 +125,21 @@ def host_need(facts: Facts, decision: Decision, free: int | None, torch_platform
     )
 
 
+@functools.lru_cache(maxsize=256)
+def _rank_spec(inventory: Inventory, rank: int, size: int) -> ModelSpec:
+    return Share(inventory.spec, rank, size).spec
+
+
+@functools.lru_cache(maxsize=256)  # the search for alternatives asks for the same ones again and again
+def _rank_weights(inventory: Inventory, rank: int, size: int, whole: int, scheme: Scheme, head: Scheme) -> int:
+    return Share(inventory.spec, rank, size).weights_bytes(whole, scheme, head)
+
+
 def with_share(need: Need, facts: Facts, share: Share, decision: Decision, limits: Limits) -> Need:
     """Adds a rank's weights, state and working memory, by the sums that the engine allocates by."""
-    spec, whole = share.spec, facts.weights(decision).total
-    weights = need.weights_bytes + share.weights_bytes(whole, decision.scheme, decision.head)
+    spec, whole = _rank_spec(facts.inventory, share.rank, share.size), facts.weights(decision).total
+    own = _rank_weights(facts.inventory, share.rank, share.size, whole, decision.scheme, decision.head)
+    weights = need.weights_bytes + own
     workspace = (
         gpu_kernels.workspace_bytes(spec, limits.max_batch_size)
         if decision.device.gpu

@@ -258,5 +258,6 @@ class Planner:
         def is_too_large(value: int) -> bool:
             return self.plan(config.model_copy(update={key: value})).fullest.share > share
 
-        count = bisect.bisect_left(values, True, key=is_too_large)
-        return values[count - 1] if count else 0
+        if not values or is_too_large(values[0]):  # as is usual when the weights alone are too large
+            return 0
+        return values[bisect.bisect_left(values, True, key=is_too_large) - 1]
