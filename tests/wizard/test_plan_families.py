@@ -2,16 +2,19 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from llama_wizard import footprint, weight_cache
+from llama_wizard import footprint, gpu_kernels, weight_cache
 from llama_wizard.architecture import spec_from
+from llama_wizard.errors import MachineError
 from llama_wizard.model_names import catalogue_entry, resolve_model
 from llama_wizard.providers.coercion import coerce
 from llama_wizard.providers.reference.assembly import assemble
 from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.reference.loading.fit import check_fit
 from llama_wizard.providers.reference.planner.machines import read_hardware, this_machine
 from llama_wizard.providers.reference.planner.plan import Planner
 from llama_wizard.providers.registry import LoggingReporter
@@ -178,6 +181,22 @@ def test_a_shared_pool_is_offered_where_a_context_for_each_does_not_fit():
     assert plan(*busy, "--kv-cache-tokens", "64k")["memory"]["kv_cache_bytes"] == 8 * GIB
     assert "65536 tokens shared by 64 requests" in llama("plan", *busy, "--kv-cache-tokens", "64k").out
     assert plan(*busy, "--kv-cache-tokens", "512k", code=3)["alternatives"][0]["changes"] == offered
+
+
+@pytest.mark.parametrize("beyond", [0, 64])
+def test_a_start_accepts_the_longest_context_that_the_plan_did(beyond):
+    planner, config = Planner(read_hardware("t4")), coerce(ReferenceConfig, {"model": "llama3.1:8b"})
+    longest = planner.plan(config.model_copy(update={"max_seq_len": planner.largest(config, "max_seq_len") + beyond}))
+    need = longest.needs[0]
+    # By the time that the engine looks, its CUDA context has been made.
+    card = replace(longest.gpu, free_bytes=longest.gpu.free_bytes - gpu_kernels.CONTEXT_BYTES)
+    device = replace(longest.decision.device, gpu=card)
+    arguments = ("8B", device, longest.facts.spec, longest.limits, need.weights_bytes, need.kv_cache_bytes, pytest.fail)
+    if beyond:
+        with pytest.raises(MachineError, match="for a full KV cache"):
+            check_fit(*arguments)
+    else:
+        check_fit(*arguments)
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,15 @@ from llama_wizard.providers.reference.model.decision import Device
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.units import format_bytes
 
-SHRINK = "Lower max_seq_len or max_batch_size."
+SHRINK = "Lower max_seq_len or max_batch_size, or share a smaller cache with kv_cache_tokens."
 
 
 def _free_bytes(device: Device, spec: ModelSpec, limits: Limits) -> int:
     if device.gpu is None or device.gpu.platform == "mps":
         return hardware.available_memory()
-    return max(device.gpu.free_bytes - gpu_kernels.workspace_bytes(spec, limits.max_batch_size), 0)
+    # torch measured the card from inside this process's CUDA context, so the free memory already lacks that.
+    still_to_come = gpu_kernels.workspace_bytes(spec, limits.max_batch_size) - gpu_kernels.CONTEXT_BYTES
+    return max(device.gpu.free_bytes - still_to_come, 0)
 
 
 def check_fit(
