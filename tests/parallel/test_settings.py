@@ -20,7 +20,7 @@ def validate(code=2, **provider):
 
 
 def plan(*arguments, code=0):
-    return llama("plan", *arguments, "--json", code=code).json()
+    return llama("plan", "--max-seq-len", "4k", *arguments, "--json", code=code).json()
 
 
 def test_the_size_is_one_unless_it_is_set():

@@ -24,6 +24,7 @@ def plan(flags: Flags, target: Target, hardware: Hardware = None, as_json: AsJso
     from llama_wizard.providers.reference.planner.alternatives import find_alternatives
     from llama_wizard.providers.reference.planner.machines import read_hardware
     from llama_wizard.wizard import output
+    from llama_wizard.wizard.actions.sizing import sized
     from llama_wizard.wizard.plan import fit, report
 
     distribution = resolve_target(target, flags)
@@ -39,7 +40,7 @@ def plan(flags: Flags, target: Target, hardware: Hardware = None, as_json: AsJso
     if not engine_here(distribution.provider):
         output.say("This is the plan for one replica.", "dim")
     planner = fit.planner_for(distribution, None if hardware is None else read_hardware(hardware))
-    planned = planner.plan(config)
+    planned = planner.plan(engine_of(sized(distribution, planner=planner).provider) or config)
     alternatives = [] if planned.fits else find_alternatives(planner, planned)
     if as_json:
         output.print_json(report.plan_json(planned, alternatives))
