@@ -49,7 +49,7 @@ class LocalModelConfig(ProviderConfig):
         None, description="The most tokens of prompt and answer together, such as 4096 or 8k."
     )
     max_batch_size: Annotated[int, Field(ge=1, le=_LARGEST_BATCH), WHOLE, _BATCH_SCHEMA] = Field(
-        1, description="How many requests are answered at once. If you give none: 1 to chat, and 4 to serve."
+        1, description="How many requests are answered at once. auto, the default, is 1 to chat and 4 to serve."
     )
     device: Annotated[str, BeforeValidator(_device)] = Field("auto", description="auto, cpu, cuda, cuda:N or mps.")
     kv_cache_dtype: Annotated[
@@ -73,6 +73,15 @@ class LocalModelConfig(ProviderConfig):
     tensor_parallel_size: Annotated[int, Field(ge=1, le=MOST_RANKS), WHOLE] = Field(
         1, description="How many GPUs, or CPU processes, each hold a slice of the model."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _auto_batch_size_is_not_given(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        return {
+            key: value for key, value in data.items() if (keyword(key), keyword(value)) != ("max_batch_size", "auto")
+        }
 
     @property
     def has_batch_size(self) -> bool:

@@ -63,6 +63,7 @@ def test_a_count_of_tokens_includes_the_default_system_prompt(tiny_llama):
         ("cpu:64gb", {"max_seq_len": 2048}, True, (2048, 4, 8192)),
         ("cpu:64gb", {"max_seq_len": 65536}, True, (65536, 4, 65536)),
         ("cpu:64gb", {"max_batch_size": 1}, True, (32768, 1, None)),
+        ("cpu:64gb", {"max_batch_size": "Auto"}, True, (32768, 4, 32768)),
         ("cpu:64gb", {"kv_cache_tokens": 10000}, True, (10000, 4, 10000)),
     ],
 )

@@ -70,8 +70,8 @@ def repeating_command(distribution: Distribution, switches: Switches) -> list[st
     if answers["provider"] != "reference":
         changed.append("provider")
     typed = {key: as_typed(distribution, key) for key in (*questions.main_questions(distribution), *changed)}
-    if answers.get("max_batch_size") is None:  # the flag would fix what is left open
-        typed.pop("max_batch_size", None)
+    if "max_batch_size" in typed and answers["max_batch_size"] is None:  # a number would fix what is left open
+        typed["max_batch_size"] = "auto"
     ending = ["--force"] if switches.force else []
     if not switches.download:
         ending.append("--no-download")
