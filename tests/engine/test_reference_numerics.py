@@ -6,6 +6,7 @@ from importlib import resources
 import pytest
 import torch
 
+from llama_wizard.footprint import state_bytes
 from llama_wizard.providers.reference.engine.loop import Engine
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.text.model_text import ModelText
@@ -13,6 +14,7 @@ from llama_wizard.schemes import DEFAULT_INT8
 from support.engine import (
     FP8,
     FP32,
+    LIMITS,
     assert_matches_transformers,
     complete,
     greedy,
@@ -74,7 +76,7 @@ def test_configs_from_transformers_4_match(tmp_path, family, older_keys):
 def test_every_cache_format_stays_close(tiny_llama, cache_format, limit):
     tokens, loaded = random_tokens(64), load(tiny_llama, None, kv_cache_format=cache_format)
     assert mean_kl(transformers_logits(tiny_llama, tokens), logits_of(loaded.forward, tokens)) < limit
-    assert loaded.cache.keys.nbytes + loaded.cache.values.nbytes == loaded.kv_cache_bytes
+    assert loaded.kv_cache_bytes == state_bytes(loaded.spec, LIMITS.capacity(loaded.state), cache_format)
 
 
 @pytest.mark.parametrize("model", ["smol_folder", "pythia_folder"])

@@ -9,6 +9,7 @@ import pytest
 
 from llama_wizard.providers.reference.kernels.gpu.tiles import shared_memory
 from support import gpu as cards
+from support.real_tools import kept
 
 pytestmark = pytest.mark.slow
 
@@ -16,9 +17,9 @@ KIBIBYTES = {"T4": 64, "A100": 163, "RTX4090": 99, "H100": 227}
 
 
 @pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
+def compiled():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+    environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": str(kept("triton", Path.mkdir))}
     # Line numbers and the assembler's optimizations take time, and change nothing that is asserted here.
     environment |= {"TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}
 

@@ -109,7 +109,7 @@ def test_a_real_model_passes_and_is_set_beside_its_plan(smol_folder):
 @pytest.mark.parametrize(
     ("template", "code", "reason"),
     [
-        ("{{ messages[-1].content }}", 1, "It leaves 'Hello.' out"),
+        ("{{ messages[-1].content }}", 1, "it leaves out a message of role user"),
         ("{{ raise_exception('no chats') }}", 1, "no chats"),
         (None, 0, "There is none, so it continues text"),
     ],

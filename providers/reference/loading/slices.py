@@ -42,6 +42,7 @@ def read_slice(
         needs_whole = scheme.is_quantized and not _has_groups(scheme)
     else:
         needs_whole = scheme.granularity == "tensor"
+    needs_whole |= scheme.has_zeros  # the search for those weighs each column by all of its rows
     if needs_whole or stored.scales or checkpoint.adapter:
         whole = checkpoint.matrix(stored, scheme, threads)
         return _take_columns(whole, part) if isinstance(part, range) else whole.take_rows(part)
