@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
 
+import torch
 from tokenizers import Tokenizer
 
 from llama_wizard import hardware, hub
@@ -97,12 +98,14 @@ def write_quantized(config: ReferenceConfig, recipe: Recipe, output: Path, force
     if samples:
         _check_reach(checkpoint, recipe, selection, reporter)
     writer, peaks = Writer(checkpoint, recipe, selection), calibration.Peaks()
+    thread_count = config.threads or hardware.usable_threads()
     with building(output, force, writer.size()) as partial:
         if samples:
+            torch.set_num_threads(thread_count)
             device = find_device(config.device).name
             take = functools.partial(writer.round_ahead, partial) if recipe.feeds_errors_back else None
             peaks = calibration.calibrate(checkpoint, samples, device, reporter.progress, take)
-        with loading_threads(config.threads or hardware.usable_threads()) as threads:
+        with loading_threads(thread_count) as threads:
             writer.write(partial, peaks, threads, reporter.progress)
         output_bytes = sum(file.stat().st_size for file in partial.glob("*.safetensors"))
     return Written(
