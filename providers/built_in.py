@@ -9,7 +9,7 @@ VLLM_VERSION = "0.35.0"
 
 REFERENCE = ProviderEntry(
     config="llama_wizard.providers.reference.config:ReferenceConfig",
-    factory="llama_wizard.providers.reference.provider:ReferenceProvider",
+    factory="llama_wizard.providers.reference.provider:start_reference",
     summary="the bundled engine, on this machine",
     questions=("model", "quantization", "torch_seed", "max_seq_len", "max_batch_size"),
     requirements=("torch", "transformers", "tokenizers", "numpy", "llguidance"),

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, mode
 from llama_wizard.errors import OptionError
 from llama_wizard.generation import Message, Request, Sampling
 from llama_wizard.providers.coercion import OPTIONAL, WHOLE, Config
+from llama_wizard.providers.embeddings import Encoding
 from llama_wizard.providers.protocol import Batching, Provider, ProviderInfo, Sink, Tokenizing
 
 _Number = Annotated[float | None, OPTIONAL]
@@ -75,6 +76,9 @@ class _WithDefaults:
 
             self.tokenize = tokenize
             self.detokenize = provider.detokenize
+        if isinstance(provider, Encoding):
+            self.embed = provider.embed
+            self.rerank = provider.rerank
         if isinstance(provider, Batching):
             self.occupancy = provider.occupancy
 

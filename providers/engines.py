@@ -6,11 +6,16 @@ from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.planner.needs import Replicas
 
 
+def task_of(config: ProviderConfig) -> str | None:
+    """Whether its model embeds or reranks. None for one that generates text, or that runs elsewhere."""
+    return config.task if isinstance(config, ReferenceConfig) else None
+
+
 def engine_of(config: ProviderConfig) -> ReferenceConfig | None:
     """The bundled engine's settings, or None if it is not used. For ray, those of one replica."""
     if isinstance(config, RayConfig):
         return config.engine()
-    return config if isinstance(config, ReferenceConfig) else None
+    return config if isinstance(config, ReferenceConfig) and not config.task else None
 
 
 def engine_here(config: ProviderConfig) -> ReferenceConfig | None:

@@ -57,6 +57,7 @@ class ProviderInfo:
     max_batch_size: int | None = None
     fills_middle: bool | None = None  # whether it takes `Request.suffix`
     thinks: bool | None = None  # whether its answers can start with reasoning
+    task: str | None = None  # "embed" or "rerank" for a model that does that, and generates no text
 
 
 class Provider(Protocol):

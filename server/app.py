@@ -14,6 +14,7 @@ from llama_wizard.server import descriptors
 from llama_wizard.server.anthropic.routes import anthropic_routes
 from llama_wizard.server.budget import Budget
 from llama_wizard.server.config import ServerConfig
+from llama_wizard.server.embeddings.routes import embedding_routes
 from llama_wizard.server.encoding import json_response
 from llama_wizard.server.failures import ApiError, as_api_error, error_response
 from llama_wizard.server.guard import LIVENESS_PATHS, AccessGuard
@@ -83,6 +84,7 @@ def create_app(provider: Provider, name: str, api_key: str | None, config: Serve
         *responses_routes(service, _LLAMA_STACK),
         *anthropic_routes(service),
         *ollama_routes(service),
+        *embedding_routes(service, config.max_queue, ("/v1", _LLAMA_STACK)),
         *triton_routes(service),
         *token_routes(service),
         *status_routes(service),

@@ -17,8 +17,10 @@ from llama_wizard.hub.fetching import (
     fetch_code,
     fetch_config,
     fetch_file,
+    fetch_task,
     find_adapter,
     find_on_disk,
+    find_task,
     list_files,
 )
 from llama_wizard.hub.progress import Progress, ignore_progress
@@ -38,8 +40,10 @@ __all__ = [
     "fetch_code",
     "fetch_config",
     "fetch_file",
+    "fetch_task",
     "find_adapter",
     "find_on_disk",
+    "find_task",
     "ignore_progress",
     "list_files",
     "mark_complete",

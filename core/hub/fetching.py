@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from llama_wizard import checkpoint, text_files
+from llama_wizard import checkpoint, encoder_files, text_files
 from llama_wizard.checkpoint import containers
 from llama_wizard.checkpoint.containers import ADAPTER_CONFIG_FILE, ADAPTER_FILES, CONFIG_FILE, ORIGINAL
 from llama_wizard.checkpoint.meta import PARAMS_FILE
@@ -20,7 +20,7 @@ from llama_wizard.hub.failures import talking_to_hub
 from llama_wizard.hub.listing import HubFile, Listing, read_listing, read_listing_once
 from llama_wizard.hub.progress import Progress, ignore_progress
 from llama_wizard.hub.transfer import download, partial_bytes, remove_partials
-from llama_wizard.model_names import is_local
+from llama_wizard.model_names import catalogue_entry, is_local
 from llama_wizard.units import format_bytes
 
 _CONFIG_FILES = (CONFIG_FILE, PARAMS_FILE, f"{ORIGINAL}/{PARAMS_FILE}")
@@ -54,7 +54,9 @@ def find_on_disk(model: str, revision: str | None = None) -> Path | None:
     has_tokenizer = text_files.has_vocabulary(
         [name for name in containers.list_folder(folder) if (folder / name).exists()]
     )
-    return folder if has_tokenizer and all(file.exists() for file in checkpoint.weight_files(folder)) else None
+    if not has_tokenizer or encoder_files.lacks_module_weights(folder):
+        return None
+    return folder if all(file.exists() for file in checkpoint.weight_files(folder)) else None
 
 
 def _model_listing(model: str, revision: str | None) -> Listing:
@@ -80,13 +82,14 @@ def _config_names(filenames: Collection[str]) -> list[str]:
     folder, slash, weights = checkpoint.weight_names(filenames)[0].rpartition("/")
     if weights.endswith(".pth"):
         return [folder + slash + PARAMS_FILE]
-    return [*(name for name in SIDE_FILES if name in filenames), CONFIG_FILE]
+    return [*(name for name in SIDE_FILES if name in filenames), *encoder_files.settings_names(filenames), CONFIG_FILE]
 
 
 def _small_files(filenames: Collection[str]) -> list[str]:
     """The files in a listing that `fetch` takes beside the configs and the weights."""
     indexes = [name for name in checkpoint.weight_names(filenames) if name.endswith(".json")]
-    return [*text_files.to_download(filenames), *indexes]
+    modules = [*encoder_files.settings_names(filenames), *encoder_files.module_weight_names(filenames)]
+    return [*text_files.to_download(filenames), *indexes, *modules]
 
 
 def _add(model: str, snapshot: Path, names: Iterable[str], listing: Listing, progress: Progress) -> None:
@@ -146,6 +149,24 @@ def fetch_config(model: str, revision: str | None = None) -> Path:
         return folder
     with talking_to_hub(model, revision):
         return _download_configs(model, revision, _model_listing(model, revision), ignore_progress)
+
+
+def find_task(model: str, revision: str | None = None) -> encoder_files.Task | None:
+    """Whether a model embeds or reranks, as far as the disk tells. Loading a damaged model says what is wrong."""
+    with suppress(UserError):
+        if folder := _folder_with(_CONFIG_FILES, model, revision):
+            return encoder_files.task_in(folder)
+    return None
+
+
+def fetch_task(model: str, revision: str | None = None) -> encoder_files.Task | None:
+    """As `find_task`, after downloading the settings that tell."""
+    if catalogue_entry(model):  # it lists only models that generate text
+        return None
+    folder = fetch_config(model, revision)
+    if not is_local(model) and encoder_files.may_lack_modules(folder):
+        _try_to_complete(model, folder)
+    return encoder_files.task_in(folder)
 
 
 def fetch(model: str, revision: str | None = None, progress: Progress = ignore_progress) -> Path:

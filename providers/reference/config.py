@@ -9,9 +9,13 @@ from llama_wizard import hub
 from llama_wizard.architecture import ModelSpec, read_spec
 from llama_wizard.checkpoint.adapter import read_adapter_config
 from llama_wizard.checkpoint.inventory import take_inventory
+from llama_wizard.encoder_files import Task
+from llama_wizard.errors import BadInputError
 from llama_wizard.model_names import catalogue_entry
 from llama_wizard.providers.coercion import OPTIONAL, WHOLE
 from llama_wizard.providers.local_model import DEFAULT_CONTEXT, LocalModelConfig
+from llama_wizard.providers.protocol import Reporter
+from llama_wizard.providers.reference.encoders.description import EncoderDescription
 from llama_wizard.providers.reference.model.shares import require_divisible
 from llama_wizard.schemes import CacheFormat
 
@@ -56,6 +60,10 @@ class EngineConfig(LocalModelConfig):
         if entry := catalogue_entry(self.model):
             self.length_within(entry.context)
         folder = hub.fetch_config(self.model, self.revision)
+        if task := hub.find_task(self.model, self.revision):
+            raise BadInputError(
+                f"{self.model} is a model to {task} with, which {self.type} can't serve.", "Use `--provider reference`."
+            )
         spec = take_inventory(folder, self.model, {}).spec  # which refuses a quantization that we don't read
         self.length_for(spec)
         self.check_split(spec)
@@ -70,6 +78,36 @@ class ReferenceConfig(EngineConfig):
     """The settings of the reference provider, which runs the bundled engine in this process."""
 
     type: Literal["reference"] = "reference"
+
+    @property
+    def task(self) -> Task | None:
+        """Whether the model embeds or reranks. None, too, until its config is on disk."""
+        return hub.find_task(self.model, self.revision)
+
+    def encoder(self) -> EncoderDescription | None:
+        """None for a model that generates text. It downloads the model's config if that is missing."""
+        if not (task := hub.fetch_task(self.model, self.revision)):
+            return None
+        given = {"adapter": self.adapter, "draft_model": self.draft_model, "tensor_parallel_size": self.ranks > 1}
+        if setting := next((name for name, value in given.items() if value), None):
+            problem = f"{setting} is for models that generate text, and {self.model} is one to {task} with."
+            raise BadInputError(problem, f"Remove {setting}.")
+        description = EncoderDescription(self.model, hub.fetch_config(self.model, self.revision), task)
+        self.encoder_length(description)
+        return description
+
+    def encoder_length(self, description: EncoderDescription) -> int:
+        """The max_seq_len to use. Refuses one that is set longer than the model can read."""
+        return self.length_within(description.context) if self.max_seq_len else description.usual_length
+
+    def check(self) -> None:
+        if not self.encoder():
+            super().check()
+
+    def download(self, reporter: Reporter) -> None:
+        super().download(reporter)
+        if self.trust_remote_code and (description := self.encoder()) and "auto_map" in description.config:
+            hub.fetch_code(self.model, description.folder, reporter.progress)
 
     @classmethod
     def of(cls, config: LocalModelConfig, **changes: Any) -> "ReferenceConfig":

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from llama_wizard.generation import Request
-from llama_wizard.providers.protocol import Occupancy, ProviderInfo, Reporter, Sink
+from llama_wizard.providers.protocol import Occupancy, Provider, ProviderInfo, Reporter, Sink
 from llama_wizard.providers.reference.assembly import assemble
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.engine.drafts import DraftModel
@@ -59,3 +59,12 @@ class ReferenceProvider:
         self._worker.close()
         if self._ranks:
             self._ranks.close()
+
+
+def start_reference(config: ReferenceConfig, reporter: Reporter) -> Provider:
+    """The engine for a model that generates text, and transformers for one that embeds or reranks."""
+    if description := config.encoder():
+        from llama_wizard.providers.reference.encoder_provider import EncoderProvider
+
+        return EncoderProvider(config, description, reporter)
+    return ReferenceProvider(config, reporter)

@@ -111,6 +111,10 @@ class Call:
     def get(self, url: str, timeout: float = CONNECT_SECONDS) -> object:
         return _parsed(b"".join(self._lines(url, None, timeout)).decode(errors="replace"))
 
+    def post(self, route: str, body: Json) -> object:
+        """Waits without limit, as `events` does."""
+        return _parsed(b"".join(self._lines(self._endpoint.base_url + route, body, None)).decode(errors="replace"))
+
     def events(self, route: str, body: Json) -> Iterator[Json]:
         """Waits without limit: the server may be loading its model, or have a queue."""
         for line in self._lines(self._endpoint.base_url + route, body, None):

@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import fields, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from llama_wizard.errors import BadInputError, BusyError, ContextLengthError, UserError
 from llama_wizard.generation import Chunk, Json, Request
+from llama_wizard.providers.embeddings import Cancellation, Embeddings, EmbedRequest, Relevance, RerankRequest
 from llama_wizard.providers.protocol import UNKNOWN_LENGTH, ProviderInfo, Reporter, Sink
-from llama_wizard.providers.remote import bodies
+from llama_wizard.providers.remote import bodies, embeddings
 from llama_wizard.providers.remote.config import RemoteConfig
 from llama_wizard.providers.remote.connection import Call, Endpoint
 from llama_wizard.providers.remote.replies import read_chunks
@@ -19,6 +21,8 @@ from llama_wizard.suggest import advise
 _MOST_CALLS = 512  # each has a thread and a socket
 _SECONDS_BETWEEN_PROBES = 2
 _MOST_NAMES_SHOWN = 20
+
+T = TypeVar("T")
 
 
 def _cards(endpoint: Endpoint) -> dict[str, Json]:
@@ -116,6 +120,27 @@ class Client:
             sink(UserError(f"The answer from {self._endpoint.base_url} is not in OpenAI's format.", "Check base_url."))
         finally:
             self._calls.discard(call)
+
+    def _post(self, route: str, body: Json, read: Callable[[object], T], cancellation: Cancellation) -> T:
+        call = Call(self._endpoint)
+        cancellation.on_cancel(call.cancel)
+        self._calls.add(call)
+        try:
+            return read(call.post(route, body))
+        except (LookupError, TypeError, ValueError, AttributeError):
+            problem = f"The answer from {self._endpoint.base_url}{route} is not in the usual format."
+            raise UserError(problem, "Check base_url.") from None
+        finally:
+            self._calls.discard(call)
+
+    def embed(self, request: EmbedRequest, cancellation: Cancellation) -> Embeddings:
+        body = embeddings.embed_body(request, self._model, takes_base64=self._dialect is bodies.OURS)
+        read = partial(embeddings.read_embeddings, count=len(request.inputs))
+        return self._post("/embeddings", body, read, cancellation)
+
+    def rerank(self, request: RerankRequest, cancellation: Cancellation) -> Relevance:
+        read = partial(embeddings.read_relevance, count=len(request.documents))
+        return self._post("/rerank", embeddings.rerank_body(request, self._model), read, cancellation)
 
     def fault(self) -> str | None:
         if time.monotonic() - self._probed > _SECONDS_BETWEEN_PROBES:

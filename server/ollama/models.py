@@ -20,6 +20,8 @@ def _details() -> Json:
 
 
 def _capabilities(info: ProviderInfo) -> list[str]:
+    if info.task:
+        return ["embedding" if info.task == "embed" else info.task]
     has = {"completion": True, "tools": info.has_chat_template, "thinking": info.thinks, "insert": info.fills_middle}
     return [name for name, is_there in has.items() if is_there]
 

@@ -12,6 +12,7 @@ def model_card(info: ProviderInfo, name: str) -> Json:
     """`name` is the distribution's."""
     now = datetime.now(UTC).replace(microsecond=0)
     length = None if info.max_seq_len == UNKNOWN_LENGTH else info.max_seq_len
+    kind = "embedding" if info.task == "embed" else "llm"
     return {
         "id": info.model,
         "object": "model",
@@ -27,10 +28,10 @@ def model_card(info: ProviderInfo, name: str) -> Json:
         # Llama Stack's clients read these.
         "identifier": info.model,
         "type": "model",
-        "model_type": "llm",
+        "model_type": kind,
         "provider_id": "llama-wizard",
         "metadata": {},
-        "custom_metadata": {"model_type": "llm"},
+        "custom_metadata": {"model_type": kind},
     }
 
 

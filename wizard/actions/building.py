@@ -3,7 +3,7 @@
 import shlex
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from llama_wizard import hardware
@@ -18,9 +18,10 @@ from llama_wizard.errors import BadInputError, MachineError, UserError
 from llama_wizard.files import scratch_folder
 from llama_wizard.generation import Message, Request, Sampling
 from llama_wizard.installation.torch_choice import TorchChoice
+from llama_wizard.providers.embeddings import try_encoder
 from llama_wizard.providers.protocol import Provider, generate
 from llama_wizard.providers.registry import PROVIDERS
-from llama_wizard.providers.remote.provider import Client
+from llama_wizard.providers.remote.provider import Client, RemoteProvider
 from llama_wizard.wizard import output
 
 
@@ -75,11 +76,28 @@ def tied_server(
 
 def generate_tokens(provider: Provider) -> None:
     """Proves that the model runs. The engine raises if its logits are not finite."""
+    if task := provider.info.task:
+        try_encoder(provider, task)
+        return
     length = min(4, provider.info.max_seq_len - 1)
     try:
         list(generate(provider, Request([0], Sampling(temperature=0, max_tokens=length, ignore_eos=True))))
     except BadInputError:  # a remote server may take only chats
         list(generate(provider, Request([Message("user", "Hi")], Sampling(max_tokens=length))))
+
+
+def try_model(provider: Provider) -> str | None:
+    """Proves that the model runs, and returns its task if that is to embed or rerank."""
+    try:
+        generate_tokens(provider)
+    except UserError:
+        if isinstance(provider, RemoteProvider):  # other servers don't list what their models are for
+            for task in ("embed", "rerank"):
+                with suppress(UserError):
+                    try_encoder(provider, task)
+                    return task
+        raise
+    return provider.info.task
 
 
 def _require_cuda(provider: str) -> None:
@@ -102,7 +120,7 @@ def build(distribution: Distribution) -> Build | None:
     def prove(made: Build) -> None:
         if distribution.provider.starts_alone:
             with tied_server(distribution, made) as (_, client):
-                generate_tokens(client)
+                try_model(client)
 
     with locked(distribution.name):
         if environments.is_up_to_date(distribution):

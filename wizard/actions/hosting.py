@@ -17,7 +17,7 @@ from llama_wizard.distributions.run.launching import Launch
 from llama_wizard.distributions.run.servers import Origin
 from llama_wizard.errors import UserError
 from llama_wizard.generation import Json
-from llama_wizard.providers.engines import engine_of
+from llama_wizard.providers.engines import engine_of, task_of
 from llama_wizard.providers.protocol import UNKNOWN_LENGTH, ProviderInfo
 from llama_wizard.server.config import DEFAULT_KEEP_ALIVE, FOREVER
 from llama_wizard.server.failures import ApiError
@@ -64,7 +64,8 @@ def describe(distribution: Distribution) -> ProviderInfo:
 
 def _at_a_glance(distribution: Distribution) -> ProviderInfo:
     length = getattr(distribution.provider, "max_seq_len", None) or UNKNOWN_LENGTH
-    return ProviderInfo(distribution.provider.model, "not loaded", length, has_chat_template=True)
+    task = task_of(distribution.provider)
+    return ProviderInfo(distribution.provider.model, "not loaded", length, has_chat_template=not task, task=task)
 
 
 class _ModelServer:

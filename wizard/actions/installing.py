@@ -10,6 +10,7 @@ from llama_wizard.distributions.config import Distribution
 from llama_wizard.distributions.file import model_files
 from llama_wizard.distributions.run import servers
 from llama_wizard.errors import UserError
+from llama_wizard.providers.engines import task_of
 from llama_wizard.providers.protocol import Provider
 from llama_wizard.wizard import output
 from llama_wizard.wizard.actions import building
@@ -69,13 +70,18 @@ def build(distribution: Distribution) -> bool:
     return building.build(distribution) is not None
 
 
-def announce(name: str) -> None:
+def announce(name: str, task: str | None = None) -> None:
+    if task:
+        output.say(f"The model can {task}. Serve it with `llama serve {name}`.", "green")
+        return
     output.say(f"The model generates. Chat with `llama run {name}`, or serve it with `llama serve {name}`.", "green")
 
 
-def prove(provider: Provider, name: str) -> None:
-    building.generate_tokens(provider)
-    announce(name)
+def prove(provider: Provider, name: str) -> str | None:
+    """Returns the model's task, if that is to embed or rerank."""
+    task = building.try_model(provider)
+    announce(name, task)
+    return task
 
 
 def record_proof(distribution: Distribution) -> None:
@@ -101,7 +107,7 @@ def finish(distribution: Distribution, force: bool) -> None:
         return
     require_fit(distribution, force)
     if build(distribution):
-        announce(name)
+        announce(name, task_of(distribution.provider))
     else:
         with running(distribution) as provider:
             prove(provider, name)

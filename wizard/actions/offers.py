@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from llama_wizard import hub, weight_cache
+from llama_wizard import encoder_files, hub, weight_cache
 from llama_wizard.architecture import read_spec
 from llama_wizard.distributions import store
 from llama_wizard.distributions.config import Distribution
@@ -56,7 +56,8 @@ def _models_on_disk() -> Iterator[str]:
     for model in (*hub.cached_configs(), *folders):
         with suppress(UserError):
             if folder := hub.find_on_disk(model):
-                read_spec(folder, model)
+                if not encoder_files.task_in(folder):
+                    read_spec(folder, model)
                 yield model
 
 

@@ -58,6 +58,8 @@ def sized(distribution: Distribution, serves: bool = False, planner: Planner | N
     if config.max_seq_len and not wants_batch:
         return distribution
     with suppress(UserError):
+        if config.encoder():  # on a first start, only its downloaded config tells
+            return distribution
         planner = planner or Planner(this_machine(uses_our_torch=distribution.environment.type == "current"))
         config = _with_context(config, planner)
         if wants_batch:

@@ -12,7 +12,7 @@ from llama_wizard.wizard.flags import AsJson, Commands, Flags, Target, with_fiel
 
 
 def _known_models() -> list[str]:
-    from llama_wizard import hub, weight_cache
+    from llama_wizard import encoder_files, hub, weight_cache
     from llama_wizard.architecture import read_spec
     from llama_wizard.distributions import store
     from llama_wizard.model_names import catalogue
@@ -22,7 +22,8 @@ def _known_models() -> list[str]:
     models = [entry.id for entry in catalogue()] + [file.model for file in weight_cache.cached_files()]
     for model, folder in hub.cached_configs().items():
         with suppress(UserError):  # other programs keep models there that we can't run
-            read_spec(folder, model)
+            if not encoder_files.task_in(folder):
+                read_spec(folder, model)
             models.append(model)
     for name in store.names():
         try:

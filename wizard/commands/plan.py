@@ -21,17 +21,24 @@ def plan(flags: Flags, target: Target, hardware: Hardware = None, as_json: AsJso
     """Say whether a model fits, before downloading it."""
     from llama_wizard.distributions.targets import resolve_target
     from llama_wizard.providers.engines import engine_here, engine_of
+    from llama_wizard.providers.reference.config import ReferenceConfig
     from llama_wizard.providers.reference.planner.alternatives import find_alternatives
     from llama_wizard.providers.reference.planner.machines import read_hardware
     from llama_wizard.wizard import output
     from llama_wizard.wizard.actions.sizing import sized
-    from llama_wizard.wizard.plan import fit, report
+    from llama_wizard.wizard.plan import encoders, fit, report
 
     distribution = resolve_target(target, flags)
     kind = distribution.provider.type
     if kind == "vllm":
         fix = "With `--provider reference`, this sizes the same model on the bundled engine."
         raise BadInputError("vLLM takes a fixed share of each GPU, and plans within it by itself.", fix)
+    machine = None if hardware is None else read_hardware(hardware)
+    if isinstance(distribution.provider, ReferenceConfig) and (description := distribution.provider.encoder()):
+        machine = fit.planner_for(distribution, machine).machine
+        estimate = encoders.plan_encoder(distribution.provider, description, machine)
+        estimate.show(as_json)
+        raise typer.Exit(MachineError.exit_code if estimate.shortfall else 0)
     if not (config := engine_of(distribution.provider)):
         raise BadInputError(
             f"The provider is {kind}, so the model takes no memory here and there is nothing to plan.",
@@ -39,7 +46,7 @@ def plan(flags: Flags, target: Target, hardware: Hardware = None, as_json: AsJso
         )
     if not engine_here(distribution.provider):
         output.say("This is the plan for one replica.", "dim")
-    planner = fit.planner_for(distribution, None if hardware is None else read_hardware(hardware))
+    planner = fit.planner_for(distribution, machine)
     planned = planner.plan(engine_of(sized(distribution, planner=planner).provider) or config)
     alternatives = [] if planned.fits else find_alternatives(planner, planned)
     if as_json:

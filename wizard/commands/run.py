@@ -44,6 +44,7 @@ def run(
     from llama_wizard.distributions import proofs
     from llama_wizard.distributions.targets import resolve_target
     from llama_wizard.generation import Message, Sampling
+    from llama_wizard.providers.embeddings import wrong_task
     from llama_wizard.wizard.actions.running import ready_to_chat
     from llama_wizard.wizard.chat.answers import opening, stream_answer
 
@@ -57,6 +58,8 @@ def run(
         raise BadInputError("The prompt is not valid Unicode.", "Give it in the encoding of this terminal.")
     with ready_to_chat(distribution) as provider:
         proofs.note_that_it_runs(distribution)
+        if provider.info.task:
+            raise wrong_task(provider.info, "chat")
         if is_chat:
             from llama_wizard.wizard.chat import converse
 

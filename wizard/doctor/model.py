@@ -11,6 +11,7 @@ from llama_wizard import hardware
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.errors import BadInputError
 from llama_wizard.generation import Chunk, Request, Sampling
+from llama_wizard.providers.embeddings import try_encoder
 from llama_wizard.providers.protocol import Provider
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.planner.alternatives import find_alternatives
@@ -75,6 +76,8 @@ def _judge_memory(predicted: int, measured: int | None, is_full: bool) -> Findin
 def _plan(distribution: Distribution) -> Plan | None:
     if type(distribution.provider) is not ReferenceConfig:  # ray and vllm hold the model in other processes
         return None
+    if distribution.provider.encoder():
+        return None
     planner = fit.planner_for(distribution)
     plan = planner.plan(distribution.provider)
     if not plan.fits:
@@ -87,6 +90,9 @@ def _plan(distribution: Distribution) -> Plan | None:
 def examine(distribution: Distribution, fill_cache: bool | None) -> Report:
     plan = _plan(distribution)
     with running(distribution, attach=False) as provider:
+        if task := provider.info.task:
+            try_encoder(provider, task)
+            return Report([Finding("Model", "ok", f"It can {task}.")])
         output.say("Checking its answers...", "dim")
         findings, speed = [behaviour.check_template(provider)], None
         if findings[0].status != "fail":

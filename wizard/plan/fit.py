@@ -7,11 +7,13 @@ from llama_wizard import hub
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.errors import BadInputError, MachineError
 from llama_wizard.providers.engines import engine_here, replicas_of
+from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.planner.alternatives import Alternative, find_alternatives
 from llama_wizard.providers.reference.planner.machines import Machine, this_machine
 from llama_wizard.providers.reference.planner.plan import Plan, Planner
 from llama_wizard.units import counted, format_bytes
 from llama_wizard.wizard import output
+from llama_wizard.wizard.plan.encoders import require_encoder_fit
 
 _BAR_WIDTH = 16
 _FORCE = "`--force` goes on regardless."
@@ -62,6 +64,9 @@ def refusal(plan: Plan, alternatives: list[Alternative], can_force: bool = True)
 
 def require_fit(distribution: Distribution, force: bool) -> None:
     """Passes a model that runs elsewhere, and one whose sizes can't be fetched yet."""
+    if isinstance(distribution.provider, ReferenceConfig) and distribution.provider.task:
+        require_encoder_fit(distribution.provider, planner_for(distribution).machine, force)
+        return
     if not (config := engine_here(distribution.provider)):
         return
     planner = planner_for(distribution)

@@ -9,6 +9,7 @@ from llama_wizard.distributions.config import Distribution
 from llama_wizard.distributions.file.answers import Answers, default_answers, from_answers, to_answers
 from llama_wizard.errors import UserError
 from llama_wizard.generation import Sampling
+from llama_wizard.providers.engines import task_of
 from llama_wizard.providers.reference.planner.machines import Machine
 from llama_wizard.units import counted, format_bytes
 from llama_wizard.wizard import output
@@ -101,7 +102,7 @@ def _install(prompter: Prompter, distribution: Distribution, state: Unfinished, 
     from llama_wizard.wizard.actions import installing
     from llama_wizard.wizard.actions.running import running
 
-    provider = None
+    provider = task = None
     starts = switches.download and distribution.provider.starts_alone
     with ExitStack() as stack:
         with installing.keeping_what_worked(distribution):
@@ -113,15 +114,16 @@ def _install(prompter: Prompter, distribution: Distribution, state: Unfinished, 
             if switches.download and not starts:
                 installing.finish_node(distribution)
             elif starts and installing.build(distribution):  # which has tried the model
-                installing.announce(distribution.name)
+                task = task_of(distribution.provider)
+                installing.announce(distribution.name, task)
             elif starts:
                 provider = stack.enter_context(running(distribution))
-                installing.prove(provider, distribution.name)
+                task = installing.prove(provider, distribution.name)
             if starts:
                 installing.record_proof(distribution)
         state.discard()
         _conclude(distribution, switches)
-        if starts and prompter.interactive and not switches.accept and _wants_chat(prompter):
+        if starts and not task and prompter.interactive and not switches.accept and _wants_chat(prompter):
             chat.converse(provider or stack.enter_context(running(distribution)), Sampling(), None)
 
 

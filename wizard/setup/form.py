@@ -13,6 +13,7 @@ from llama_wizard.model_names import catalogue_entry
 from llama_wizard.providers.coercion import ConfigError
 from llama_wizard.providers.local_model import LocalModelConfig
 from llama_wizard.providers.quantization import shortest_name
+from llama_wizard.providers.reference.encoders.description import EncoderDescription
 from llama_wizard.providers.vllm.config import VllmConfig
 from llama_wizard.wizard import output
 from llama_wizard.wizard.setup.unfinished import Unfinished
@@ -76,7 +77,9 @@ class Form:
         if key not in self._contexts:
             context = entry.context if (entry := catalogue_entry(model)) else None
             try:
-                context = read_spec(hub.fetch_config(model, revision), model).context
+                folder = hub.fetch_config(model, revision)
+                task = hub.fetch_task(model, revision)
+                context = (EncoderDescription(model, folder, task) if task else read_spec(folder, model)).context
             except UserError as error:
                 insisted = isinstance(error, hub.ModelNotFoundError) and key in self._refused_once
                 if just_named and not insisted and not isinstance(error, hub.ModelUnreachableError):
@@ -145,5 +148,6 @@ class Form:
         config = (distribution := self.distribution()).provider
         if key == "max_seq_len" and isinstance(config, LocalModelConfig) and config.max_seq_len is None:
             context = self._context(config.model, config.revision)
-            return str(config.length_within(context)) if context else "none"
+            is_encoder = hub.find_task(config.model, config.revision)  # whose own settings give its length
+            return str(config.length_within(context)) if context and not is_encoder else "none"
         return as_typed(distribution, key)

@@ -1,0 +1,1 @@
+"""Embedding and rerank models, which transformers runs."""

@@ -1,0 +1,1 @@
+"""Embeddings and rerank, in the shapes of OpenAI, Ollama and vLLM."""
