@@ -20,7 +20,7 @@ from llama_wizard import hardware
 from llama_wizard.errors import MachineError, UserError
 from llama_wizard.providers.built_in import RAY_REQUIREMENT
 from llama_wizard.providers.ray.config import RayConfig
-from llama_wizard.providers.reference.planner.machines import this_machine
+from llama_wizard.providers.reference.kernels.machine import this_machine
 
 LOGS = "Ray's logs, in /tmp/ray unless RAY_TMPDIR is set, say why."
 

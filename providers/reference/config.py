@@ -8,9 +8,9 @@ from pydantic import Field, model_validator
 from llama_wizard import hub
 from llama_wizard.architecture import ModelSpec, read_spec
 from llama_wizard.checkpoint.adapter import read_adapter_config
-from llama_wizard.checkpoint.inventory import take_inventory
 from llama_wizard.encoder_files import Task
 from llama_wizard.errors import BadInputError
+from llama_wizard.inventory.contents import take_inventory
 from llama_wizard.model_names import catalogue_entry
 from llama_wizard.providers.coercion import OPTIONAL, WHOLE
 from llama_wizard.providers.local_model import DEFAULT_CONTEXT, LocalModelConfig

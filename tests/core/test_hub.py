@@ -47,8 +47,8 @@ def test_a_gated_model_points_to_its_licence(fake_hub, tiny_llama):
 
 
 def test_a_missing_model_is_offered_its_neighbour(fake_hub):
-    error = llama("pull", "EleutherAI/pythia-16m", code=2).err
-    assert "The Hub has no model EleutherAI/pythia-16m" in error and "Did you mean EleutherAI/pythia-160m?" in error
+    error = llama("pull", "EleutherAI/pithia-160m", code=2).err
+    assert "The Hub has no model EleutherAI/pithia-160m" in error and "Did you mean EleutherAI/pythia-160m?" in error
 
 
 def test_a_missing_revision_is_named(fake_hub):

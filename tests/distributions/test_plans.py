@@ -24,7 +24,7 @@ from llama_wizard.distributions.environment_config import DockerEnvironment
 from llama_wizard.distributions.file.answers import from_answers, with_answers
 from llama_wizard.errors import BadInputError, MachineError
 from llama_wizard.installation.torch_builds import index_url
-from llama_wizard.providers.reference.planner.machines import this_machine
+from llama_wizard.providers.reference.kernels.machine import this_machine
 from support.cli import llama
 from support.distributions import remote_file, write_file
 

@@ -8,7 +8,7 @@ import torch
 
 from llama_wizard.architecture import read_spec
 from llama_wizard.checkpoint import read_headers
-from llama_wizard.checkpoint.inventory import take_inventory
+from llama_wizard.inventory.contents import take_inventory
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.model.limits import Limits
 from support.engine import (

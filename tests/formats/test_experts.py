@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 
 from llama_wizard.architecture import spec_from
 from llama_wizard.architecture.parts import ExpertsPart
-from llama_wizard.checkpoint.declared import declared_head, declared_main, declared_scheme
 from llama_wizard.checkpoint.quantization import MXFP4, NVFP4, read_quantization
 from llama_wizard.errors import BadInputError
+from llama_wizard.inventory.declared import declared_head, declared_main, declared_scheme
 from llama_wizard.providers.reference.formats.opened import Checkpoint
 from llama_wizard.schemes import DEFAULT_INT8, Scheme
 from support.cli import llama

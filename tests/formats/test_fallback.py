@@ -12,9 +12,9 @@ from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.engine.loop import Engine
 from llama_wizard.providers.reference.fallback.known import listed_model_types
 from llama_wizard.providers.reference.fallback.linear import QuantizedLinear
+from llama_wizard.providers.reference.kernels.machine import this_machine
 from llama_wizard.providers.reference.model.batch import Batch, Span
 from llama_wizard.providers.reference.model.limits import Limits
-from llama_wizard.providers.reference.planner.machines import this_machine
 from llama_wizard.providers.reference.planner.plan import Planner
 from llama_wizard.providers.reference.text.tokenizer import load_tokenizer
 from llama_wizard.schemes import DEFAULT_INT8

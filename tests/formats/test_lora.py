@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, Gemma3Config
 from llama_wizard import weight_cache
 from llama_wizard.architecture import read_spec
 from llama_wizard.checkpoint import read_headers
-from llama_wizard.checkpoint.overlay import read_overlay
 from llama_wizard.errors import BadInputError
+from llama_wizard.inventory.overlay import read_overlay
 from support.cli import llama
 from support.engine import FP32, load, logits_of, mean_kl, random_tokens
 from support.exports import export, gptq, save_meta_layout

@@ -9,11 +9,11 @@ import pytest
 
 from llama_wizard.architecture import spec_from
 from llama_wizard.checkpoint import read_headers
-from llama_wizard.checkpoint.inventory import Inventory
 from llama_wizard.checkpoint.meta import config_from_params
 from llama_wizard.checkpoint.quantization import read_quantization
 from llama_wizard.checkpoint.stored import TYPES
 from llama_wizard.errors import BadInputError
+from llama_wizard.inventory.contents import Inventory
 from llama_wizard.providers.reference.model.rope import rotary_tables
 from support.engine import FP8
 from support.exports import awq, compressed_tensors, export, fp8, gptq, packed

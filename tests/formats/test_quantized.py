@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from llama_wizard.checkpoint import read_headers
-from llama_wizard.checkpoint.inventory import take_inventory
 from llama_wizard.checkpoint.quantization import read_quantization
 from llama_wizard.errors import BadInputError
+from llama_wizard.inventory.contents import take_inventory
 from llama_wizard.providers.reference.kernels import torch_linear
 from llama_wizard.providers.reference.kernels.cpu import library
 from llama_wizard.schemes import DEFAULT_INT4, Scheme

@@ -10,8 +10,8 @@ import torch
 from llama_wizard import footprint
 from llama_wizard.architecture import read_spec, spec_from
 from llama_wizard.checkpoint import read_headers
-from llama_wizard.checkpoint.inventory import take_inventory
 from llama_wizard.errors import BadInputError
+from llama_wizard.inventory.contents import take_inventory
 from llama_wizard.providers.reference.engine.loop import Engine
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.shares import require_divisible

@@ -8,9 +8,9 @@ import torch
 
 from llama_wizard import hardware, installed_torch
 from llama_wizard.architecture import spec_from
-from llama_wizard.checkpoint.inventory import StoredAs
 from llama_wizard.errors import MachineError
 from llama_wizard.installed_torch import InstalledTorch
+from llama_wizard.inventory.contents import StoredAs
 from llama_wizard.providers.reference.kernels import choose, probe
 from llama_wizard.providers.reference.kernels.cpu import library
 from llama_wizard.providers.reference.kernels.machine import find_device, kernel_names, this_machine

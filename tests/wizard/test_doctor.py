@@ -7,7 +7,7 @@ from llama_wizard import hardware, installed_torch
 from llama_wizard.hardware import Gpu
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.kernels.cpu import library
-from llama_wizard.providers.reference.planner.machines import Machine
+from llama_wizard.providers.reference.kernels.machine import Machine
 from llama_wizard.providers.reference.planner.plan import Planner
 from llama_wizard.wizard.doctor.model import _measure_memory
 from support.cli import llama, spawn

@@ -15,7 +15,7 @@ from llama_wizard.installed_torch import InstalledTorch
 from llama_wizard.model_names import catalogue, catalogue_entry
 from llama_wizard.providers.coercion import coerce
 from llama_wizard.providers.reference.config import ReferenceConfig
-from llama_wizard.providers.reference.planner import machines
+from llama_wizard.providers.reference.kernels.machine import this_machine
 from llama_wizard.providers.reference.planner.alternatives import find_alternatives
 from llama_wizard.providers.reference.planner.facts import from_catalogue
 from llama_wizard.providers.reference.planner.machines import bandwidth_of, card_names, read_hardware
@@ -197,7 +197,7 @@ def test_the_engine_allocates_what_was_planned(tiny_llama, tiny_neox, settings, 
     config = coerce(
         ReferenceConfig, {"model": str(tiny_neox), "draft_model": str(tiny_llama), "device": "cpu"} | settings
     )
-    planned, parts = Planner(machines.this_machine()).plan(config), assemble(config, LoggingReporter())
+    planned, parts = Planner(this_machine()).plan(config), assemble(config, LoggingReporter())
     need, models = planned.needs[0], (parts.loaded, parts.draft)
     arrays = [array for each in models for linear in each.model.weights.linears() for array in linear.arrays.values()]
     # The C kernels pad a matrix to whole panels, which adds up to a fifth to matrices as small as these.

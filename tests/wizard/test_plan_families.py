@@ -14,8 +14,9 @@ from llama_wizard.model_names import catalogue_entry, resolve_model
 from llama_wizard.providers.coercion import coerce
 from llama_wizard.providers.reference.assembly import assemble
 from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.reference.kernels.machine import this_machine
 from llama_wizard.providers.reference.loading.fit import check_fit
-from llama_wizard.providers.reference.planner.machines import read_hardware, this_machine
+from llama_wizard.providers.reference.planner.machines import read_hardware
 from llama_wizard.providers.reference.planner.plan import Planner
 from llama_wizard.providers.registry import LoggingReporter
 from support.cli import llama

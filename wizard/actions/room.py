@@ -8,7 +8,7 @@ from llama_wizard.distributions.config import Distribution
 from llama_wizard.distributions.file import model_files
 from llama_wizard.errors import MachineError
 from llama_wizard.providers.engines import engine_here
-from llama_wizard.providers.reference.planner.machines import Machine, this_machine
+from llama_wizard.providers.reference.kernels.machine import Machine, this_machine
 from llama_wizard.providers.registry import PROVIDERS
 from llama_wizard.server.front.host import Memory
 from llama_wizard.wizard.actions.sizing import sized

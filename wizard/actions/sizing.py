@@ -5,7 +5,7 @@ from contextlib import suppress
 from llama_wizard.distributions.config import Distribution
 from llama_wizard.errors import UserError
 from llama_wizard.providers.reference.config import ReferenceConfig
-from llama_wizard.providers.reference.planner.machines import this_machine
+from llama_wizard.providers.reference.kernels.machine import this_machine
 from llama_wizard.providers.reference.planner.plan import Planner
 
 LONGEST_CONTEXT = 32 * 1024

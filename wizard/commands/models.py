@@ -40,7 +40,7 @@ def list_models(context: typer.Context, as_json: AsJson = False) -> None:
         return
     from llama_wizard import hub, weight_cache
     from llama_wizard.model_names import catalogue_entry, is_local
-    from llama_wizard.providers.reference.planner.machines import this_machine
+    from llama_wizard.providers.reference.kernels.machine import this_machine
     from llama_wizard.providers.reference.planner.plan import Planner
     from llama_wizard.units import format_bytes, format_parameters
     from llama_wizard.wizard import output

@@ -15,7 +15,7 @@ from llama_wizard.files import home
 from llama_wizard.installation.torch_builds import is_for_display
 from llama_wizard.model_names import catalogue
 from llama_wizard.providers.reference.kernels.cpu import library
-from llama_wizard.providers.reference.planner.machines import installed_torch_platform
+from llama_wizard.providers.reference.kernels.machine import installed_torch_platform
 from llama_wizard.providers.reference.planner.plan import free_disk
 from llama_wizard.units import counted, format_bytes
 from llama_wizard.wizard import output

@@ -9,7 +9,7 @@ from llama_wizard.errors import MachineError
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.encoders.description import EncoderDescription
 from llama_wizard.providers.reference.encoders.needs import EncoderNeed, estimate, weight_type
-from llama_wizard.providers.reference.planner.machines import Machine
+from llama_wizard.providers.reference.kernels.machine import Machine
 from llama_wizard.units import format_bytes
 from llama_wizard.wizard import output
 

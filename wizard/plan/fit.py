@@ -8,8 +8,8 @@ from llama_wizard.distributions.config import Distribution
 from llama_wizard.errors import BadInputError, MachineError
 from llama_wizard.providers.engines import engine_here, replicas_of
 from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.reference.kernels.machine import Machine, this_machine
 from llama_wizard.providers.reference.planner.alternatives import Alternative, find_alternatives
-from llama_wizard.providers.reference.planner.machines import Machine, this_machine
 from llama_wizard.providers.reference.planner.plan import Plan, Planner
 from llama_wizard.units import counted, format_bytes
 from llama_wizard.wizard import output

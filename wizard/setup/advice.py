@@ -11,7 +11,7 @@ from llama_wizard.providers.coercion import coerce
 from llama_wizard.providers.engines import engine_here, replicas_of
 from llama_wizard.providers.local_model import LocalModelConfig
 from llama_wizard.providers.reference.config import ReferenceConfig
-from llama_wizard.providers.reference.planner.machines import this_machine
+from llama_wizard.providers.reference.kernels.machine import this_machine
 from llama_wizard.providers.reference.planner.plan import Plan, Planner
 from llama_wizard.providers.registry import PROVIDERS
 from llama_wizard.units import format_bytes, format_parameters, format_speed

@@ -10,7 +10,7 @@ from llama_wizard.distributions.file.answers import Answers, default_answers, fr
 from llama_wizard.errors import UserError
 from llama_wizard.generation import Sampling
 from llama_wizard.providers.engines import task_of
-from llama_wizard.providers.reference.planner.machines import Machine
+from llama_wizard.providers.reference.kernels.machine import Machine
 from llama_wizard.units import counted, format_bytes
 from llama_wizard.wizard import output
 from llama_wizard.wizard.flags import field_flags

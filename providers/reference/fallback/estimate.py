@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from llama_wizard import footprint, memory
 from llama_wizard.architecture.parts import ExpertsPart
 from llama_wizard.checkpoint.claims import is_harmless
-from llama_wizard.checkpoint.inventory import Inventory
 from llama_wizard.checkpoint.stored import FLOAT_FORMATS, StoredTensor
 from llama_wizard.errors import BadInputError
+from llama_wizard.inventory.contents import Inventory
 from llama_wizard.providers.reference.model.decision import Decision
 from llama_wizard.schemes import BITS, Scheme
 

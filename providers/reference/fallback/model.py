@@ -10,12 +10,12 @@ from torch import Tensor
 
 from llama_wizard import memory
 from llama_wizard.checkpoint.claims import CHECK_CONFIG, Claims, is_harmless, leftover_error
-from llama_wizard.checkpoint.inventory import Holding, main_stored_scheme
 from llama_wizard.checkpoint.matrices import StoredMatrix, claim_matrix, is_stored
-from llama_wizard.checkpoint.placement import claim_attention_scales
 from llama_wizard.checkpoint.stored import FETCH_AGAIN, FLOAT_FORMATS
 from llama_wizard.errors import BadInputError
 from llama_wizard.hub import Progress
+from llama_wizard.inventory.contents import Holding, main_stored_scheme
+from llama_wizard.inventory.placement import claim_attention_scales
 from llama_wizard.providers.reference.fallback.estimate import unquantized_experts_note
 from llama_wizard.providers.reference.fallback.linear import QuantizedLinear
 from llama_wizard.providers.reference.fallback.sessions import Sessions

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from llama_wizard.architecture import ModelSpec
 from llama_wizard.checkpoint.adapter import adapter_file, initialization, lora_scale, trained_tokens
-from llama_wizard.checkpoint.adapter_parts import Change, Part
-from llama_wizard.checkpoint.overlay import Overlay
 from llama_wizard.checkpoint.stored import StoredTensor
+from llama_wizard.inventory.adapter_parts import Change, Part
+from llama_wizard.inventory.overlay import Overlay
 from llama_wizard.providers.reference.formats.sources import TORCH_TYPES, Source, open_files, require_finite
 
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from llama_wizard.architecture import spec_from
 from llama_wizard.architecture.foreign import has_own_code
 from llama_wizard.checkpoint import containers
-from llama_wizard.checkpoint.inventory import Inventory
 from llama_wizard.checkpoint.matrices import StoredMatrix
-from llama_wizard.checkpoint.placement import StoredModel
 from llama_wizard.checkpoint.quantization import read_quantization
 from llama_wizard.checkpoint.stored import StoredTensor
+from llama_wizard.inventory.contents import Inventory
+from llama_wizard.inventory.placement import StoredModel
 from llama_wizard.providers.reference.formats import readers
 from llama_wizard.providers.reference.formats.lora import Adapter, OverlaidSource
 from llama_wizard.providers.reference.formats.meta import MetaSource

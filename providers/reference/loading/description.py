@@ -10,8 +10,8 @@ from llama_wizard.architecture import spec_from
 from llama_wizard.architecture.foreign import has_own_code
 from llama_wizard.checkpoint import containers
 from llama_wizard.checkpoint.adapter import adapter_file
-from llama_wizard.checkpoint.inventory import StoredAs
 from llama_wizard.checkpoint.quantization import read_quantization
+from llama_wizard.inventory.contents import StoredAs
 from llama_wizard.providers.reference.model.decision import Decision, Settings
 from llama_wizard.schemes import Scheme
 

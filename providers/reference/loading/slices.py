@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from llama_wizard.architecture.mixers import AttentionSpec
-from llama_wizard.checkpoint.inventory import Holding
 from llama_wizard.checkpoint.matrices import StoredMatrix
-from llama_wizard.checkpoint.placement import StoredLayer
+from llama_wizard.inventory.contents import Holding
+from llama_wizard.inventory.placement import StoredLayer
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.formats.opened import Checkpoint
 from llama_wizard.providers.reference.formats.sources import require_finite

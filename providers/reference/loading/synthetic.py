@@ -7,8 +7,8 @@ from torch import Tensor
 
 from llama_wizard.architecture import ModelSpec, spec_from
 from llama_wizard.architecture.parts import NormPart, Part, VectorPart
-from llama_wizard.checkpoint.inventory import StoredAs
 from llama_wizard.footprint import held_rows
+from llama_wizard.inventory.contents import StoredAs
 from llama_wizard.providers.reference.kernels.interface import Backend
 from llama_wizard.providers.reference.loading.load import LoadedModel, bind_to_new_state, compile_model
 from llama_wizard.providers.reference.model.decision import Decision, Device, Settings, decide

@@ -10,13 +10,13 @@ from torch.nn.functional import pad
 
 from llama_wizard.architecture.mixers import AttentionSpec
 from llama_wizard.architecture.parts import ExpertsPart, MatrixPart, NormPart, Part, RowOrder
-from llama_wizard.checkpoint.experts import StoredExperts
-from llama_wizard.checkpoint.inventory import Holding
 from llama_wizard.checkpoint.matrices import StoredMatrix
-from llama_wizard.checkpoint.placement import StoredLayer, StoredNorm
 from llama_wizard.checkpoint.stored import StoredTensor
 from llama_wizard.footprint import EXPERT_ROW_MULTIPLE
 from llama_wizard.hub import Progress, ignore_progress
+from llama_wizard.inventory.contents import Holding
+from llama_wizard.inventory.experts import StoredExperts
+from llama_wizard.inventory.placement import StoredLayer, StoredNorm
 from llama_wizard.providers.reference.formats.opened import Checkpoint
 from llama_wizard.providers.reference.kernels.interface import Backend
 from llama_wizard.providers.reference.model.host_memory import release_heap

@@ -9,9 +9,9 @@ from typing import Literal
 
 from llama_wizard import gpu_kernels
 from llama_wizard.architecture import ModelSpec
-from llama_wizard.checkpoint.inventory import StoredAs
 from llama_wizard.errors import MachineError
 from llama_wizard.hardware import Gpu
+from llama_wizard.inventory.contents import StoredAs
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.schemes import QUANTIZED_HEAD, CacheFormat, FloatFormat, Scheme
 

@@ -13,11 +13,11 @@ from llama_wizard.architecture.foreign import has_own_code
 from llama_wizard.checkpoint import StoredTensor
 from llama_wizard.checkpoint.adapter import read_adapter_config
 from llama_wizard.checkpoint.containers import list_folder
-from llama_wizard.checkpoint.inventory import Inventory, StoredAs, take_inventory
-from llama_wizard.checkpoint.overlay import read_overlay
 from llama_wizard.checkpoint.quantization import read_quantization
 from llama_wizard.errors import BadInputError
 from llama_wizard.footprint import WeightSizes
+from llama_wizard.inventory.contents import Inventory, StoredAs, take_inventory
+from llama_wizard.inventory.overlay import read_overlay
 from llama_wizard.model_names import catalogue_entry, is_local
 from llama_wizard.providers.reference.fallback.estimate import ForeignWeights, count_weights
 from llama_wizard.providers.reference.fallback.known import listed_model_types, require_among

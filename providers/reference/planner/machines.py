@@ -7,10 +7,8 @@ from typing import Any
 
 from llama_wizard.errors import BadInputError
 from llama_wizard.hardware import Gpu
-from llama_wizard.providers.reference.kernels.machine import Machine, installed_torch_platform, this_machine
+from llama_wizard.providers.reference.kernels.machine import Machine
 from llama_wizard.suggest import advise
-
-__all__ = ["Machine", "bandwidth_of", "card_names", "installed_torch_platform", "read_hardware", "this_machine"]
 
 _SPEC = re.compile(r"(?:([1-9]\d{0,2})x)?([a-z][a-z0-9]*?)(?::(\d{1,6}(?:\.\d{1,3})?)([mgt])(?:i?b)?)?", re.ASCII)
 _MAKERS = re.compile(r"nvidia|geforce|tesla|amd|instinct")

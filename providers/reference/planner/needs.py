@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from llama_wizard import footprint, gpu_kernels, memory
 from llama_wizard.architecture import ModelSpec
-from llama_wizard.checkpoint.inventory import Inventory
+from llama_wizard.inventory.contents import Inventory
 from llama_wizard.providers.reference.model.decision import Decision
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.shares import Share

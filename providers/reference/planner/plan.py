@@ -12,13 +12,12 @@ from llama_wizard.errors import BadInputError, UserError
 from llama_wizard.hardware import Gpu
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.config import ReferenceConfig
-from llama_wizard.providers.reference.kernels.machine import kernel_names
+from llama_wizard.providers.reference.kernels.machine import Machine, kernel_names
 from llama_wizard.providers.reference.model.decision import Decision, Device, decide
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.shares import Share, require_divisible
 from llama_wizard.providers.reference.planner import facts, needs
 from llama_wizard.providers.reference.planner.facts import Facts
-from llama_wizard.providers.reference.planner.machines import Machine
 from llama_wizard.providers.reference.planner.needs import Need, Replicas
 from llama_wizard.providers.reference.planner.settings import settings_for
 from llama_wizard.providers.reference.planner.speed import estimate_speed

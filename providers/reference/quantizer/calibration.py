@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from llama_wizard import footprint
-from llama_wizard.checkpoint.inventory import Holding
 from llama_wizard.checkpoint.matrices import StoredMatrix
 from llama_wizard.errors import BadInputError, UserError
 from llama_wizard.hub import Progress
+from llama_wizard.inventory.contents import Holding
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.formats.opened import Checkpoint
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from llama_wizard import hub
-from llama_wizard.checkpoint.inventory import take_inventory
+from llama_wizard.inventory.contents import take_inventory
 from llama_wizard.providers.protocol import Reporter
 from llama_wizard.providers.reference.assembly import engine_settings
 from llama_wizard.providers.reference.config import ReferenceConfig

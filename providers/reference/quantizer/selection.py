@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from llama_wizard.architecture import ModelSpec
 from llama_wizard.architecture.parts import MatrixPart
 from llama_wizard.checkpoint.matrices import StoredMatrix
-from llama_wizard.checkpoint.placement import StoredLayer
 from llama_wizard.errors import BadInputError
+from llama_wizard.inventory.placement import StoredLayer
 from llama_wizard.providers.reference.formats.opened import Checkpoint
 from llama_wizard.providers.reference.loading.load import Settings
 from llama_wizard.providers.reference.quantizer.recipe import Recipe

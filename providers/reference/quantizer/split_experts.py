@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from llama_wizard.architecture.feed_forward import ExpertsSpec
 from llama_wizard.checkpoint.matrices import StoredMatrix
-from llama_wizard.checkpoint.placement import StoredLayer
+from llama_wizard.inventory.placement import StoredLayer
 
 
 @dataclass(frozen=True)

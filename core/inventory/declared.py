@@ -7,8 +7,8 @@ from collections import Counter
 
 from llama_wizard.architecture import ModelSpec
 from llama_wizard.architecture.parts import ExpertsPart, MatrixPart, Module
-from llama_wizard.checkpoint.experts import USUAL_MODULES
 from llama_wizard.checkpoint.quantization import QuantizationConfig
+from llama_wizard.inventory.experts import USUAL_MODULES
 from llama_wizard.schemes import DEFAULT_INT8, Scheme
 
 

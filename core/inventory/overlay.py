@@ -10,8 +10,13 @@ from typing import Any
 
 from llama_wizard.architecture import ModelSpec
 from llama_wizard.checkpoint.adapter import adapter_file, is_saved_whole, read_adapter_config, trained_tokens
-from llama_wizard.checkpoint.adapter_experts import ExpertFactors
-from llama_wizard.checkpoint.adapter_parts import (
+from llama_wizard.checkpoint.claims import is_harmless
+from llama_wizard.checkpoint.containers import ADAPTER_CONFIG_FILE
+from llama_wizard.checkpoint.matrices import StoredMatrix
+from llama_wizard.checkpoint.stored import FLOAT_FORMATS, TYPES, StoredTensor, by_name, read_header
+from llama_wizard.errors import BadInputError
+from llama_wizard.inventory.adapter_experts import ExpertFactors
+from llama_wizard.inventory.adapter_parts import (
     HEAD,
     PEFT_PREFIX,
     WRONG_BASE,
@@ -21,11 +26,6 @@ from llama_wizard.checkpoint.adapter_parts import (
     canonical,
     parse_name,
 )
-from llama_wizard.checkpoint.claims import is_harmless
-from llama_wizard.checkpoint.containers import ADAPTER_CONFIG_FILE
-from llama_wizard.checkpoint.matrices import StoredMatrix
-from llama_wizard.checkpoint.stored import FLOAT_FORMATS, TYPES, StoredTensor, by_name, read_header
-from llama_wizard.errors import BadInputError
 
 _ONLY_FOR_TRAINING = re.compile(r"\.(lora_velora_|lora_monteclora_|trainable_tokens_original|tied_adapter\.)|^score\.")
 _NOT_TEXT = re.compile(r"\w*(vision|visual|audio|multi_modal|connector)")

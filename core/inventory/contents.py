@@ -10,11 +10,11 @@ from llama_wizard import footprint
 from llama_wizard.architecture import ModelSpec, spec_from
 from llama_wizard.architecture.parts import ExpertsPart, MatrixPart, Module
 from llama_wizard.checkpoint.containers import read_config
-from llama_wizard.checkpoint.declared import declared_head, declared_main, declared_scheme
 from llama_wizard.checkpoint.matrices import StoredMatrix
-from llama_wizard.checkpoint.placement import claim_model
 from llama_wizard.checkpoint.quantization import QuantizationConfig, read_quantization
 from llama_wizard.checkpoint.stored import FLOAT_FORMATS, TYPES, StoredTensor, stored_format
+from llama_wizard.inventory.declared import declared_head, declared_main, declared_scheme
+from llama_wizard.inventory.placement import claim_model
 from llama_wizard.schemes import DEFAULT_INT8, CacheFormat, FloatFormat, Scheme
 
 _CONFIG_DTYPES = {TYPES[dtype][1]: format for dtype, format in FLOAT_FORMATS.items()}

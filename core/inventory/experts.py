@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from llama_wizard.architecture.feed_forward import ExpertsSpec
 from llama_wizard.checkpoint.claims import Claims
-from llama_wizard.checkpoint.fused_experts import claim_fused, fused_weight, is_by_column
 from llama_wizard.checkpoint.matrices import StoredMatrix, claim_matrix, is_stored
 from llama_wizard.checkpoint.quantization import QuantizationConfig
+from llama_wizard.inventory.fused_experts import claim_fused, fused_weight, is_by_column
 
 # The modules of one expert: the gate and the up projection, or one that holds both, and then the down projection.
 # Exporters that split fused tensors choose these names themselves, whatever the family.

@@ -6,7 +6,6 @@ from llama_wizard.architecture import ModelSpec
 from llama_wizard.architecture.mixers import AttentionSpec
 from llama_wizard.architecture.parts import MatrixPart, NormPart, Part, VectorPart
 from llama_wizard.checkpoint.claims import Claims
-from llama_wizard.checkpoint.experts import StoredExperts, claim_experts
 from llama_wizard.checkpoint.matrices import (
     StoredMatrix,
     claim_matrix,
@@ -16,6 +15,7 @@ from llama_wizard.checkpoint.matrices import (
 )
 from llama_wizard.checkpoint.quantization import QuantizationConfig
 from llama_wizard.checkpoint.stored import TYPES, StoredTensor
+from llama_wizard.inventory.experts import StoredExperts, claim_experts
 
 StoredNorm = tuple[StoredTensor, StoredTensor | None]  # weight and bias
 

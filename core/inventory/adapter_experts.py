@@ -8,11 +8,11 @@ from dataclasses import replace
 from itertools import count
 
 from llama_wizard.checkpoint.adapter import is_target_parameter
-from llama_wizard.checkpoint.adapter_parts import WRONG_BASE, ExpertCut, Part, Role, canonical
-from llama_wizard.checkpoint.experts import MODULE_SPELLINGS
-from llama_wizard.checkpoint.fused_experts import fused_weight
 from llama_wizard.checkpoint.stored import FLOAT_FORMATS, StoredTensor
 from llama_wizard.checkpoint.values import Values
+from llama_wizard.inventory.adapter_parts import WRONG_BASE, ExpertCut, Part, Role, canonical
+from llama_wizard.inventory.experts import MODULE_SPELLINGS
+from llama_wizard.inventory.fused_experts import fused_weight
 
 _GATE_UP, _DOWN = "gate_up_proj", "down_proj"
 # One expert's modules in a checkpoint, in the order of their rows in the stack.
