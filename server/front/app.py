@@ -1,6 +1,7 @@
 """The front's routes. It answers for its listings itself, and forwards the rest by the request's `model`."""
 
 import asyncio
+import json
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -20,7 +21,7 @@ from llama_wizard.providers.protocol import ProviderInfo
 from llama_wizard.server import threads
 from llama_wizard.server.app import guarded_app
 from llama_wizard.server.config import ServerConfig, read_duration
-from llama_wizard.server.encoding import client_left, encode, json_response
+from llama_wizard.server.encoding import client_left, json_response
 from llama_wizard.server.failures import ApiError
 from llama_wizard.server.front.forwarding import UnreachableError, forward
 from llama_wizard.server.front.host import Host, ModelProcess, Offer
@@ -89,14 +90,21 @@ def _keep_alive_in(body: Json) -> float | None:
     return math.inf if seconds is not None and seconds < 0 else seconds
 
 
-def _body_for(process: ModelProcess, offer: Offer, raw: bytes, body: Json) -> bytes:
+async def _body_for(process: ModelProcess, offer: Offer, raw: bytes, body: Json) -> bytes:
     """The client's own bytes, unless they hold something that only the front understands."""
     passed = {name: value for name, value in body.items() if name != "keep_alive"}
     asked = body.get("model")
     # A container sees a model's folder under another path, and an older release knows fewer aliases.
     if isinstance(asked, str) and (is_local(asked) or not process.is_this_release):
         passed["model"] = offer.name
-    return raw if len(passed) == len(body) and passed.get("model") == asked else encode(passed).encode()
+    if len(passed) == len(body) and passed.get("model") == asked:
+        return raw
+
+    def encoded() -> bytes:
+        # ASCII escapes could triple the size, and so pass the limit on a body.
+        return json.dumps(passed, ensure_ascii=False, separators=(",", ":")).encode()
+
+    return encoded() if len(raw) <= _SMALL_BODY else await threads.run_on(threads.COSTLY, encoded)
 
 
 def _choose(asked: str, offers: list[Offer]) -> Offer:
@@ -123,6 +131,7 @@ class _Front:
         self._host = host
         self._pool = Pool(host)
         self._started = datetime.now(UTC)
+        self._ids_by_alias: dict[str, str] = {}  # spares each request to a loaded model a scan of the disk
 
     def _loaded(self) -> list[tuple[Resident, ModelProcess]]:
         return [(each, each.process) for each in self._pool.residents.values() if each.process and not each.is_stopping]
@@ -136,10 +145,14 @@ class _Front:
     async def _find(self, asked: object) -> Offer:
         if not asked or not isinstance(asked, str):
             raise ApiError(400, "This server has several models. Give the name of one in `model`.", "model")
-        if resident := self._pool.residents.get(asked.removesuffix(":latest")):
+        residents = self._pool.residents
+        bare = asked.removesuffix(":latest")
+        if resident := residents.get(bare) or residents.get(self._ids_by_alias.get(asked, bare)):
             return resident.offer
-        offers = await threads.run_on(threads.QUICK, self._host.offers)
-        return _choose(asked, offers)
+        offer = _choose(asked, await threads.run_on(threads.QUICK, self._host.offers))
+        still_loaded = {alias: model for alias, model in self._ids_by_alias.items() if model in residents}
+        self._ids_by_alias = still_loaded | {asked: offer.id}
+        return offer
 
     async def _acquire(self, offer: Offer, keep_alive: float | None) -> tuple[Resident, ModelProcess]:
         try:
@@ -154,7 +167,7 @@ class _Front:
         for _ in range(2):  # a process may have died too recently for the pool to know
             resident, process = await self._acquire(offer, _keep_alive_in(body))
             try:
-                if not await forward(process, scope, _body_for(process, offer, raw, body), send):
+                if not await forward(process, scope, await _body_for(process, offer, raw, body), send):
                     await self._retire_if_failing(resident, process)
                 return
             except UnreachableError:

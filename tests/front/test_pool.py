@@ -19,6 +19,7 @@ from llama_wizard.server.front.app import create_front
 from llama_wizard.server.front.host import LoadPlan, Offer
 from llama_wizard.server.front.pool import Resident, choose_evictions
 from llama_wizard.server.listener import open_port
+from llama_wizard.server.reading import LARGEST_BODY
 from support.processes import wait_until
 from support.serving import Server
 
@@ -245,3 +246,17 @@ def test_times_are_read_as_ollamas_clients_write_them():
     for bad in ("", "5 days", "nan", "m", True, [5]):
         with pytest.raises(ValueError, match="is not a time"):
             read_duration(bad)
+
+
+def test_an_alias_is_looked_up_only_while_its_model_is_not_loaded(front, machine, monkeypatch):
+    scans = []
+    monkeypatch.setattr(machine, "offers", lambda: scans.append(1) or Machine.offers(machine))
+    assert [ask(front, "org/a") for _ in range(3)] == ["a"] * 3 and len(scans) == 1
+    front.request("/api/generate", {"model": "org/a", "keep_alive": 0})
+    assert ask(front, "org/a") == "a" and len(scans) == 2
+
+
+def test_removing_keep_alive_does_not_swell_a_body(front):
+    asked = body("a", "я" * (LARGEST_BODY // 5), keep_alive="1m")
+    status, reply = front.request(CHAT, json.dumps(asked, ensure_ascii=False).encode())
+    assert status == 200, reply
