@@ -17,7 +17,7 @@ EXPERT_ROW_MULTIPLE = 32  # each expert's matrices are padded to whole panels of
 
 
 @dataclass(frozen=True)
-class Holding:
+class SchemePolicy:
     """Which scheme each matrix of a plain checkpoint is held in."""
 
     scheme: Scheme
@@ -74,8 +74,8 @@ def weight_sizes(spec: ModelSpec, head: Scheme, choose: ChooseScheme) -> WeightS
 
 def weights_bytes(spec: ModelSpec, scheme: Scheme, head: Scheme) -> int:
     """The matrices of a plain checkpoint."""
-    holding, layers = Holding(scheme, head), len(spec.layers)
-    return weight_sizes(spec, head, lambda part, layer, module: holding.scheme_for(part, layer, layers, module)).total
+    policy, layers = SchemePolicy(scheme, head), len(spec.layers)
+    return weight_sizes(spec, head, lambda part, layer, module: policy.scheme_for(part, layer, layers, module)).total
 
 
 def part_parameters(part: MatrixPart | ExpertsPart) -> int:

@@ -42,8 +42,10 @@ class Index:
 class CachedFile:
     path: Path
     model: str
-    scheme: str | None  # None for a file that is damaged or half written
+    scheme: str | None  # None for a file that is half written, damaged or of another version
     size: int
+    layout: str | None = None
+    fingerprint: str | None = None
 
 
 def _folder() -> Path:
@@ -127,7 +129,11 @@ def cached_files() -> list[CachedFile]:
                 with path.open("rb") as file:
                     index = read_index(file)
                 model = index.model if index else (path.parent / "model").read_text("utf-8", "replace")
-                found.append(CachedFile(path, model, index.scheme if index else None, path.stat().st_size))
+                size = path.stat().st_size
+                if index:
+                    found.append(CachedFile(path, model, index.scheme, size, index.layout, index.fingerprint))
+                else:
+                    found.append(CachedFile(path, model, None, size))
             except OSError:  # another process has just replaced or removed it
                 continue
     return found

@@ -56,6 +56,7 @@ class ExpertsSpec:
     module: str = "mlp.experts"
     each: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # within `module`.N
     fused: tuple[tuple[str, str], ...] = (("mlp.experts.gate_up_proj", "mlp.experts.down_proj"),)  # their spellings
+    renamed: tuple[str, str] | None = None  # `router` and `module` as transformers 5 calls them, if it differs
     fused_interleaved: bool = False  # the gate's outputs and the up projection's alternate
 
     def parts(self, hidden: int) -> list[Part]:

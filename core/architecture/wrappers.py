@@ -17,13 +17,18 @@ _TOWERS = (
     "embed_vision",
     "embed_audio",
 )
-# LLaVA's configs leave out the sizes that are Llama 7B's.
+# Wrappers' configs, such as LLaVA's, leave out the sizes that are transformers' defaults for the family.
 _LLAMA_SIZES = {
     "vocab_size": 32000,
     "hidden_size": 4096,
     "intermediate_size": 11008,
     "num_hidden_layers": 32,
     "num_attention_heads": 32,
+}
+_DEFAULT_SIZES = {
+    "llama": _LLAMA_SIZES,
+    "mistral": _LLAMA_SIZES | {"intermediate_size": 14336},
+    "qwen2": _LLAMA_SIZES | {"vocab_size": 151936, "intermediate_size": 22016},
 }
 
 
@@ -39,7 +44,7 @@ def text_config(config: Values) -> Values | None:
             text = Values(text.written | {"model_type": own_type}, config.source)
     if (family := text.text("model_type")) not in FAMILIES:
         return None
-    return text.over(**_LLAMA_SIZES) if family == "llama" else text
+    return text.over(**_DEFAULT_SIZES.get(family, {}))
 
 
 def wrapped(spec: ModelSpec, config: Values) -> ModelSpec:

@@ -45,7 +45,7 @@ class StoredAs:
 
 
 @dataclass(frozen=True)
-class Holding(footprint.Holding):
+class StoredSchemePolicy(footprint.SchemePolicy):
     """Which scheme each stored matrix is held in."""
 
     as_stored: bool = False  # a quantized checkpoint keeps its own schemes, and its plain matrices stay plain
@@ -84,7 +84,7 @@ class Inventory:
             self.scheme = main_stored_scheme(self.model.matrices)
         elif not tensors or any(tensor.dtype not in FLOAT_FORMATS for tensor in tensors.values()):
             self.scheme = declared_main(quantization, spec) if quantization.method else None
-        self._sizes: dict[Holding, footprint.WeightSizes] = {}
+        self._sizes: dict[StoredSchemePolicy, footprint.WeightSizes] = {}
 
     @cached_property
     def stored_as(self) -> StoredAs:
@@ -97,35 +97,37 @@ class Inventory:
             unscaled_layer=unscaled[0] if 0 < len(unscaled) < len(scales) else None,
         )
 
-    def holding(self, scheme: Scheme, head: Scheme, adapted: Collection[str] = ()) -> Holding:
-        return Holding(scheme, head, self.stored, scheme == self.scheme, adapted)
+    def policy(self, scheme: Scheme, head: Scheme, adapted: Collection[str] = ()) -> StoredSchemePolicy:
+        return StoredSchemePolicy(scheme, head, self.stored, scheme == self.scheme, adapted)
 
     def weights_bytes(self, scheme: Scheme, head: Scheme, adapted: Collection[str] = ()) -> int:
         """The matrices. The embedding table is counted apart, since little of it is ever read."""
         return self.weight_sizes(scheme, head, adapted).total
 
     def weight_sizes(self, scheme: Scheme, head: Scheme, adapted: Collection[str] = ()) -> footprint.WeightSizes:
-        holding = self.holding(scheme, head, frozenset(adapted))
-        if holding not in self._sizes:  # the planner asks again for every setting that it tries
-            choose = partial(self._held_scheme, holding)
-            self._sizes[holding] = footprint.weight_sizes(self.spec, self._held_head(holding), choose)
-        return self._sizes[holding]
+        policy = self.policy(scheme, head, frozenset(adapted))
+        if policy not in self._sizes:  # the planner asks again for every setting that it tries
+            choose = partial(self._held_scheme, policy)
+            self._sizes[policy] = footprint.weight_sizes(self.spec, self._held_head(policy), choose)
+        return self._sizes[policy]
 
-    def _held_head(self, holding: Holding) -> Scheme:
-        if self.model is None and holding.as_stored:
-            return declared_head(self.quantization, self.spec) or holding.unquantized
-        return holding.scheme_of(self.model.head if self.model else None, holding.head)
+    def _held_head(self, policy: StoredSchemePolicy) -> Scheme:
+        if self.model is None and policy.as_stored:
+            return declared_head(self.quantization, self.spec) or policy.unquantized
+        return policy.scheme_of(self.model.head if self.model else None, policy.head)
 
-    def _held_scheme(self, holding: Holding, part: MatrixPart | ExpertsPart, at: int, module: Module | None) -> Scheme:
-        wanted = holding.scheme_for(part, at, len(self.spec.layers), module)
-        if not holding.as_stored:
+    def _held_scheme(
+        self, policy: StoredSchemePolicy, part: MatrixPart | ExpertsPart, at: int, module: Module | None
+    ) -> Scheme:
+        wanted = policy.scheme_for(part, at, len(self.spec.layers), module)
+        if not policy.as_stored:
             return wanted
         if self.model is None:
-            return declared_scheme(self.quantization, self.spec, part, at, module) or holding.unquantized
+            return declared_scheme(self.quantization, self.spec, part, at, module) or policy.unquantized
         layer = self.model.outer if part.role in self.model.outer.linears else self.model.layers[at]
         if isinstance(part, ExpertsPart):
-            return holding.scheme_of_experts(layer.experts[part.role].matrices, wanted)
-        return holding.scheme_of(layer.linears[part.role][part.modules.index(module)], wanted)
+            return policy.scheme_of_experts(layer.experts[part.role].matrices, wanted)
+        return policy.scheme_of(layer.linears[part.role][part.modules.index(module)], wanted)
 
 
 def main_stored_scheme(matrices: list[StoredMatrix]) -> Scheme | None:

@@ -20,7 +20,7 @@ def _experts_scheme(quantization: QuantizationConfig, spec: ModelSpec, part: Exp
     names += [each[place].removesuffix(".weight") for each in experts.fused]
     spellings = [f"{root}{spec.names.layer}.{layer}.{name}" for root in spec.names.roots for name in names]
     scheme = quantization.coverage.scheme_of(spellings)
-    return DEFAULT_INT8 if scheme and quantization.activation_order else scheme
+    return DEFAULT_INT8 if scheme and scheme.granularity == "group" and quantization.activation_order else scheme
 
 
 def declared_scheme(

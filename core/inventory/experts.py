@@ -38,7 +38,8 @@ def _stackable(matrix: StoredMatrix, config: QuantizationConfig) -> StoredMatrix
 
     GPTQ stores `g_idx` even when the columns are in their natural order, so there the config decides.
     """
-    is_reordered = matrix.groups and (config.activation_order or matrix.packing != "gptq")
+    has_groups = matrix.groups and matrix.tile[1] < matrix.columns
+    is_reordered = has_groups and (config.activation_order or matrix.packing != "gptq")
     return matrix.widened() if is_reordered else matrix
 
 

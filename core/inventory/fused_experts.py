@@ -93,7 +93,7 @@ def claim_fused(
         found = ((key, _find(claims.unclaimed, stack, key)) for key in keys)
         return {key: claims.take(tensor.name, dtypes=TYPES) for key, tensor in found if tensor}
 
-    # Each of these is refused as missing.
+    # `take` raises the error for a missing tensor.
     if not fused_weight(claims.unclaimed, stack):
         claims.take(stack)
     if spec.has_bias and not _find(claims.unclaimed, stack, "bias"):

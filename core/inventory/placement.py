@@ -1,6 +1,6 @@
 """Puts every tensor of a checkpoint in its place in the model. No weight is read."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from llama_wizard.architecture import ModelSpec
 from llama_wizard.architecture.mixers import AttentionSpec
@@ -98,7 +98,12 @@ def _claim_parts(
 
 
 def _claim_layer(claims: Claims, name: str, index: int, spec: ModelSpec, config: QuantizationConfig) -> StoredLayer:
-    layer, described = _claim_parts(claims, f"{name}.", spec.layer_parts[index], spec, config), spec.layers[index]
+    described, parts = spec.layers[index], spec.layer_parts[index]
+    if (experts := described.experts) and experts.renamed and is_stored(claims, f"{name}.{experts.renamed[0]}"):
+        router, module = experts.renamed
+        described = replace(described, experts=replace(experts, router=router, module=module))
+        parts = described.parts(spec.hidden_size)
+    layer = _claim_parts(claims, f"{name}.", parts, spec, config)
     if described.mlp:
         layer.linears["down"] = [with_divided_input(claims, layer.linears["down"][0], f"{name}.mlp.act.scales")]
     if described.experts:
@@ -126,7 +131,9 @@ def claim_model(tensors: dict[str, StoredTensor], spec: ModelSpec, config: Quant
     if spec.tied_head and not is_stored(claims, head_name):
         claims.unclaimed[f"{head_name}.weight"] = embedding
     head = claim_matrix(claims, head_name, *table, config, spec.head_bias)
-    if spec.is_multimodal:  # every wrapper names its other parts differently, but they all lie outside the text model
+    # Every wrapper names its other parts differently, but they all lie outside the text model. A text-only config
+    # may also stand over a wrapper's weights.
+    if spec.is_multimodal or "language_model" in root:
         own = (root, f"{head_name}.")
         claims.unclaimed = {name: tensor for name, tensor in claims.unclaimed.items() if name.startswith(own)}
     claims.require_none_left(names.unused)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Parts:
+class Assembled:
     """All that a provider runs."""
 
     loaded: LoadedModel
@@ -102,7 +102,7 @@ def _start_ranks(size: int) -> "Ranks | None":
     return Ranks(size)
 
 
-def assemble(config: ReferenceConfig, reporter: Reporter) -> Parts:
+def assemble(config: ReferenceConfig, reporter: Reporter) -> Assembled:
     folder, spec, device = _prepare(config, reporter)
     settings = _settings(config, spec, device)
     text = ModelText(folder, settings.adapter)
@@ -117,4 +117,4 @@ def assemble(config: ReferenceConfig, reporter: Reporter) -> Parts:
         if ranks:
             ranks.close()
         raise
-    return Parts(loaded, draft, text, settings.limits, _summary(loaded, draft, config.tensor_parallel_size), ranks)
+    return Assembled(loaded, draft, text, settings.limits, _summary(loaded, draft, config.tensor_parallel_size), ranks)

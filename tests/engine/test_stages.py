@@ -19,7 +19,7 @@ TOKENS = random_tokens(40)
 
 def compiled(folder, backend, stage):
     checkpoint, exact = Checkpoint("tiny", folder), Scheme("fp16")
-    entries = Loader(checkpoint, checkpoint.inventory.holding(exact, exact), backend, None).entries(stage)
+    entries = Loader(checkpoint, checkpoint.inventory.policy(exact, exact), backend, None).entries(stage)
     model = bind_to_new_state(checkpoint.spec, assemble(checkpoint.spec, stage, dict(entries)), backend, LIMITS, "fp32")
     assert list(model.storage.layers) == list(model.weights.layers) == list(stage.layers)
     return backend.compile(model, LIMITS).run

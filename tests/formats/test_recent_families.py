@@ -223,3 +223,14 @@ def test_a_published_config_made_small_matches_transformers(tmp_path, name):
     (tmp_path / "config.json").write_text(written)  # in the publisher's own spelling
     assert read_spec(tmp_path, name).layers == resaved.layers
     assert_matches(tmp_path, model, warn=lambda message: None)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe"])
+def test_a_mixture_saved_under_the_names_of_transformers_5_loads(tiny, tmp_path, family):
+    reference(tiny(family)).save_pretrained(tmp_path, save_original_format=False)
+    assert_matches(tmp_path, reference(tiny(family)))
+
+
+def test_a_wrapper_may_leave_out_its_text_models_default_sizes():
+    spec = spec_from({"model_type": "llava_next", "text_config": {"model_type": "mistral"}}, "llava")
+    assert (spec.fallback, spec.hidden_size, spec.layers[0].mlp.width, len(spec.layers)) == (None, 4096, 14336, 32)

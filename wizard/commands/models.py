@@ -69,7 +69,7 @@ def list_models(context: typer.Context, as_json: AsJson = False) -> None:
             }
         )
         downloaded = format_bytes(sizes[model]) if sizes[model] else "gated" if gated else ""
-        quantized = ", ".join(f"{file.scheme or 'incomplete'} {format_bytes(file.size)}" for file in cached)
+        quantized = ", ".join(f"{file.scheme or 'outdated or incomplete'} {format_bytes(file.size)}" for file in cached)
         planned = (format_parameters(offer.parameters), "yes" if offer.plan.fits else "no") if offer else ("", "")
         rows.append((model, aliases[0] if aliases else "", *planned, downloaded, quantized, good_for))
         if copies:

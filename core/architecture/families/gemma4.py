@@ -66,7 +66,7 @@ def _attention(config: Values, index: int, window: int | None) -> AttentionSpec:
     return replace(
         attention,
         rope=read_rope(own, rope, attention.head_dim, 1e4),
-        score_scale=1.0,  # the norms' weights have taken its place
+        score_scale=1.0,  # the weights of the q and k norms set the scale
         window=window,
         head_norms=HEAD_NORMS,
         norms_values=True,

@@ -43,6 +43,7 @@ def _experts(config: Values) -> ExpertsSpec:
         read_experts(config, "intermediate_size", count=8, active=2),
         router="block_sparse_moe.router.layer",
         module="block_sparse_moe.experts",
+        renamed=("block_sparse_moe.router", "block_sparse_moe.experts"),
         fused=(
             ("block_sparse_moe.input_linear", "block_sparse_moe.output_linear"),
             ("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj"),

@@ -52,9 +52,8 @@ def _model(config: Values, family: str, layers: list[LayerSpec]) -> ModelSpec:
 def lfm2(config: Values) -> ModelSpec:
     config = _with_defaults(config).over(block_ffn_dim_multiplier=1.0)
     width = config.count("block_ff_dim", config.count("intermediate_size", 12288))
-    if config.flag(
-        "block_auto_adjust_ff_dim", True
-    ):  # the config gives the width that an MLP without a gate would have
+    # The config then gives the width that an MLP without a gate would have.
+    if config.flag("block_auto_adjust_ff_dim", True):
         width = 2 * width // 3
         if config.get("block_ffn_dim_multiplier") is not None:
             width = round_up(

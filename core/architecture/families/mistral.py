@@ -48,6 +48,7 @@ def mixtral(config: Values) -> ModelSpec:
         read_experts(config, "intermediate_size", count=8, active=2),
         router="block_sparse_moe.gate",
         module="block_sparse_moe.experts",
+        renamed=("mlp.gate", "mlp.experts"),
         each=("w1", "w3", "w2"),
         fused=(("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj"),),
     )

@@ -41,15 +41,15 @@ class ForeignWeights:
         return self.experts > self.quantized + self.plain + spec.vocab_size * spec.hidden_size
 
     def held_bytes(self, decision: Decision) -> int:
-        spec, holding = self.inventory.spec, self.inventory.holding(decision.scheme, decision.head)
+        spec, policy = self.inventory.spec, self.inventory.policy(decision.scheme, decision.head)
 
         def size(count: int, scheme: Scheme) -> int:
             return memory.matrix_bytes(memory.ceil_div(count, spec.hidden_size), spec.hidden_size, scheme)
 
         return (
             size(self.quantized, decision.scheme)
-            + size(self.plain, holding.scheme_of(None, decision.scheme))
-            + size(spec.vocab_size * spec.hidden_size, holding.scheme_of(None, decision.head))
+            + size(self.plain, policy.scheme_of(None, decision.scheme))
+            + size(spec.vocab_size * spec.hidden_size, policy.scheme_of(None, decision.head))
             + (self.experts + self.others) * BITS[decision.cache] // 8
         )
 

@@ -14,7 +14,7 @@ from llama_wizard.checkpoint.matrices import StoredMatrix, claim_matrix, is_stor
 from llama_wizard.checkpoint.stored import FETCH_AGAIN, FLOAT_FORMATS
 from llama_wizard.errors import BadInputError
 from llama_wizard.hub import Progress
-from llama_wizard.inventory.contents import Holding, main_stored_scheme
+from llama_wizard.inventory.contents import StoredSchemePolicy, main_stored_scheme
 from llama_wizard.inventory.placement import claim_attention_scales
 from llama_wizard.providers.reference.fallback.estimate import unquantized_experts_note
 from llama_wizard.providers.reference.fallback.linear import QuantizedLinear
@@ -86,8 +86,10 @@ class ForeignModel:
 
     def _scheme_of(self, name: str, decision: Decision) -> Scheme:
         checkpoint, scheme = self._checkpoint, decision.scheme
-        holding = Holding(scheme, decision.head, checkpoint.inventory.stored, scheme == self.scheme, checkpoint.adapted)
-        return holding.scheme_of(self.stored.get(name), decision.head if name == self.head else scheme)
+        policy = StoredSchemePolicy(
+            scheme, decision.head, checkpoint.inventory.stored, scheme == self.scheme, checkpoint.adapted
+        )
+        return policy.scheme_of(self.stored.get(name), decision.head if name == self.head else scheme)
 
     def weights_bytes(self, decision: Decision) -> int:
         """Whatever is not a linear layer, experts included, is held in the KV cache's format."""

@@ -132,12 +132,12 @@ def _read_weights(
     from llama_wizard.providers.reference.loading.weights import Loader
 
     checkpoint = description.checkpoint
-    holding = checkpoint.inventory.holding(decision.scheme, decision.head, checkpoint.adapted)
+    policy = checkpoint.inventory.policy(decision.scheme, decision.head, checkpoint.adapted)
     with loading_threads(threads) as pool:
         loader = (
-            SliceLoader(checkpoint, holding, backend, pool, share)
+            SliceLoader(checkpoint, policy, backend, pool, share)
             if share.size > 1
-            else Loader(checkpoint, holding, backend, pool)
+            else Loader(checkpoint, policy, backend, pool)
         )
         yield from loader.entries(Stage.whole(checkpoint.spec), progress)
 

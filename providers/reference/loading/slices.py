@@ -8,7 +8,7 @@ from torch import Tensor
 
 from llama_wizard.architecture.mixers import AttentionSpec
 from llama_wizard.checkpoint.matrices import StoredMatrix
-from llama_wizard.inventory.contents import Holding
+from llama_wizard.inventory.contents import StoredSchemePolicy
 from llama_wizard.inventory.placement import StoredLayer
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.formats.opened import Checkpoint
@@ -81,9 +81,14 @@ class SliceLoader(Loader):
     """The first matrix of a branch is cut by rows, and the second by the matching columns: one sum joins them."""
 
     def __init__(
-        self, checkpoint: Checkpoint, holding: Holding, backend: Backend, threads: Executor | None, share: Share
+        self,
+        checkpoint: Checkpoint,
+        policy: StoredSchemePolicy,
+        backend: Backend,
+        threads: Executor | None,
+        share: Share,
     ) -> None:
-        super().__init__(checkpoint, holding, backend, threads)
+        super().__init__(checkpoint, policy, backend, threads)
         self._share = share
 
     def _cut(self, role: str, pieces: list[Joined]) -> list[Joined]:

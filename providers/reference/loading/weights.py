@@ -14,7 +14,7 @@ from llama_wizard.checkpoint.matrices import StoredMatrix
 from llama_wizard.checkpoint.stored import StoredTensor
 from llama_wizard.footprint import EXPERT_ROW_MULTIPLE
 from llama_wizard.hub import Progress, ignore_progress
-from llama_wizard.inventory.contents import Holding
+from llama_wizard.inventory.contents import StoredSchemePolicy
 from llama_wizard.inventory.experts import StoredExperts
 from llama_wizard.inventory.placement import StoredLayer, StoredNorm
 from llama_wizard.providers.reference.formats.opened import Checkpoint
@@ -57,13 +57,15 @@ def _padded(matrix: Matrix) -> Matrix:
 class Loader:
     """Gives the entries that `model.weights.assemble` puts together."""
 
-    def __init__(self, checkpoint: Checkpoint, holding: Holding, backend: Backend, threads: Executor | None) -> None:
-        self._checkpoint, self._holding, self._backend, self._threads = checkpoint, holding, backend, threads
+    def __init__(
+        self, checkpoint: Checkpoint, policy: StoredSchemePolicy, backend: Backend, threads: Executor | None
+    ) -> None:
+        self._checkpoint, self._policy, self._backend, self._threads = checkpoint, policy, backend, threads
         self._spec, self._model = checkpoint.spec, checkpoint.model
 
     def entries(self, stage: Stage, progress: Progress = ignore_progress) -> Iterator[tuple[str, Entry]]:
         model = self._model
-        task = "Quantizing" if self._holding.scheme.is_quantized and not self._holding.as_stored else "Loading"
+        task = "Quantizing" if self._policy.scheme.is_quantized and not self._policy.as_stored else "Loading"
         sizes = {index: sum(matrix.weight.size for matrix in model.layers[index].matrices) for index in stage.layers}
         done = model.head.weight.size if stage.has_head else 0
         total = done + sum(sizes.values())
@@ -72,7 +74,7 @@ class Loader:
         for name in table_names(self._spec, stage):
             yield entry_name(None, name), self._table(getattr(model, name))
         if stage.has_head:
-            scheme = self._holding.scheme_of(model.head, self._holding.head)
+            scheme = self._policy.scheme_of(model.head, self._policy.head)
             head = Joined(scheme, self._checkpoint.column_order(model.head, scheme), [(model.head, None)])
             yield entry_name(None, "head"), self._linear("head", self._cut("head", [head])[0])
         yield from self._layer(None, self._spec.outer_parts, model.outer)
@@ -91,7 +93,7 @@ class Loader:
                 for number, joined in enumerate(pieces):
                     yield entry_name(index, part.role, number), self._linear(part.role, joined)
             elif isinstance(part, ExpertsPart):
-                wanted = self._holding.scheme_for(part, index or 0, len(self._spec.layers))
+                wanted = self._policy.scheme_for(part, index or 0, len(self._spec.layers))
                 yield entry_name(index, part.role), self._experts(part, stored.experts[part.role], wanted)
             release_heap()
         vectors = {role: self._checkpoint.values(tensor) for role, tensor in stored.vectors.items()}
@@ -127,8 +129,8 @@ class Loader:
     def _join(self, part: MatrixPart, matrices: list[StoredMatrix], layer: int) -> list[Joined]:
         pieces: list[Joined] = []
         for module, matrix in zip(part.modules, matrices, strict=True):
-            wanted = self._holding.scheme_for(part, layer, len(self._spec.layers), module)
-            scheme = self._holding.scheme_of(matrix, wanted)
+            wanted = self._policy.scheme_for(part, layer, len(self._spec.layers), module)
+            scheme = self._policy.scheme_of(matrix, wanted)
             column_order = self._checkpoint.column_order(matrix, scheme)
             if not pieces or not pieces[-1].admits(scheme, column_order):
                 pieces.append(Joined(scheme, column_order))
@@ -171,7 +173,7 @@ class Loader:
 
     def _experts(self, part: ExpertsPart, stored: StoredExperts, wanted: Scheme) -> Entry:
         """Stacks them: each expert's gate, then its up projection, each padded to whole panels."""
-        scheme = self._holding.scheme_of_experts(stored.matrices, wanted)
+        scheme = self._policy.scheme_of_experts(stored.matrices, wanted)
         cuts = stored.row_cuts(part.matrices)
         pieces, biases = [], []
         for each in stored.matrices:

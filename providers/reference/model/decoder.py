@@ -57,8 +57,8 @@ def _mlp(ops: Ops[Rows], layer: Layer, x: Rows, residual: Rows | None) -> Rows:
     spec, linears, norms = layer.spec.mlp, layer.weights.linears, layer.weights.norms
     assert spec is not None
     hidden = ops.activate(_project(ops, x, linears["up"]), spec.activation, spec.gated)
-    if spec.result_gate:
-        hidden = ops.gate(hidden, _project(ops, x, linears["mlp_gate"]), "sigmoid")  # the rest is linear
+    if spec.result_gate:  # gating before the down projection equals gating after it
+        hidden = ops.gate(hidden, _project(ops, x, linears["mlp_gate"]), "sigmoid")
     if "mlp_result" in norms:
         return ops.norm(_project(ops, hidden, linears["down"]), norms["mlp_result"], residual)
     return _project(ops, hidden, linears["down"], residual)
@@ -96,7 +96,7 @@ def decode_layer(ops: Ops[Rows], layer: Layer, x: Rows, inputs: Rows | None = No
     """`inputs` are those of `layer_inputs`. With `selects`, it gives only the rows whose logits are wanted."""
     spec, linears, norms = layer.spec, layer.weights.linears, layer.weights.norms
     mixed = _mix(ops, layer, ops.norm(x, norms["mixer_input"]))
-    if selects:  # the state is complete, so the other rows have done their work
+    if selects:  # the KV cache is written, so only the rows that need logits go on
         x, mixed = ops.select(x), ops.select(mixed)
     middle = _add_branch(ops, layer, "mixer_result", x, functools.partial(_project, ops, mixed, linears["output"]))
     feed_forward = functools.partial(_feed_forward, ops, layer, x if spec.parallel_residual else middle)

@@ -104,10 +104,12 @@ def _conversion(facts: Facts, decision: Decision, ranks: int) -> int:
     matrices = {
         (footprint.held_rows(part), part.columns, decision.scheme) for part in footprint.distinct_products(spec)
     }
-    return ranks * max(
+    largest = max(
         rows * columns * stored_size + memory.matrix_bytes(rows, columns, scheme)
         for rows, columns, scheme in (*matrices, (spec.vocab_size // ranks, spec.hidden_size, decision.head))
     )
+    # Per-layer embeddings are read whole, and can be larger than all the matrices together.
+    return ranks * max(largest, spec.vocab_size * spec.layer_inputs_width * stored_size)
 
 
 def host_need(facts: Facts, decision: Decision, free: int | None, torch_platform: str | None, ranks: int) -> Need:

@@ -12,6 +12,7 @@ from llama_wizard.errors import BadInputError, UserError
 from llama_wizard.hardware import Gpu
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.config import ReferenceConfig
+from llama_wizard.providers.reference.kernels.cpu import matrices
 from llama_wizard.providers.reference.kernels.machine import Machine, kernel_names
 from llama_wizard.providers.reference.model.decision import Decision, Device, decide
 from llama_wizard.providers.reference.model.limits import Limits
@@ -102,17 +103,16 @@ def _require_like_vocabulary(config: ReferenceConfig, model: Facts, draft: Facts
         )
 
 
-def _cached_schemes(name: str, model: Facts, folder: Path) -> set[str | None]:
-    """The schemes that the weight cache has the model in, unless its files have changed since."""
+def _cached_schemes(name: str, model: Facts, folder: Path) -> set[tuple[str | None, str | None]]:
+    """The schemes and layouts that the weight cache has the model in, unless its files have changed since."""
     try:
         fingerprint = weight_cache.fingerprint(
             checkpoint.weight_files(folder), (model.spec, model.inventory.quantization)
         )
     except OSError:  # a weight file is missing
         return set()
-    if not weight_cache.descriptions(name, fingerprint):
-        return set()
-    return {file.scheme for file in weight_cache.cached_files() if file.model == name}
+    files = weight_cache.cached_files()
+    return {(file.scheme, file.layout) for file in files if (file.model, file.fingerprint) == (name, fingerprint)}
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class Planner:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self._facts: dict[tuple[object, ...], Facts | UserError] = {}
-        self._cached_schemes: dict[tuple[str, Path], set[str | None]] = {}
+        self._cached_schemes: dict[tuple[str, Path], set[tuple[str | None, str | None]]] = {}
         self._free_disk = None if machine.name else free_disk(hub.cache_folder())
         self._replicas: Replicas | None = None
 
@@ -173,7 +173,8 @@ class Planner:
             return False
         if (key := (name, model.folder)) not in self._cached_schemes:
             self._cached_schemes[key] = _cached_schemes(name, model, model.folder)
-        return Share(model.spec, 0, len(load.ranks)).label(str(decision.scheme)) in self._cached_schemes[key]
+        label = Share(model.spec, 0, len(load.ranks)).label(str(decision.scheme))
+        return (label, matrices.layout_name(decision.device.isa or "")) in self._cached_schemes[key]
 
     def _needs(self, load: _Load, limits: Limits, is_warm: bool) -> dict[str, Need]:
         """By device."""

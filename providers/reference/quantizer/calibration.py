@@ -10,7 +10,7 @@ from llama_wizard import footprint
 from llama_wizard.checkpoint.matrices import StoredMatrix
 from llama_wizard.errors import BadInputError, UserError
 from llama_wizard.hub import Progress
-from llama_wizard.inventory.contents import Holding
+from llama_wizard.inventory.contents import StoredSchemePolicy
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.formats.opened import Checkpoint
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
@@ -105,7 +105,7 @@ def calibrate(
     checkpoint: Checkpoint, samples: list[list[int]], device: str, progress: Progress, take: TakeMoments | None = None
 ) -> Peaks:
     spec, backend, length, exact = checkpoint.spec, TorchBackend(device), max(map(len, samples)), Scheme("fp32")
-    loader, limits = Loader(checkpoint, Holding(exact, exact), backend, None), Limits(length, 1, length)
+    loader, limits = Loader(checkpoint, StoredSchemePolicy(exact, exact), backend, None), Limits(length, 1, length)
     batches = [Batch([Span.alone(sample, 0, 0, limits.capacity(footprint.state_of(spec)))]) for sample in samples]
     streams: list[Tensor | None] = [None] * len(samples)
     peaks, layers = Peaks(), checkpoint.model.layers

@@ -79,7 +79,7 @@ def _steps(panels: Tensor, format: Format, isa: str) -> Tensor:
 
 
 def pack(matrix: Matrix, isa: str) -> dict[str, Tensor]:
-    """The arrays of a `MatrixPart`, as flat bytes. Those of whole panels can be joined end to end."""
+    """The arrays of a `PackedMatrix`, as flat bytes. Those of whole panels can be joined end to end."""
     format, codes, scales = matrix.scheme.format, matrix.codes, matrix.scales
     if matrix.scheme.is_fp8 and fp8_layout(isa) == "integers":
         codes, scales = _fp8_as_integers(matrix)

@@ -15,7 +15,7 @@ FORMATS = ("e4m3", "e5m2", "int8", "int4", "bf16", "fp16", "fp32", "e2m1")
 LAYOUT_VERSION = 2
 
 
-class MatrixPart(ctypes.Structure):
+class PackedMatrix(ctypes.Structure):
     _fields_ = (
         ("format", c_int64),
         ("group", c_int64),
@@ -50,6 +50,6 @@ def kernel_name(isa: str, scheme: Scheme) -> str:
 
 
 def matrix_fields(scheme: Scheme, columns: int, arrays: dict[str, Any]) -> dict[str, Any]:
-    """Those of a `MatrixPart` but its bias, for the arrays that `layout.pack` made."""
+    """Those of a `PackedMatrix` but its bias, for the arrays that `layout.pack` made."""
     group = scheme.columns_per_scale(round_up(columns, COLUMN_MULTIPLE))
     return {"format": FORMATS.index(scheme.format), "group": group, **arrays}

@@ -3,7 +3,7 @@
 import ctypes
 from ctypes import c_double, c_int64, c_void_p
 
-from llama_wizard.providers.reference.kernels.cpu.matrices import MatrixPart
+from llama_wizard.providers.reference.kernels.cpu.matrices import PackedMatrix
 
 KINDS = (
     "matmul",
@@ -90,8 +90,8 @@ class DeltaRulePart(ctypes.Structure):
 
 class ExpertsPart(ctypes.Structure):
     _fields_ = (
-        ("up", MatrixPart),
-        ("down", MatrixPart),
+        ("up", PackedMatrix),
+        ("down", PackedMatrix),
         ("activate", ActivatePart),
         ("active", c_int64),
         ("width", c_int64),
@@ -106,7 +106,7 @@ class ExpertsPart(ctypes.Structure):
 
 class _Parts(ctypes.Union):
     _fields_ = (
-        ("matrix", MatrixPart),
+        ("matrix", PackedMatrix),
         ("norm", NormPart),
         ("activate", ActivatePart),
         ("attention", AttentionPart),
@@ -156,7 +156,7 @@ class BatchView(ctypes.Structure):
 MIRRORS = {
     "lw_op": Op,
     "lw_batch": BatchView,
-    "lw_matrix": MatrixPart,
+    "lw_matrix": PackedMatrix,
     "lw_norm": NormPart,
     "lw_activate": ActivatePart,
     "lw_attention": AttentionPart,

@@ -49,7 +49,7 @@ static void route(const void *context, int64_t row, int thread) {
     float *weights = scratch_of(thread), *merits = weights + count, total = 0;
     weigh(work->op, scores, weights);
     for (int64_t i = 0; i < count; i++) {
-        /* Scores tell apart the experts whose weights round to the same number. */
+        /* Ranks by the raw score, since a softmax can round two experts to a tie. */
         merits[i] = experts->choice_bias ? weights[i] + experts->choice_bias[i] : scores[i];
         if (!(merits[i] > -INFINITY)) merits[i] = -3e38f; /* even NaN must lead to distinct experts */
     }
