@@ -23,6 +23,7 @@ from llama_wizard.distributions.run.servers import (
     GUEST_MODULE,
     JOB_VARIABLE,
     MADE_KEY_VARIABLE,
+    SERVE_WORDS,
     Origin,
     Server,
     birth_of,
@@ -163,7 +164,7 @@ class ServerProcess:
 
 def serve_command(origin: Origin) -> list[str]:
     """`llama serve` in our own Python."""
-    return [sys.executable, "-P", "-m", "llama_wizard", "serve", *origin.arguments()]
+    return [sys.executable, *SERVE_WORDS, *origin.arguments()]
 
 
 class Launch(ServerProcess):

@@ -15,9 +15,11 @@ from pydantic import TypeAdapter
 from llama_wizard import hardware
 from llama_wizard.distributions import store
 from llama_wizard.distributions.config import Distribution, from_record
+from llama_wizard.distributions.file.answers import with_answers
 from llama_wizard.distributions.tools import ask, last_line, perform
 from llama_wizard.errors import UserError
 from llama_wizard.files import read_record, write_record
+from llama_wizard.providers.coercion import coerce
 from llama_wizard.providers.remote.connection import Call, Endpoint
 from llama_wizard.server.config import ServerConfig
 from llama_wizard.server.listener import DRAIN_SECONDS
@@ -27,6 +29,8 @@ JOB_VARIABLE = "LLAMA_WIZARD_JOB"
 GUEST_MODULE = "llama_wizard.wizard.guest"
 # Holds the key that we make for a server which needs one and has none. It is never written down.
 MADE_KEY_VARIABLE = "LLAMA_WIZARD_SERVER_KEY"
+
+SERVE_WORDS = ["-P", "-m", "llama_wizard", "serve"]  # what follows `python` in a front's or a service's command
 
 _STOP_SECONDS = DRAIN_SECONDS + 10
 _POLL_SECONDS = 0.05
@@ -93,6 +97,17 @@ class Origin:
             else:
                 words.append(f"--{flag}={','.join(value) if isinstance(value, list) else value}")
         return [*words, *self.targets]
+
+    @classmethod
+    def from_arguments(cls, words: list[str]) -> "Origin":
+        """Reads what `arguments` wrote. Each value stays text, as on a command line."""
+        flags: dict[str, Any] = {}
+        for word in words:
+            if word.startswith("--"):
+                flag, has_value, value = word[2:].partition("=")
+                key = flag if has_value else flag.removeprefix("no-")
+                flags[key.replace("-", "_")] = value if has_value else key == flag
+        return cls([word for word in words if not word.startswith("--")], flags)
 
 
 @dataclass(frozen=True)
@@ -244,14 +259,35 @@ def _read(path: Path) -> tuple[str, Server] | None:
     return None
 
 
+def _from_serve_command(name: str, process: psutil.Process, origin: Origin) -> Server:
+    own = {key: value for key, value in origin.flags.items() if key in ServerConfig.model_fields}
+    if not origin.is_front and store.exists(name):
+        distribution = with_answers(store.load(name), origin.flags)
+        config, settings = distribution.server, distribution.model_dump(mode="json")
+    else:
+        config = coerce(ServerConfig, own)
+        settings = {"server": config.model_dump(mode="json")}
+        if not origin.is_front:  # nothing is saved, so its command is all that tells
+            settings["provider"] = {"model": origin.targets[0]}
+            settings["environment"] = {"type": origin.flags.get("environment", "current")}
+    sockets = (each for member in (process, *process.children()) for each in member.net_connections())
+    port = config.port or next((each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN), 0)
+    return Server(process.pid, birth_of(process.pid) or "", config.host, port, settings, origin=origin)
+
+
 def _from_process_list(name: str) -> Server | None:
     """Finds a background server that has no usable record: it is the process that writes to the log."""
     log = str((store.folder_of(name) / store.SERVER_LOG).resolve())
     for process in psutil.process_iter(["cmdline"]):
         command = process.info["cmdline"] or []
-        with suppress(psutil.Error, KeyError, ValueError):
-            if command[-1:] != [GUEST_MODULE] or all(file.path != log for file in process.open_files()):
+        is_serve = command[1 : len(SERVE_WORDS) + 1] == SERVE_WORDS
+        with suppress(psutil.Error, KeyError, ValueError, UserError):
+            if not (is_serve or command[-1:] == [GUEST_MODULE]):
                 continue
+            if all(file.path != log for file in process.open_files()):
+                continue
+            if is_serve:
+                return _from_serve_command(name, process, Origin.from_arguments(command[len(SERVE_WORDS) + 1 :]))
             if not (served := from_record(json.loads(process.environ()[JOB_VARIABLE])["distribution"])):
                 continue
             birth = birth_of(process.pid) or ""

@@ -76,6 +76,14 @@ def _text_of(blocks: list[Block]) -> str:
     return "\n".join(block.as_text() for block in blocks if block.type in _TEXTS)
 
 
+def _system_texts(blocks: list[Block]) -> Iterator[str]:
+    for text in map(Block.as_text, blocks):
+        if not text.startswith(_BILLING_HEADER):
+            yield text
+        elif rest := text.partition("\n")[2].lstrip("\r\n"):
+            yield rest
+
+
 class Turn(Returned):
     """One entry of `messages`."""
 
@@ -165,7 +173,7 @@ class MessagesBody(SamplingBody):
         return self
 
     def _chat(self) -> list[Message]:
-        system = _text_of([block for block in self.system if not block.text.startswith(_BILLING_HEADER)])
+        system = "\n".join(_system_texts(self.system))
         messages = [message for turn in self.messages for message in turn.messages()]
         return [Message("system", system), *messages] if system else messages
 

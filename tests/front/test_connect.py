@@ -54,7 +54,9 @@ def test_each_tool_gets_the_address_the_model_the_context_and_the_keys_name(demo
     assert (page["OPENAI_API_BASE_URL"], page["OPENAI_API_KEY"]) == (f"{URL}/v1", "open-sesame")
 
 
-def test_with_no_target_the_address_is_the_fronts(demo):
+def test_with_no_target_the_address_is_the_fronts(demo, tiny_llama):
+    assert "--api-key" in llama("connect", "codex", code=2).err
+    store.save(resolve_target(str(tiny_llama), {"name": "open", "port": 9000}))
     provider = tomllib.loads(llama("connect", "codex").out)["model_providers"]["llama-wizard"]
     assert provider["base_url"] == "http://127.0.0.1:8321/v1" and "env_key" not in provider
 

@@ -35,7 +35,8 @@ def ask(server, stream=False, key="unused", **options):
 
 @both_ways
 def test_a_tools_round_trip(stream):
-    system = [{"type": "text", "text": text} for text in ("x-anthropic-billing-header: cch=1f;", "Be brief.")]
+    header = "x-anthropic-billing-header: cch=1f;"
+    system = [{"type": "text", "text": text} for text in (header, f"{header}\n\nBe brief.")]
     results = [
         {"type": "tool_result", "tool_use_id": "call_a", "content": [{"type": "text", "text": "rain"}]},
         {"type": "tool_result", "tool_use_id": "call_b", "content": "stopped", "is_error": True},

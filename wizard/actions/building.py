@@ -68,8 +68,10 @@ def download(distribution: Distribution) -> None:
 def tied_server(
     distribution: Distribution, build: Build, is_private: bool = True
 ) -> Iterator[tuple[launching.Launch, Client]]:
+    """A public one may run for months, so it gets no log file: the caller must go on reading its `lines`."""
     with scratch_folder(Path(tempfile.gettempdir()), "llama-wizard") as folder:
-        launch = launching.Launch(distribution, build, folder / "log", is_tied=True, is_private=is_private)
+        log = folder / "log" if is_private else None
+        launch = launching.Launch(distribution, build, log, is_tied=True, is_private=is_private)
         with closing(launch), closing(launch.wait_until_ready(echo)) as client:
             yield launch, client
 

@@ -10,7 +10,7 @@ from llama_wizard.distributions.run import servers
 from llama_wizard.distributions.run.servers import Server, local_url
 from llama_wizard.errors import BadInputError, UserError
 from llama_wizard.providers.coercion import keyword, pick
-from llama_wizard.providers.engines import engine_of
+from llama_wizard.providers.engines import engine_of, task_of
 from llama_wizard.providers.reference.planner.facts import look_up
 from llama_wizard.server.config import ServerConfig
 from llama_wizard.wizard import output
@@ -56,6 +56,10 @@ def _to_stopped(name: str, distribution: Distribution, target: str | None) -> Co
     return Connection(local_url(config.host, config.port), name, _planned_context(distribution), variable)
 
 
+def _generating(choices: dict[str, Distribution]) -> dict[str, Distribution]:
+    return {name: each for name, each in choices.items() if not task_of(each.provider)}
+
+
 def _connection(target: str | None) -> Connection:
     """A target's own server comes before the front. With no target, the front comes first."""
     running = {name: server for name in store.names_with_server_records() if (server := servers.find(name))}
@@ -64,16 +68,20 @@ def _connection(target: str | None) -> Connection:
         offers.offered(front.origin.targets, front.origin.flags, lambda note: None) if front and front.origin else {}
     )
     if target:
-        choices = offers.offered([target], {}, output.warn, strict=True)
+        name, distribution = offers.named(target, {})
+        if task := task_of(distribution.provider):
+            raise BadInputError(f"{name} is a model to {task} with.", "Name one that generates text.")
+        choices = {name: distribution}
     else:
         alone = {name: served for name, server in running.items() if (served := from_record(server.settings))}
-        choices = shared or alone or offers.offered([], {}, output.warn)
+        choices = _generating(shared) or _generating(alone) or _generating(offers.offered([], {}, output.warn))
     if not choices:
-        raise BadInputError("You have no model yet.", "Run `llama setup`, or `llama pull MODEL`.")
+        advice = "Name one after the tool, or get one with `llama setup` or `llama pull MODEL`."
+        raise BadInputError("No model that generates text is on offer.", advice)
     name, distribution = next(iter(choices.items()))
     if len(choices) > 1:
         output.say(f"These settings are for {name}, the first of {len(choices)} models. Name another after the tool.")
-    if distribution.name in running and (target or not shared):
+    if distribution.name in running and (target or name not in shared):
         return _to_running(running[distribution.name], name, distribution)
     if front and name in shared:
         return _to_running(front, name, shared[name])

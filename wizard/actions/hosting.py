@@ -46,8 +46,10 @@ def missing_download(distribution: Distribution) -> str | None:
 def describe(distribution: Distribution) -> ProviderInfo:
     """What its server would say of its model, as far as the files on disk tell."""
     info = _at_a_glance(distribution)
-    config = engine_of(sized(distribution).provider)
-    if not config or missing_download(distribution) or not (folder := hub.find_on_disk(config.model, config.revision)):
+    if missing_download(distribution):  # sizing it would fetch its config
+        return info
+    config = engine_of(sized(distribution, is_on_disk=True).provider)
+    if not config or not (folder := hub.find_on_disk(config.model, config.revision)):
         return info
     from llama_wizard.providers.reference.text.infill import infill_marks
     from llama_wizard.providers.reference.text.model_text import ModelText
@@ -151,6 +153,7 @@ class ThisHost:
 
     def plan(self, offer: Offer, held: Sequence[Memory]) -> LoadPlan:
         asked = self._distribution(offer)
+        offers.require_one_node(asked)  # waiting for the other nodes would hold up every other load
         if missing := missing_download(asked):
             advice = f"A request never starts a download. Run `llama pull {offer.id}`."
             raise ApiError(404, f"{missing} is not on disk. {advice}", "model", "model_not_found")

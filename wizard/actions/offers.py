@@ -42,12 +42,25 @@ def _with_flags(distribution: Distribution, flags: Answers) -> Distribution:
     return with_answers(distribution, own) if own else distribution
 
 
-def _offer(target: str, flags: Answers) -> tuple[str, Distribution]:
+def named(target: str, flags: Answers) -> tuple[str, Distribution]:
     """A Hub model goes by its id. All else goes by its distribution's name, so that no path is listed."""
     distribution = resolve_target(target, {}, notify=lambda note: None)
     model = distribution.provider.model
     is_bare = not store.exists(target) and not is_local(target) and not is_local(model)
     return model if is_bare else distribution.name, _with_flags(distribution, flags)
+
+
+def require_one_node(distribution: Distribution) -> None:
+    if not distribution.provider.starts_alone:
+        raise BadInputError("It runs on several nodes.", f"Serve it alone, with `llama serve {distribution.name}`.")
+
+
+def _add(offers: dict[str, Distribution], name: str, distribution: Distribution, flags: Answers) -> None:
+    if distribution.server.api_key and not server_config(flags).api_key:
+        problem = f"{name} has an api_key, and a server of several models would offer it without one."
+        raise BadInputError(problem, "Give that server a key with --api-key, or serve the model alone.")
+    if offers.setdefault(name, distribution) != distribution:
+        raise BadInputError(f"Two models would both be called {name}.", "Save one under another name.")
 
 
 def _models_on_disk() -> Iterator[str]:
@@ -67,7 +80,9 @@ def _everything(flags: Answers, notify: Notify) -> dict[str, Distribution]:
         if is_local(target) and any(each.provider.model == target for each in offers.values()):
             continue
         try:
-            offers.setdefault(*_offer(target, flags))
+            name, distribution = named(target, flags)
+            require_one_node(distribution)
+            _add(offers, name, distribution, flags)
         except UserError as error:
             notify(f"{target} is not offered. {error}")
     return offers
@@ -76,16 +91,14 @@ def _everything(flags: Answers, notify: Notify) -> dict[str, Distribution]:
 def offered(targets: Sequence[str], flags: Answers, notify: Notify, strict: bool = False) -> dict[str, Distribution]:
     """With no targets, every distribution and every model on disk.
 
-    A target that can't be read is left out with a note, unless `strict`: a running server must outlive that.
+    A target that can't be offered is left out with a note, unless `strict`: a running server must outlive that.
     """
     if not targets:
         return _everything(flags, notify)
     offers: dict[str, Distribution] = {}
     for target in targets:
         try:
-            name, distribution = _offer(target, flags)
-            if offers.setdefault(name, distribution) != distribution:
-                raise BadInputError(f"Two targets would both be called {name}.", "Save one under another name.")
+            _add(offers, *named(target, flags), flags)
         except UserError as error:
             if strict:
                 raise

@@ -63,7 +63,7 @@ class Room:
         machine = self.machine(distribution, held)
         capacity = _free_on(machine)
         planner = fit.planner_for(distribution, machine)
-        distribution = sized(distribution, serves=True, planner=planner)
+        distribution = sized(distribution, serves=True, planner=planner, is_on_disk=True)
         if not (config := engine_here(distribution.provider)):
             return distribution, _estimate(distribution, capacity), capacity
         plan = planner.plan(config)

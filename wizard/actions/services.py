@@ -23,9 +23,18 @@ _COPIED = (
     *("PATH", "LD_LIBRARY_PATH", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE"),
     *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HSA_OVERRIDE_GFX_VERSION"),
     *("LLAMA_WIZARD_CPU_KERNEL", "LLAMA_WIZARD_GPU_KERNEL"),
+    *("HUGGINGFACE_HUB_CACHE", "DOCKER_HOST", "DOCKER_CONTEXT"),
 )
 _PATIENCE_SECONDS = 60
 _POLL_SECONDS = 0.1
+
+
+def _copied_variables() -> dict[str, str]:
+    variables = {variable: os.environ[variable] for variable in _COPIED if variable in os.environ}
+    if re.search(r"://.*:.*@", variables.get("DOCKER_HOST", "")):
+        del variables["DOCKER_HOST"]
+        output.warn(f"DOCKER_HOST holds a password, so it is not copied. Set it in {services.keys_file()}.")
+    return variables
 
 
 def _require_keys(config: ServerConfig, distributions: list[Distribution]) -> None:
@@ -81,7 +90,7 @@ def install(origin: Origin) -> None:
             building.download(distribution)
     if not servers.find(name):
         listener.open_port(config.host, config.port).close()
-    variables = {variable: os.environ[variable] for variable in _COPIED if variable in os.environ}
+    variables = _copied_variables()
     variables["LLAMA_WIZARD_HOME"] = str(home())
     variables[logs.LOG_VARIABLE] = str(store.folder_of(name) / store.SERVER_LOG)
     keys = services.keys_file() if services.keys_file().exists() else None

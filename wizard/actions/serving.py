@@ -4,6 +4,8 @@ The builders are imported only when needed, so that serving from this Python sta
 """
 
 import signal
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -114,6 +116,13 @@ def _prepare(distribution: Distribution) -> "Build | None":
     return building.ready_build(distribution)
 
 
+def _echo_all(lines: Iterator[str]) -> None:
+    from llama_wizard.wizard.actions import building
+
+    for line in lines:
+        building.echo(line)
+
+
 def serve(origin: Origin) -> None:
     if origin.is_front:
         from llama_wizard.wizard.actions import front
@@ -135,14 +144,18 @@ def serve(origin: Origin) -> None:
     ):
         previous = signal.signal(signal.SIGTERM, lambda *_: launch.server.stop())
         _announce(distribution, launch.server)
+        # In a thread, so that the server never blocks on its output while we wait for it to stop.
+        relay = threading.Thread(target=_echo_all, args=(launch.lines,), daemon=True)
+        relay.start()
         try:
-            for line in launch.lines:
-                building.echo(line)
+            while launch.process.poll() is None:
+                time.sleep(0.1)
         except KeyboardInterrupt:
             launch.server.stop()
             raise
         finally:
             signal.signal(signal.SIGTERM, previous)
+            relay.join(2)  # not for ever: a worker that outlives the server holds the pipe open
     if launch.process.returncode:
         raise launch.failure([])
 

@@ -49,8 +49,13 @@ def is_this_release(distribution: Distribution) -> bool:
     return build is None or build.product == own_package.digest()
 
 
-def sized(distribution: Distribution, serves: bool = False, planner: Planner | None = None) -> Distribution:
-    """Only for the bundled engine. A model that can't be planned stays as it is, and loading it then says why."""
+def sized(
+    distribution: Distribution, serves: bool = False, planner: Planner | None = None, is_on_disk: bool = False
+) -> Distribution:
+    """Only for the bundled engine. A model that can't be planned stays as it is, and loading it then says why.
+
+    With `is_on_disk`, the files that are there must do, and the Hub is not asked for more.
+    """
     config = distribution.provider
     if not isinstance(config, ReferenceConfig):
         return distribution
@@ -58,7 +63,8 @@ def sized(distribution: Distribution, serves: bool = False, planner: Planner | N
     if config.max_seq_len and not wants_batch:
         return distribution
     with suppress(UserError):
-        if config.encoder():  # on a first start, only its downloaded config tells
+        task = config.task if is_on_disk else config.encoder()  # on a first start, only its downloaded config tells
+        if task:
             return distribution
         planner = planner or Planner(this_machine(uses_our_torch=distribution.environment.type == "current"))
         config = _with_context(config, planner)

@@ -1,5 +1,6 @@
 """Commands for a server in the background."""
 
+from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,13 +28,25 @@ def start(flags: Flags, targets: Targets = None) -> None:
     serving.start(serving.origin_of(targets or [], flags))
 
 
+def _listed_names(name: str) -> list[str]:
+    """What the front may call a model. It lists a download by its Hub id, not by an alias."""
+    from llama_wizard.distributions import store
+    from llama_wizard.model_names import resolve_model
+
+    bare = name.removesuffix(":latest")
+    if not store.exists(bare):
+        with suppress(UserError):
+            return [bare, resolve_model(bare)]
+    return [bare]
+
+
 def stop(name: ServerName = None) -> None:
     """Stop a server once its answers are finished, or unload one model of several."""
     from llama_wizard.distributions import store
     from llama_wizard.wizard import output
     from llama_wizard.wizard.actions import front_client, serving
 
-    if name and not store.has_server_record(name) and front_client.unload(name):
+    if name and not store.has_server_record(name) and front_client.unload(*_listed_names(name)):
         output.say(f"Unloaded {name}.")
     elif serving.stop(found := serving.server_name(name)):
         output.say(f"Stopped {name or _FRONT.lower()}.")
