@@ -1,0 +1,1 @@
+"""GGUF files, read without torch and never changed."""
