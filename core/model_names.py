@@ -36,6 +36,7 @@ class CatalogueEntry:
     aliases: tuple[str, ...] = ()  # Ollama's names for it
     good_for: str = ""
     copies: tuple[str, ...] = ()  # its publisher's quantized copies
+    gguf: str = ""  # a GGUF copy at about 4 bits, as repository:TAG
     may_be_default: bool = False  # the wizard recommends one of these
 
     @property

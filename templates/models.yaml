@@ -1,7 +1,7 @@
 # Models that have short names, and that can be planned offline. `config` holds the sizes from each config.json.
 # A name matches whatever its case and punctuation, with or without "Meta-" in front.
 # `aliases` are Ollama's names. One without a size is the model that Ollama calls `:latest`.
-# `copies` are the publisher's own quantized ones.
+# `copies` are the publisher's own quantized ones. `gguf` is a copy at about 4 bits, whoever published it.
 # The wizard lists the models in this order, smallest first. It recommends the largest of those marked `may_be_default`
 # that runs comfortably. They need no login, and the ones that suit a CPU answer without reasoning first.
 - id: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -78,6 +78,7 @@
 - id: Qwen/Qwen3.5-4B
   aliases: ["qwen3.5:4b"]
   good_for: reasoning, tools
+  gguf: unsloth/Qwen3.5-4B-GGUF:Q4_K_M
   config:
     model_type: qwen3_5
     tie_word_embeddings: true
@@ -89,6 +90,7 @@
 - id: mistralai/Mistral-7B-Instruct-v0.3
   aliases: ["mistral:7b", mistral]
   good_for: chat, tools
+  gguf: bartowski/Mistral-7B-Instruct-v0.3-GGUF:Q4_K_M
   config:
     {model_type: mistral, vocab_size: 32768, max_position_embeddings: 32768, tie_word_embeddings: false,
      hidden_size: 4096, intermediate_size: 14336, num_hidden_layers: 32, num_attention_heads: 32,
@@ -96,6 +98,7 @@
 - id: google/gemma-4-E4B-it
   aliases: ["gemma4:e4b", gemma4]
   good_for: chat, reasoning, tools
+  gguf: unsloth/gemma-4-E4B-it-GGUF:Q4_K_M
   config:
     model_type: gemma4
     text_config: &gemma4-e4b
@@ -106,6 +109,7 @@
 - id: Qwen/Qwen2.5-Coder-7B-Instruct
   aliases: ["qwen2.5-coder:7b", qwen2.5-coder]
   good_for: code, completion
+  gguf: Qwen/Qwen2.5-Coder-7B-Instruct-GGUF:Q4_K_M
   config:
     {model_type: qwen2, vocab_size: 152064, max_position_embeddings: 32768, tie_word_embeddings: false,
      hidden_size: 3584, intermediate_size: 18944, num_hidden_layers: 28, num_attention_heads: 28,
@@ -114,12 +118,14 @@
   aliases: ["llama3.1:8b", llama3.1]
   good_for: chat, tools
   gated: true
+  gguf: bartowski/Meta-Llama-3.1-8B-Instruct-GGUF:Q4_K_M
   config: &llama-8b
     {<<: *llama-1b, tie_word_embeddings: false, hidden_size: 4096, intermediate_size: 14336, num_hidden_layers: 32}
 - id: Qwen/Qwen3-8B
   aliases: ["qwen3:8b", qwen3]
   good_for: reasoning, tools
   copies: [Qwen/Qwen3-8B-FP8, Qwen/Qwen3-8B-AWQ]
+  gguf: Qwen/Qwen3-8B-GGUF:Q4_K_M
   config: &qwen3-8b
     {<<: *qwen3-4b, max_position_embeddings: 40960, tie_word_embeddings: false,
      hidden_size: 4096, intermediate_size: 12288}
@@ -127,12 +133,14 @@
   aliases: ["qwen3.5:9b", qwen3.5]
   good_for: reasoning, code, tools
   may_be_default: true
+  gguf: unsloth/Qwen3.5-9B-GGUF:Q4_K_M
   config:
     model_type: qwen3_5
     text_config: &qwen35-9b {<<: *qwen35-4b, tie_word_embeddings: false, hidden_size: 4096, intermediate_size: 12288}
 - id: microsoft/phi-4
   aliases: ["phi4:14b", phi4]
   good_for: maths, code
+  gguf: unsloth/phi-4-GGUF:Q4_K_M
   config:
     {model_type: phi3, vocab_size: 100352, max_position_embeddings: 16384, tie_word_embeddings: false,
      hidden_size: 5120, intermediate_size: 17920, num_hidden_layers: 40, num_attention_heads: 40,
@@ -141,6 +149,7 @@
   aliases: ["qwen3:14b"]
   good_for: reasoning, tools
   copies: [Qwen/Qwen3-14B-FP8, Qwen/Qwen3-14B-AWQ]
+  gguf: Qwen/Qwen3-14B-GGUF:Q4_K_M
   config: {<<: *qwen3-8b, hidden_size: 5120, intermediate_size: 17408, num_hidden_layers: 40, num_attention_heads: 40}
 - id: openai/gpt-oss-20b
   aliases: ["gpt-oss:20b", gpt-oss]
@@ -153,6 +162,7 @@
 - id: google/gemma-4-26B-A4B-it
   aliases: ["gemma4:26b"]
   good_for: fast reasoning, tools
+  gguf: unsloth/gemma-4-26B-A4B-it-GGUF:Q4_K_M
   config:
     model_type: gemma4
     text_config:
@@ -165,6 +175,7 @@
 - id: Qwen/Qwen3.5-27B
   aliases: ["qwen3.5:27b"]
   good_for: reasoning, code, tools
+  gguf: unsloth/Qwen3.5-27B-GGUF:Q4_K_M
   config: &qwen35-27b
     model_type: qwen3_5
     text_config:
@@ -173,23 +184,27 @@
 - id: Qwen/Qwen3.6-27B
   aliases: ["qwen3.6:27b"]
   good_for: reasoning, code, tools
+  gguf: unsloth/Qwen3.6-27B-GGUF:Q4_K_M
   config: *qwen35-27b
 - id: Qwen/Qwen3.8-27B
   aliases: ["qwen3.8:27b"]
   good_for: reasoning, code, tools
   copies: [Qwen/Qwen3.8-27B-FP8]
   may_be_default: true
+  gguf: ggml-org/Qwen3.8-27B-GGUF:Q4_K_M
   config: *qwen35-27b
 - id: Qwen/Qwen3-30B-A3B
   aliases: ["qwen3:30b-a3b"]
   good_for: fast reasoning, tools
   copies: [Qwen/Qwen3-30B-A3B-FP8]
+  gguf: Qwen/Qwen3-30B-A3B-GGUF:Q4_K_M
   config:
     {<<: *qwen3-8b, model_type: qwen3_moe, hidden_size: 2048, intermediate_size: 6144, num_hidden_layers: 48,
      num_key_value_heads: 4, num_experts: 128, num_experts_per_tok: 8, moe_intermediate_size: 768}
 - id: google/gemma-4-31B-it
   aliases: ["gemma4:31b"]
   good_for: reasoning, code, tools
+  gguf: unsloth/gemma-4-31B-it-GGUF:Q4_K_M
   config:
     model_type: gemma4
     text_config:
@@ -199,11 +214,13 @@
   aliases: ["qwen3:32b"]
   good_for: reasoning, tools
   copies: [Qwen/Qwen3-32B-FP8, Qwen/Qwen3-32B-AWQ]
+  gguf: Qwen/Qwen3-32B-GGUF:Q4_K_M
   config: {<<: *qwen3-8b, hidden_size: 5120, intermediate_size: 25600, num_hidden_layers: 64, num_attention_heads: 64}
 - id: Qwen/Qwen3.5-35B-A3B
   aliases: ["qwen3.5:35b"]
   good_for: fast reasoning, code, tools
   copies: [Qwen/Qwen3.5-35B-A3B-FP8, Qwen/Qwen3.5-35B-A3B-GPTQ-Int4]
+  gguf: unsloth/Qwen3.5-35B-A3B-GGUF:Q4_K_M
   config: &qwen35-35b
     model_type: qwen3_5_moe
     text_config: &qwen35-35b-text
@@ -213,17 +230,20 @@
   aliases: ["qwen3.6:35b"]
   good_for: fast reasoning, code, tools
   copies: [Qwen/Qwen3.6-35B-A3B-FP8]
+  gguf: unsloth/Qwen3.6-35B-A3B-GGUF:Q4_K_M
   config: *qwen35-35b
 - id: meta-llama/Llama-3.1-70B-Instruct
   aliases: ["llama3.1:70b"]
   good_for: chat, tools
   gated: true
+  gguf: bartowski/Meta-Llama-3.1-70B-Instruct-GGUF:Q4_K_M
   config: &llama-70b
     {<<: *llama-8b, hidden_size: 8192, intermediate_size: 28672, num_hidden_layers: 80, num_attention_heads: 64}
 - id: meta-llama/Llama-3.3-70B-Instruct
   aliases: ["llama3.3:70b", llama3.3]
   good_for: chat, tools
   gated: true
+  gguf: bartowski/Llama-3.3-70B-Instruct-GGUF:Q4_K_M
   config: *llama-70b
 - id: openai/gpt-oss-120b
   aliases: ["gpt-oss:120b"]
@@ -233,6 +253,7 @@
   aliases: ["qwen3.5:122b"]
   good_for: reasoning, code, tools
   copies: [Qwen/Qwen3.5-122B-A10B-FP8]
+  gguf: unsloth/Qwen3.5-122B-A10B-GGUF:Q4_K_M
   config:
     model_type: qwen3_5_moe
     text_config:
