@@ -24,6 +24,8 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 ADDED_TOKENS_FILE = "added_tokens.json"
 GENERATION_CONFIG = "generation_config.json"
+# Our own key in generation_config.json. It holds what a GGUF or a Modelfile says and transformers has no key for.
+OWN_SETTINGS = "llama_wizard"
 _SETTINGS_FILES = (TOKENIZER_CONFIG, SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE, GENERATION_CONFIG)
 
 TEMPLATE_FILE = "chat_template.jinja"

@@ -29,6 +29,9 @@ def _session_home(tmp_path_factory):
     """Fixtures that outlive a test must not write to the real home either."""
     os.environ["LLAMA_WIZARD_HOME"] = str(tmp_path_factory.mktemp("session-home"))
     os.environ.pop("LLAMA_WIZARD_CPU_KERNEL", None)
+    # Nor may any test see the models that the developer keeps in other apps.
+    os.environ["OLLAMA_MODELS"] = str(tmp_path_factory.mktemp("ollama"))
+    os.environ["LMSTUDIO_HOME"] = str(tmp_path_factory.mktemp("lm-studio"))
 
 
 @pytest.fixture(autouse=True)

@@ -59,8 +59,7 @@ def _summary(loaded: LoadedModel, draft: LoadedModel | None, ranks: int) -> str:
 
 def _load_draft(name: str, text: ModelText, settings: Settings, reporter: Reporter) -> LoadedModel:
     folder = hub.fetch(name)
-    ours, theirs = (each.tokenizer.get_vocab(with_added_tokens=False) for each in (text, ModelText(folder)))
-    if ours != theirs:
+    if not text.shares_vocabulary(ModelText(folder)):
         raise BadInputError(
             f"draft_model {name} has a different vocabulary from the model.",
             "Choose a smaller model of the same family.",

@@ -10,7 +10,7 @@ from llama_wizard.providers.reference.engine.drafts import DraftModel
 from llama_wizard.providers.reference.engine.loop import Engine
 from llama_wizard.providers.reference.engine.speculation import Speculator
 from llama_wizard.providers.reference.text.answer import Answer
-from llama_wizard.providers.reference.text.infill import infill_marks, with_suffix_in_prompt
+from llama_wizard.providers.reference.text.infill import with_suffix_in_prompt
 from llama_wizard.providers.reference.text.prompts import PromptReader
 from llama_wizard.providers.reference.worker import Job, Worker
 
@@ -31,19 +31,19 @@ class ReferenceProvider:
             device=parts.loaded.backend.device,
             memory_bytes=sum(each.weights_bytes + each.kv_cache_bytes for each in (parts.loaded, parts.draft) if each),
             max_batch_size=limits.max_batch_size,
-            fills_middle=infill_marks(self._text.added_tokens) is not None,
+            fills_middle=self._text.infill_marks is not None,
             thinks=self._text.thinks,
         )
         self._worker = Worker(Engine(parts.loaded, limits, self._text.end_tokens, speculator, config.torch_seed))
 
     def submit(self, request: Request, sink: Sink) -> Callable[[], None]:
-        request = with_suffix_in_prompt(request, self._text.added_tokens)
+        request = with_suffix_in_prompt(request, self._text.added_tokens, self._text.infill_marks)
         job = Job(Answer(self._text, self._prompts.read(request)), sink)
         self._worker.submit(job)
         return job.cancel
 
     def tokenize(self, request: Request, add_special_tokens: bool = True) -> list[int]:
-        request = with_suffix_in_prompt(request, self._text.added_tokens)
+        request = with_suffix_in_prompt(request, self._text.added_tokens, self._text.infill_marks)
         return self._prompts.tokenize(request, add_special_tokens)
 
     def detokenize(self, tokens: Sequence[int]) -> str:

@@ -8,11 +8,11 @@ from collections import Counter
 import pytest
 import tiktoken
 
+from llama_wizard.bpe import LLAMA3_WORDS
 from llama_wizard.errors import BadInputError
 from llama_wizard.generation import Message, Tool, ToolCall
 from llama_wizard.providers.reference.text.model_text import ModelText
 from llama_wizard.providers.reference.text.tokenizer import load_tokenizer
-from llama_wizard.providers.reference.text.vocabularies.tiktoken_model import SPLIT_PATTERN
 from support.exports import save_ranks
 from support.prompts import prompt_ids
 from support.text_models import LLAMA_2, PROSE, train_sentencepiece
@@ -54,7 +54,7 @@ def ranks(folder):
     tokens = [*(bytes([byte]) for byte in range(256)), *(token for token, _ in common.most_common(1500))]
     save_ranks(folder / "tokenizer.model", tokens)
     ranks = {token: rank for rank, token in enumerate(tokens)}
-    return tiktoken.Encoding("test", pat_str=SPLIT_PATTERN, mergeable_ranks=ranks, special_tokens={})
+    return tiktoken.Encoding("test", pat_str=LLAMA3_WORDS, mergeable_ranks=ranks, special_tokens={})
 
 
 def test_tiktoken_ranks_encode_as_tiktoken_does(folder, ranks):
@@ -128,7 +128,7 @@ def save_tekken(folder, version):
     common = Counter(data[at : at + size] for size in (2, 3, 4) for at in range(len(data) - size))
     tokens = [*(bytes([byte]) for byte in range(256)), *(token for token, _ in common.most_common(900))]
     special = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[ARGS]", "<pad>"]
-    config = {"pattern": SPLIT_PATTERN, "default_vocab_size": 1000, "default_num_special_tokens": 30}
+    config = {"pattern": LLAMA3_WORDS, "default_vocab_size": 1000, "default_num_special_tokens": 30}
     content = {
         "config": config | {"version": version},
         "vocab": [{"rank": rank, "token_bytes": base64.b64encode(token).decode()} for rank, token in enumerate(tokens)],

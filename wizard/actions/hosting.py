@@ -51,7 +51,6 @@ def describe(distribution: Distribution) -> ProviderInfo:
     config = engine_of(sized(distribution, is_on_disk=True).provider)
     if not config or not (folder := hub.find_on_disk(config.model, config.revision)):
         return info
-    from llama_wizard.providers.reference.text.infill import infill_marks
     from llama_wizard.providers.reference.text.model_text import ModelText
 
     text = ModelText(folder, hub.find_adapter(config.adapter) if config.adapter else None)
@@ -60,7 +59,7 @@ def describe(distribution: Distribution) -> ProviderInfo:
         max_seq_len=config.context_length(folder),
         has_chat_template=text.has_chat_template,
         thinks=text.thinks,
-        fills_middle=infill_marks(text.added_tokens) is not None,
+        fills_middle=text.infill_marks is not None,
     )
 
 

@@ -21,18 +21,20 @@ _FILE_ENDS = (
 )
 
 
-def infill_marks(added_tokens: Mapping[str, int]) -> tuple[str, str, str] | None:
-    """None if the model has no tokens for filling in the middle."""
-    return next((marks for marks in _MARKS if all(mark in added_tokens for mark in marks)), None)
+def infill_marks(added_tokens: Mapping[str, int], named: tuple[str, ...] = ()) -> tuple[str, ...] | None:
+    """None if the model has no tokens for filling in the middle. `named` are those that its own files name."""
+    return next((marks for marks in (named, *_MARKS) if marks and all(mark in added_tokens for mark in marks)), None)
 
 
-def with_suffix_in_prompt(request: Request, added_tokens: Mapping[str, int]) -> Request:
+def with_suffix_in_prompt(
+    request: Request, added_tokens: Mapping[str, int], named: tuple[str, ...] | None = None
+) -> Request:
     """The plain text completion that answers a request with a `suffix`. Any other request is returned as it is."""
     if not request.suffix:
         return request
     if not isinstance(request.prompt, str) or request.echo:
         raise OptionError("suffix", "suffix needs a prompt of text, and can't be used with echo.", "Leave it out.")
-    if not (marks := infill_marks(added_tokens)):
+    if not (marks := infill_marks(added_tokens, named or ())):
         problem = "suffix needs a model with tokens for filling in the middle, and this one has none that we know."
         raise OptionError("suffix", problem, "Leave it out, or use a code model such as Qwen2.5-Coder.")
     before_prefix, before_suffix, before_answer = marks

@@ -7,19 +7,22 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from llama_wizard.errors import BadInputError
-from llama_wizard.generation import Sampling
+from llama_wizard.errors import BadInputError, OptionError
+from llama_wizard.generation import Message, Sampling
 from llama_wizard.providers.reference.text.chat.template import ChatTemplate
 from llama_wizard.providers.reference.text.files import open_text_files
+from llama_wizard.providers.reference.text.infill import infill_marks
+from llama_wizard.providers.reference.text.own_settings import read_own_settings
 from llama_wizard.providers.reference.text.tokenizer import read_tokenizer, tokens_by_role
 from llama_wizard.providers.reference.text.unicode import well_formed
 from llama_wizard.providers.reference.text.vocabularies.byte_level import bytes_of
 from llama_wizard.providers.reference.text.windows import WINDOW, encode_in_windows
-from llama_wizard.text_files import DEFAULT_TEMPLATE, GENERATION_CONFIG, token_ids
+from llama_wizard.text_files import DEFAULT_TEMPLATE, GENERATION_CONFIG, OWN_SETTINGS, token_ids
 
 # For a model whose generation_config.json says nothing about sampling.
 FALLBACK_TEMPERATURE = 0.7
 
+_SYSTEM_ROLES = ("system", "developer")
 _SAMPLING_KEYS = {
     "temperature": float,
     "top_p": float,
@@ -37,8 +40,8 @@ def _sampling_defaults(generation: dict[str, Any], source: Path | None) -> Sampl
         if generation.get("do_sample") is False:
             values["temperature"] = 0.0
         values.setdefault("temperature", 1.0 if generation.get("do_sample") else FALLBACK_TEMPERATURE)
-        return Sampling(**values)
-    except (BadInputError, TypeError, ValueError, OverflowError) as error:
+        return Sampling(**values, **generation.get(OWN_SETTINGS, {}).get("sampling", {}))
+    except (BadInputError, AttributeError, TypeError, ValueError, OverflowError) as error:
         raise BadInputError(f"{source} has a bad sampling setting: {error}", "Correct it there.") from error
 
 
@@ -56,6 +59,7 @@ class ModelText:
         self._generation = self._files.settings(GENERATION_CONFIG)
         self.defaults = _sampling_defaults(self._generation, self._files.path(GENERATION_CONFIG))
         self.stop_strings = _stop_strings(self._generation)
+        self._own = read_own_settings(self._generation, self._files.path(GENERATION_CONFIG))
         self._roles = tokens_by_role(self._files)
         self._templates = {
             name: ChatTemplate(source, self._roles, lambda text: text in self.added_tokens)
@@ -78,10 +82,38 @@ class ModelText:
 
     def warnings(self) -> list[str]:
         """What to tell the user at start-up."""
+        warnings = list(self._own.warnings)
         template = self.template()
-        if template is None:
-            return ["This model has no chat template, so it continues a chat's text and may not answer it."]
-        return [f"{template.fault} Chats will be refused."] if template.fault else []
+        if fault := template.fault if template else self._own.chat_fault:
+            warnings.append(f"{fault} Chats will be refused.")
+        elif template is None:
+            warnings.append("This model has no chat template, so it continues a chat's text and may not answer it.")
+        return warnings
+
+    def whole_chat(self, messages: Sequence[Message]) -> list[Message]:
+        """With the system prompt and the opening messages that an Ollama model brings."""
+        if self._own.chat_fault and not self.has_chat_template:
+            fix = "Use a copy of the model from Hugging Face, which has a Jinja template."
+            raise OptionError("messages", self._own.chat_fault, fix)
+        system = list(takewhile(lambda message: message.role in _SYSTEM_ROLES, messages))
+        rest = messages[len(system) :]
+        if self._own.system and all(message.role not in _SYSTEM_ROLES for message in messages):
+            system = [Message("system", self._own.system)]
+        return [*system, *self._own.messages, *rest]
+
+    @cached_property
+    def infill_marks(self) -> tuple[str, ...] | None:
+        """The tokens for filling in the middle, if the model has any."""
+        return infill_marks(self.added_tokens, self._own.infill_marks)
+
+    def shares_vocabulary(self, other: "ModelText") -> bool:
+        """Added tokens don't count, since sizes of one family differ in them."""
+        added = self.added_tokens.keys() | other.added_tokens.keys()
+        ours, theirs = (
+            {token: id for token, id in each.tokenizer.get_vocab().items() if token not in added}
+            for each in (self, other)
+        )
+        return ours == theirs
 
     @cached_property
     def added_tokens(self) -> dict[str, int]:

@@ -127,7 +127,13 @@ class PromptReader:
             return self._text.encode(text, add_special_tokens, enough)
         return list(cast(Sequence[int], text))
 
+    def _with_whole_chat(self, request: Request) -> Request:
+        if not _is_chat(request):
+            return request
+        return replace(request, prompt=self._text.whole_chat(cast(Sequence[Message], request.prompt)))
+
     def tokenize(self, request: Request, add_special_tokens: bool) -> list[int]:
+        request = self._with_whole_chat(request)
         most = max(MOST_TOKENIZED, self._limits.max_seq_len)
         tokens = self._encode(request, self._render(request), add_special_tokens, enough=most)
         if len(tokens) > most:
@@ -156,6 +162,7 @@ class PromptReader:
         return Markup(chat.thinking, chat.content_marks, calling, special)
 
     def _tokenized(self, request: Request) -> _Tokenized:
+        request = self._with_whole_chat(request)
         chat = self._render(request)
         longest = self._limits.max_seq_len
         tokens = self._encode(request, chat, add_special_tokens=True, enough=longest)
@@ -199,7 +206,8 @@ class PromptReader:
         calling = prompt.markup.calling
         if not sampling.ignore_eos and calling and calling.format.stop_token in self._text.added_tokens:
             stop_token_ids.append(self._text.added_tokens[calling.format.stop_token])
-        max_tokens = room if sampling.max_tokens is None else min(sampling.max_tokens, room)
+        usual = max(self._text.defaults.max_tokens or room, sampling.min_tokens or 0)
+        max_tokens = min(usual if sampling.max_tokens is None else sampling.max_tokens, room)
         sampling = replace(sampling, max_tokens=max_tokens, stop=tuple(stop), stop_token_ids=tuple(stop_token_ids))
         return sampling.over(self._text.defaults)
 

@@ -5,16 +5,15 @@ from typing import Any
 
 from tokenizers import Tokenizer, models, normalizers
 
+from llama_wizard.bpe import QWEN2_WORDS
 from llama_wizard.providers.reference.text.vocabularies.byte_level import byte_level_tokenizer
-from llama_wizard.providers.reference.text.vocabularies.tiktoken_model import SPLIT_PATTERN
 
 CLASSES = ("GPT2", "GPTNeoX", "Qwen2")
-_QWEN_PATTERN = SPLIT_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}")  # Llama 3's, but with a token for each digit
 
 
 def read_bpe_files(vocabulary: Path, merges: Path, family: str, config: dict[str, Any]) -> Tokenizer:
     model = models.BPE.from_file(str(vocabulary), str(merges))
-    pattern = _QWEN_PATTERN if family == "Qwen2" else None
+    pattern = QWEN2_WORDS if family == "Qwen2" else None
     tokenizer = byte_level_tokenizer(model, pattern, bool(config.get("add_prefix_space")))
     if family != "GPT2":
         tokenizer.normalizer = normalizers.NFC()

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from llama_wizard.providers.reference.text.vocabularies.merges import merges_for
+from llama_wizard.bpe import merges_for
 
 _SPACE = "▁"
 # Field and value numbers of sentencepiece_model.proto.

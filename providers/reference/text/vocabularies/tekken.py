@@ -6,8 +6,8 @@ from typing import Any
 
 from tokenizers import Tokenizer, models
 
+from llama_wizard.bpe import merges_for
 from llama_wizard.providers.reference.text.vocabularies.byte_level import byte_level_tokenizer, spelling_of, start_with
-from llama_wizard.providers.reference.text.vocabularies.merges import merges_for
 
 BEGIN = "<s>"
 END = "</s>"

@@ -4,16 +4,12 @@ import re
 
 from tokenizers import Tokenizer, models
 
+from llama_wizard.bpe import LLAMA3_WORDS, merges_for
 from llama_wizard.providers.reference.text.vocabularies.byte_level import byte_level_tokenizer, spelling_of, start_with
-from llama_wizard.providers.reference.text.vocabularies.merges import merges_for
 
 BEGIN = "<|begin_of_text|>"
 END_OF_TURN = "<|eot_id|>"
 ENDS = ("<|end_of_text|>", "<|eom_id|>", END_OF_TURN)
-SPLIT_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 _NAMED = {
     0: BEGIN,
@@ -46,7 +42,7 @@ def read_tiktoken(data: bytes) -> Tokenizer:
         raise ValueError("its ranks have gaps or repeats")
     special = special_ids(data)
     model = models.BPE(ranks, merges_for(sorted(ranks, key=ranks.__getitem__)), ignore_merges=True)
-    tokenizer = byte_level_tokenizer(model, SPLIT_PATTERN)
+    tokenizer = byte_level_tokenizer(model, LLAMA3_WORDS)
     tokenizer.add_special_tokens(list(special))
     start_with(tokenizer, BEGIN)
     return tokenizer

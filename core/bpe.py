@@ -1,6 +1,12 @@
-"""Byte-pair merges, for vocabularies that rank whole tokens."""
+"""What byte-pair vocabularies need and their files leave out: the merges, and how text is split into words."""
 
 from collections.abc import Iterable
+
+LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+QWEN2_WORDS = LLAMA3_WORDS.replace(r"\p{N}{1,3}", r"\p{N}")  # a token for each digit
 
 
 def merges_for(best_first: Iterable[str]) -> list[tuple[str, str]]:
