@@ -1,6 +1,6 @@
 """The sizes of matrices and cache blocks. footprint.py adds them up for a model."""
 
-from llama_wizard.schemes import BITS, Scheme
+from llama_wizard.schemes import BITS, SUPERBLOCK_SIZE, Scheme
 
 BLOCK_TOKENS = 32
 VALUE_ALIGNMENT = 32  # a cached value head is padded to whole vectors
@@ -15,7 +15,10 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def matrix_bytes(rows: int, columns: int, scheme: Scheme) -> int:
-    scale_size = 4 if scheme.is_fp8 else 2 + scheme.has_zeros if scheme.is_quantized else 0
+    if scheme.superblock:
+        return rows * ceil_div(columns, SUPERBLOCK_SIZE) * scheme.superblock.size
+    scale_size = 4 if scheme.is_fp8 else 2 if scheme.is_quantized else 0
+    scale_size += 1 if scheme.has_zeros else 4 if scheme.has_offsets else 0
     scales = ceil_div(columns, scheme.columns_per_scale(columns))
     return rows * (columns * BITS[scheme.format] // 8 + scales * scale_size)
 

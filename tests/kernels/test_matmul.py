@@ -1,12 +1,15 @@
 """Every instruction set's matrix product, against float64."""
 
+import itertools
 import os
 import platform
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 
+from llama_wizard.ggml_types import BY_NAME
 from llama_wizard.providers.reference.kernels import torch_linear
 from llama_wizard.providers.reference.kernels.cpu import layout, library, matrices
 from llama_wizard.providers.reference.kernels.cpu.program import Program, Value, matmul
@@ -16,6 +19,7 @@ from llama_wizard.providers.reference.model.weights import Linear
 from llama_wizard.schemes import DEFAULT_INT4, DEFAULT_INT8, Scheme
 from support import emulator
 from support.engine import FP8, QUANTIZED, SIXTEEN_BIT
+from support.ggml import OWN_KERNEL_TYPES, random_ggml_matrix
 
 E2M1 = Scheme("e2m1", "group", 32)
 SCHEMES = [*QUANTIZED, Scheme("int8", "group", 256), Scheme("int4", "group", 128), E2M1, *SIXTEEN_BIT]
@@ -37,6 +41,8 @@ def inputs(tokens, columns):
 
 
 def random_matrix(rows, columns, scheme):
+    if scheme.superblock:
+        return random_ggml_matrix(str(scheme), rows, columns)
     if scheme.format != "e2m1":
         return quantize(torch.randn(rows, columns) * torch.rand(rows, 1), scheme)
     scales = 2.0 ** torch.randint(-3, 3, (rows, -(-columns // scheme.group_size)))
@@ -50,6 +56,8 @@ def rounding(isa, scheme):
         return 4e-3
     if kernel in ("neon", "portable") or not scheme.is_quantized:
         return 1e-6
+    if scheme.superblock:
+        return 3e-3
     return {"int4": 6e-3, "e2m1": 6e-3, "int8": 3e-4}.get(scheme.format, 1e-3)
 
 
@@ -166,12 +174,13 @@ def test_an_outlier_leaves_the_other_inputs_their_precision(isa, scheme):
     assert (multiply(isa, matrix, x) - expected).norm() < 0.004 * expected.norm()
 
 
-@pytest.mark.parametrize("scheme", [FP8, DEFAULT_INT8, DEFAULT_INT4], ids=str)
+@pytest.mark.parametrize("scheme", [FP8, DEFAULT_INT8, DEFAULT_INT4, BY_NAME["Q4_K"].scheme], ids=str)
 def test_an_input_that_is_not_finite_spoils_its_own_row_alone(isa, scheme):
     skip_repeats(isa, scheme)
-    x = torch.randn(3, 300)
+    columns = 512 if scheme.superblock else 300
+    x = torch.randn(3, columns)
     x[0, 7], x[2, 290] = torch.nan, torch.inf
-    finite = multiply(isa, random_matrix(40, 300, scheme), x).isfinite()
+    finite = multiply(isa, random_matrix(40, columns, scheme), x).isfinite()
     assert finite.sum(1).tolist() == [0, 40, 0]
 
 
@@ -184,6 +193,30 @@ def test_a_row_is_the_same_to_the_bit_in_any_batch(isa, scheme):
         assert torch.equal(multiply(isa, matrix, x[-tokens:], threads=1 + tokens % 3), together[-tokens:])
 
 
+@pytest.mark.parametrize("name", OWN_KERNEL_TYPES)
+def test_gguf_types_match_float64_and_are_the_same_to_the_bit_in_any_batch(isa, name):
+    matrix, x = random_ggml_matrix(name, 40, 512), inputs(37, 512)
+    matrix = replace(matrix, column_order=torch.randperm(512).int())
+    skip_repeats(isa, matrix.scheme)
+    together = multiply(isa, matrix, x)
+    assert_close(together, x, matrix.dequantize(), rounding(isa, matrix.scheme))
+    for tokens in range(1, 18) if name == "Q4_K" and not isa.startswith("neon") else (1,):
+        assert torch.equal(multiply(isa, matrix, x[-tokens:]), together[-tokens:])
+
+
+@pytest.mark.parametrize("name", [name for name in OWN_KERNEL_TYPES if BY_NAME[name].scheme.superblock])
+def test_superblocks_sum_whole_inputs_exactly_even_at_their_extremes(isa, name):
+    matrix = random_ggml_matrix(name, 32, 256)
+    skip_repeats(isa, matrix.scheme)
+    superblock = matrix.scheme.superblock
+    matrix.codes[:2], matrix.codes[2:4] = 0, 2**superblock.bits - 1
+    matrix.factors[0:4:2], matrix.factors[1:4:2] = 0, 2**superblock.factor_bits - 1
+    x = torch.randint(-127, 128, (19, 256)).float()
+    x[:, 0], x[0], x[1], x[2] = 127, 127, -127, 0
+    for rows in (x[:1], x[:4], x):
+        assert_close(multiply(isa, matrix, rows), rows, matrix.dequantize(), 1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the other tests run this processor's optimized build")
 def test_the_optimized_arm_build_agrees_too(tmp_path, monkeypatch):
@@ -192,6 +225,9 @@ def test_the_optimized_arm_build_agrees_too(tmp_path, monkeypatch):
         for scheme in (FP8, DEFAULT_INT8, DEFAULT_INT4, E2M1):
             matrix, x = random_matrix(40, 300, scheme), inputs(15, 300)
             assert_close(multiply(name, matrix, x), x, matrix.dequantize(), rounding(name, scheme))
+        for type, tokens in itertools.product(("Q4_K", "Q6_K"), (1, 15)):
+            matrix, x = random_ggml_matrix(type, 40, 512), inputs(tokens, 512)
+            assert_close(multiply(name, matrix, x), x, matrix.dequantize(), rounding(name, matrix.scheme))
 
 
 @pytest.mark.parametrize("scheme", [FP8, DEFAULT_INT4], ids=str)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
+from llama_wizard.providers.reference.kernels import bit_planes
 from llama_wizard.providers.reference.model.matrix import DTYPES, Matrix, encode_fp8, quantize
 from llama_wizard.providers.reference.model.weights import Linear
 from llama_wizard.schemes import BITS, Scheme
@@ -17,22 +18,37 @@ _GPU_SLICE_ELEMENTS = 2**25
 
 
 def pack(matrix: Matrix, for_fp8_cores: bool) -> dict[str, Tensor]:
-    codes = matrix.codes
-    rows, columns = codes.shape
+    """A row of a superblock format's `codes` holds the bit planes of its codes, and then those of its factors."""
+    arrays = matrix.arrays
+    rows, columns = matrix.codes.shape
     if for_fp8_cores:
-        codes = pad(codes, (0, -columns % FP8_CORE_MULTIPLE, 0, -rows % FP8_CORE_MULTIPLE))
+        arrays["codes"] = pad(matrix.codes, (0, -columns % FP8_CORE_MULTIPLE, 0, -rows % FP8_CORE_MULTIPLE))
+    elif superblock := matrix.scheme.superblock:
+        planes = bit_planes.split(matrix.codes, superblock.bits)
+        planes += bit_planes.split(arrays.pop("factors"), superblock.factor_bits)
+        arrays["codes"] = torch.cat(planes, dim=1).view(torch.uint8)
     elif BITS[matrix.scheme.format] == 4:
-        codes = pad(codes, (0, columns % 2))
-        codes = (codes[:, 0::2] & 15) | (codes[:, 1::2] << 4)
-    scales = matrix.scales
-    if matrix.scheme.format == "e2m1" and scales is not None:
-        scales = scales.bfloat16()  # as on a CPU: exact for MXFP4, and within 0.4% for NVFP4
-    arrays = {"codes": codes, "scales": scales, "zeros": matrix.zeros, "column_order": matrix.column_order}
-    return {name: array for name, array in arrays.items() if array is not None}
+        codes = pad(matrix.codes, (0, columns % 2))
+        arrays["codes"] = (codes[:, 0::2] & 15) | (codes[:, 1::2] << 4)
+    if matrix.scheme.format == "e2m1":
+        arrays["scales"] = arrays["scales"].bfloat16()  # as on a CPU: exact for MXFP4, and within 0.4% for NVFP4
+    return arrays if matrix.column_order is None else arrays | {"column_order": matrix.column_order}
+
+
+def _unpacked(packed: Matrix, columns: int) -> Matrix:
+    codes = packed.codes
+    if superblock := packed.scheme.superblock:
+        words, code_words = codes.view(torch.int32), columns * superblock.bits // 32
+        factors = bit_planes.join(words[:, code_words:], superblock.factor_bits)
+        return replace(packed, codes=bit_planes.join(words[:, :code_words], superblock.bits), factors=factors)
+    if BITS[packed.scheme.format] == 4:
+        return replace(packed, codes=torch.stack([codes << 4 >> 4, codes >> 4], dim=2).flatten(1)[:, :columns])
+    return packed
 
 
 def weight_only(x: Tensor, layer: Linear, dtype: torch.dtype) -> Tensor:
-    stored = Matrix(layer.scheme, layer.arrays["codes"], layer.arrays.get("scales"), layer.arrays.get("zeros"))
+    grids = {name: layer.arrays.get(name) for name in ("scales", "zeros", "offsets")}
+    stored = Matrix(layer.scheme, layer.arrays["codes"], **grids)
     if "column_order" in layer.arrays:
         x = x[:, layer.arrays["column_order"]]
     x = x.to(dtype)
@@ -41,10 +57,7 @@ def weight_only(x: Tensor, layer: Linear, dtype: torch.dtype) -> Tensor:
     step = (_CPU_SLICE_ELEMENTS if x.is_cpu else _GPU_SLICE_ELEMENTS) // layer.columns + 1
     results = []
     for start in range(0, layer.rows, step):
-        part = stored.take_rows(slice(start, start + step))
-        if BITS[layer.scheme.format] == 4:
-            codes = torch.stack([part.codes << 4 >> 4, part.codes >> 4], dim=2).flatten(1)
-            part = replace(part, codes=codes[:, : layer.columns])
+        part = _unpacked(stored.take_rows(slice(start, start + step)), layer.columns)
         results.append(linear(x, part.dequantize().to(dtype)))
     return torch.cat(results, dim=1).float()
 

@@ -1,14 +1,16 @@
 """The one internal form of a matrix, and quantization into it."""
 
+from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from llama_wizard.memory import round_up
-from llama_wizard.schemes import BITS, BLOCK_SIZE, Format, Scheme
+from llama_wizard.memory import ceil_div, round_up
+from llama_wizard.schemes import BITS, BLOCK_SIZE, IQ4_VALUES, SUPERBLOCKS, Format, Scheme
 
 DTYPES: dict[Format, torch.dtype] = {
     "e4m3": torch.float8_e4m3fn,
@@ -30,10 +32,11 @@ _SLICE_ELEMENTS = 2**18  # float32 copies of this size stay in the processor's c
 
 @dataclass(frozen=True)
 class Matrix:
-    """value = (code - zero) * scale.
+    """value = (code - zero) * scale + offset.
 
     Codes are uint8 for FP8, int8 for both integer formats, or plain floats. An e2m1 code is the low
-    four bits of an int8, and its groups have 16 or 32 columns.
+    four bits of an int8, and its groups have 16 or 32 columns. `schemes.Superblock` describes the formats that
+    have factors, whose codes are uint8 and whose columns come in whole superblocks.
     """
 
     scheme: Scheme
@@ -41,20 +44,64 @@ class Matrix:
     scales: Tensor | None  # [rows, groups of columns]: float16 for integers, and float32 for the others
     zeros: Tensor | None = None  # int8, on the grid of the scales
     column_order: Tensor | None = None  # int32: the product is x[:, column_order] @ values.T
+    offsets: Tensor | None = None  # on the grid of the scales: float16 in superblocks, and otherwise float32
+    factors: Tensor | None = None  # uint8: for each superblock, those on its scale and then those on its offset
+
+    @property
+    def arrays(self) -> dict[str, Tensor]:
+        """By field, those that have a row for each of the matrix's."""
+        fields = {name: getattr(self, name) for name in ("codes", "scales", "zeros", "offsets", "factors")}
+        return {name: array for name, array in fields.items() if array is not None}
+
+    def _with_each(self, change: Callable[[str, Tensor], Tensor]) -> "Matrix":
+        changed: dict[str, Any] = {name: change(name, array) for name, array in self.arrays.items()}
+        return replace(self, **changed)
 
     def take_rows(self, rows: Tensor | slice) -> "Matrix":
-        scales, zeros = (None if grid is None else grid[rows] for grid in (self.scales, self.zeros))
-        return replace(self, codes=self.codes[rows], scales=scales, zeros=zeros)
+        return self._with_each(lambda name, array: array[rows])
+
+    def pad_rows(self, extra: int) -> "Matrix":
+        """With that many rows of zeros at its end."""
+        return self._with_each(lambda name, array: pad(array, (0, 0, 0, extra))) if extra else self
+
+    def take_columns(self, columns: range) -> "Matrix":
+        """A copy of some columns, the first of which starts a group."""
+        group = self.scheme.columns_per_scale(self.codes.shape[1])
+        first, last = columns.start // group, ceil_div(columns.stop, group)
+        factors = self.scheme.superblock.factors if self.scheme.superblock else 0
+        parts = {"codes": slice(columns.start, columns.stop), "factors": slice(first * factors, last * factors)}
+        return self._with_each(
+            lambda name, array: array[:, parts.get(name, slice(first, last))].clone(
+                memory_format=torch.contiguous_format
+            )
+        )
+
+    def _by_group(self, scales: Tensor) -> tuple[int, Tensor, Tensor | None]:
+        """The size of the smallest groups, with their scales and offsets in float32."""
+        if not (superblock := self.scheme.superblock):
+            return self.scheme.columns_per_scale(self.codes.shape[1]), scales.float(), self.offsets
+        assert self.factors is not None
+        factors = self.factors.unflatten(1, (-1, superblock.factors)).float()
+        if self.offsets is None:
+            centred = factors - 2 ** (superblock.factor_bits - 1)
+            return superblock.group_size, (centred * scales[:, :, None]).flatten(1), None
+        on_scale, on_offset = factors.chunk(2, dim=2)
+        offsets = (on_offset * self.offsets[:, :, None]).flatten(1)
+        return superblock.group_size, (on_scale * scales[:, :, None]).flatten(1), offsets
 
     def dequantize(self) -> Tensor:
         """The weights in float32, with their columns in the order of the inputs."""
         if self.scales is None:
-            return self.codes.float()
-        columns = self.codes.shape[1]
-        grouped = _grouped(decode(self.codes, self.scheme.format), self.scheme.columns_per_scale(columns))
-        if self.zeros is not None:
-            grouped = grouped - self.zeros[:, :, None]
-        values = (grouped * self.scales.float()[:, :, None]).flatten(1)[:, :columns]
+            values = self.codes.float()
+        else:
+            group, scales, offsets = self._by_group(self.scales)
+            grouped = _grouped(decode(self.codes, self.scheme.format), group)
+            if self.zeros is not None:
+                grouped = grouped - self.zeros[:, :, None]
+            grouped = grouped * scales[:, :, None]
+            if offsets is not None:
+                grouped += offsets[:, :, None]
+            values = grouped.flatten(1)[:, : self.codes.shape[1]]
         return values if self.column_order is None else values[:, self.column_order.argsort()]
 
 
@@ -62,17 +109,7 @@ def join_rows(parts: list[Matrix]) -> Matrix:
     """The parts share a scheme and a column order. Each keeps its own scales."""
     if len(parts) == 1:
         return parts[0]
-
-    def joined(grids: list[Tensor | None]) -> Tensor | None:
-        present = [grid for grid in grids if grid is not None]
-        return torch.cat(present) if present else None
-
-    return replace(
-        parts[0],
-        codes=torch.cat([part.codes for part in parts]),
-        scales=joined([part.scales for part in parts]),
-        zeros=joined([part.zeros for part in parts]),
-    )
+    return parts[0]._with_each(lambda name, array: torch.cat([part.arrays[name] for part in parts]))
 
 
 def decode_fp8(codes: Tensor, format: Format) -> Tensor:
@@ -89,6 +126,10 @@ def decode(codes: Tensor, format: Format) -> Tensor:
         # Its sign, exponent and mantissa, in an fp16's places, make 2^-14 of the value.
         bits = codes.to(torch.int16)
         return ((bits & 8) << 12 | (bits & 7) << 9).view(torch.float16).float() * 2**14
+    if format == "iq4_xs":
+        return torch.tensor(IQ4_VALUES, dtype=torch.float32, device=codes.device)[codes.int()]
+    if (superblock := SUPERBLOCKS.get(format)) and not superblock.has_offsets:
+        return codes.float() - (1 << (superblock.bits - 1))
     return decode_fp8(codes, format) if format in DTYPES else codes.float()
 
 
@@ -204,6 +245,7 @@ def quantize(
     """
     if not scheme.is_quantized:
         return Matrix(scheme, weight.to(DTYPES[scheme.format]), None)
+    assert not (scheme.superblock or scheme.has_offsets), f"{scheme} is only ever read from a file"
     rows, columns = weight.shape
     tensor_peak = peak_of(weight) if scheme.granularity == "tensor" else 0.0
     step = round_up(_SLICE_ELEMENTS // columns + 1, BLOCK_SIZE if scheme.granularity == "block" else 1)

@@ -8,12 +8,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from llama_wizard.memory import ceil_div
+from llama_wizard.providers.reference.kernels import bit_planes
 from llama_wizard.providers.reference.kernels.cpu.matrices import COLUMN_MULTIPLE, PANEL_ROWS, fp8_layout
 from llama_wizard.providers.reference.model.matrix import Matrix, decode_fp8
 from llama_wizard.providers.reference.model.pages import untouched
-from llama_wizard.schemes import BITS, Format
+from llama_wizard.schemes import BITS, Format, Superblock
 
 _SLICE_ELEMENTS = 2**17
+_SUPERBLOCK_SLICE_ELEMENTS = 2**20
 _MANTISSA_BITS = {"e4m3": 3, "e5m2": 2}
 
 
@@ -78,8 +80,29 @@ def _steps(panels: Tensor, format: Format, isa: str) -> Tensor:
     return pairs
 
 
+def _superblocks(matrix: Matrix, superblock: Superblock) -> Tensor:
+    """[panel][superblock][word][row], as csrc/superblocks.h describes them."""
+    assert matrix.scales is not None
+    rows, count = matrix.scales.shape
+    packed = untouched((ceil_div(rows, PANEL_ROWS), count, PANEL_ROWS * superblock.size), torch.uint8, huge=True)
+    step = ceil_div(_SUPERBLOCK_SLICE_ELEMENTS, PANEL_ROWS * matrix.codes.shape[1])
+    for first in range(0, len(packed), step):
+        arrays = matrix.take_rows(slice(first * PANEL_ROWS, (first + step) * PANEL_ROWS)).arrays
+        fields = [arrays[name] for name in ("scales", "offsets") if name in arrays]
+        fields += bit_planes.split(arrays["factors"], superblock.factor_bits)
+        fields += bit_planes.split(arrays["codes"], superblock.bits)
+        sizes = [PANEL_ROWS * field[0].nbytes // count for field in fields]
+        for field, target in zip(fields, packed[first : first + step].split(sizes, dim=2), strict=True):
+            source = _panels(field, 1).unflatten(2, (count, -1)).permute(0, 2, 3, 1)
+            target.view(field.dtype).view(source.shape).copy_(source)
+    return packed.view(-1)
+
+
 def pack(matrix: Matrix, isa: str) -> dict[str, Tensor]:
     """The arrays of a `PackedMatrix`, as flat bytes. Those of whole panels can be joined end to end."""
+    order = {} if matrix.column_order is None else {"column_order": _flat_copy(matrix.column_order)}
+    if matrix.scheme.superblock:
+        return {"codes": _superblocks(matrix, matrix.scheme.superblock)} | order
     format, codes, scales = matrix.scheme.format, matrix.codes, matrix.scales
     if matrix.scheme.is_fp8 and fp8_layout(isa) == "integers":
         codes, scales = _fp8_as_integers(matrix)
@@ -88,9 +111,7 @@ def pack(matrix: Matrix, isa: str) -> dict[str, Tensor]:
     panels = _panels(codes, COLUMN_MULTIPLE)
     arrays = {"codes": _steps(panels, format, isa).transpose(1, 2)}
     groups = ceil_div(panels.shape[2], matrix.scheme.columns_per_scale(panels.shape[2]))
-    for name, grid in (("scales", scales), ("zeros", matrix.zeros)):
+    for name, grid in (("scales", scales), ("zeros", matrix.zeros), ("offsets", matrix.offsets)):
         if grid is not None:
             arrays[name] = _panels(grid, groups).transpose(1, 2)
-    if matrix.column_order is not None:
-        arrays["column_order"] = matrix.column_order
-    return {name: _flat_copy(array) for name, array in arrays.items()}
+    return {name: _flat_copy(array) for name, array in arrays.items()} | order

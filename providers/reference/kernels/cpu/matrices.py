@@ -5,11 +5,11 @@ from ctypes import c_int64, c_void_p
 from typing import Any, Literal
 
 from llama_wizard.memory import round_up
-from llama_wizard.schemes import Scheme
+from llama_wizard.schemes import SUPERBLOCKS, Scheme
 
 PANEL_ROWS = 32
 COLUMN_MULTIPLE = 32
-FORMATS = ("e4m3", "e5m2", "int8", "int4", "bf16", "fp16", "fp32", "e2m1")
+FORMATS = ("e4m3", "e5m2", "int8", "int4", "bf16", "fp16", "fp32", "e2m1", *SUPERBLOCKS)
 
 # Part of the weight cache's key: raise it whenever packing or quantization changes its output.
 LAYOUT_VERSION = 2
@@ -22,6 +22,7 @@ class PackedMatrix(ctypes.Structure):
         ("codes", c_void_p),
         ("scales", c_void_p),
         ("zeros", c_void_p),
+        ("offsets", c_void_p),
         ("column_order", c_void_p),
         ("bias", c_void_p),
     )
@@ -42,6 +43,8 @@ def kernel_name(isa: str, scheme: Scheme) -> str:
     """The instruction set that multiplies such a matrix, which may be a part of `isa`."""
     if isa == "avx512-bf16" and scheme.format != "bf16" and not scheme.is_fp8:
         return "avx512-vnni" if scheme.is_quantized else "avx512"
+    if isa == "neon-i8mm" and scheme.superblock:
+        return "neon-dotprod"
     if isa.startswith("neon") and (scheme.is_fp8 or not scheme.is_quantized):
         return "neon"
     if not scheme.is_quantized:

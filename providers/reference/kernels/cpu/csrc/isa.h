@@ -56,6 +56,31 @@ INLINE int scale_bytes(int format) {
     return format_bits(format) > 8 ? 0 : format == FORMAT_E4M3 || format == FORMAT_E5M2 ? 4 : 2;
 }
 
+/* As schemes.py describes them. A superblock is one chunk wide. */
+typedef struct { int bits, group, factor_bits, has_offsets; } superblock;
+
+INLINE int has_superblocks(int format) { return format >= FORMAT_Q2_K; }
+
+INLINE superblock superblock_of(int format) {
+    switch (format) {
+    case FORMAT_Q2_K: return (superblock){2, 16, 4, 1};
+    case FORMAT_Q3_K: return (superblock){3, 16, 6, 0};
+    case FORMAT_Q4_K: return (superblock){4, 32, 6, 1};
+    case FORMAT_Q5_K: return (superblock){5, 32, 6, 1};
+    case FORMAT_Q6_K: return (superblock){6, 16, 8, 0};
+    default: return (superblock){4, 32, 8, 0};
+    }
+}
+
+INLINE int superblock_factors(superblock layout) { return (layout.group == 16 ? 16 : 8) << layout.has_offsets; }
+
+/* These two count all of a panel's rows. */
+INLINE int superblock_scale_bytes(superblock layout) { return 2 * PANEL_ROWS << layout.has_offsets; }
+INLINE int superblock_bytes(superblock layout) {
+    int bits = superblock_factors(layout) * layout.factor_bits + CHUNK * layout.bits;
+    return superblock_scale_bytes(layout) + bits / 8 * PANEL_ROWS;
+}
+
 /* CHUNK or fewer columns of one panel, times every token. Each token's sum runs in the same
    order whatever the token count, so a result never depends on what it was batched with. */
 typedef struct {
@@ -78,7 +103,7 @@ typedef struct {
 
 /* By the format of the weights. */
 typedef struct {
-    const matmul_kernel *fp16, *bf16, *fp8, *int8, *four_bit;
+    const matmul_kernel *fp16, *bf16, *fp8, *int8, *four_bit, *superblocks;
 } matmul_kernels;
 
 /* Query rows that read the same keys: consecutive (token, head of the group) pairs. */
@@ -118,6 +143,8 @@ extern const isa_kernels isa_avx2, isa_avx_vnni, isa_avx512, isa_avx512_vnni, is
 /* The integer products take 16-bit inputs ("words") for 8-bit weights, and 8-bit ones for 4-bit weights. */
 extern const matmul_kernel words_avx2, words_avx_vnni, words_avx512, words_avx512_vnni, words_dotprod, words_i8mm;
 extern const matmul_kernel bytes_avx2, bytes_avx_vnni, bytes_avx512, bytes_avx512_vnni, bytes_dotprod, bytes_i8mm;
+extern const matmul_kernel superblocks_avx2, superblocks_avx_vnni, superblocks_avx512, superblocks_avx512_vnni;
+extern const matmul_kernel superblocks_dotprod;
 extern const matmul_kernel matmul_bf16;
 
 /* NULL unless this processor runs the named instruction set. */

@@ -37,14 +37,16 @@ END_TARGET
 const isa_kernels isa_avx2 = {
     "avx2", TILE_ROWS,
     {.fp16 = &matmul_f32, .bf16 = &matmul_f32,
-     .fp8 = &words_avx2, .int8 = &words_avx2, .four_bit = &bytes_avx2},
+     .fp8 = &words_avx2, .int8 = &words_avx2, .four_bit = &bytes_avx2,
+     .superblocks = &superblocks_avx2},
     VECTOR_KERNELS,
 };
 #if BUILDS_AVX_VNNI
 const isa_kernels isa_avx_vnni = {
     "avx-vnni", TILE_ROWS,
     {.fp16 = &matmul_f32, .bf16 = &matmul_f32,
-     .fp8 = &words_avx_vnni, .int8 = &words_avx_vnni, .four_bit = &bytes_avx_vnni},
+     .fp8 = &words_avx_vnni, .int8 = &words_avx_vnni, .four_bit = &bytes_avx_vnni,
+     .superblocks = &superblocks_avx_vnni},
     VECTOR_KERNELS,
 };
 #endif

@@ -34,20 +34,23 @@ END_TARGET
 const isa_kernels isa_avx512 = {
     "avx512", TILE_ROWS,
     {.fp16 = &matmul_f32, .bf16 = &matmul_f32,
-     .fp8 = &words_avx512, .int8 = &words_avx512, .four_bit = &bytes_avx512},
+     .fp8 = &words_avx512, .int8 = &words_avx512, .four_bit = &bytes_avx512,
+     .superblocks = &superblocks_avx512},
     VECTOR_KERNELS,
 };
 const isa_kernels isa_avx512_vnni = {
     "avx512-vnni", TILE_ROWS,
     {.fp16 = &matmul_f32, .bf16 = &matmul_f32,
-     .fp8 = &words_avx512_vnni, .int8 = &words_avx512_vnni, .four_bit = &bytes_avx512_vnni},
+     .fp8 = &words_avx512_vnni, .int8 = &words_avx512_vnni, .four_bit = &bytes_avx512_vnni,
+     .superblocks = &superblocks_avx512_vnni},
     VECTOR_KERNELS,
 };
 #if BUILDS_AVX512_BF16
 const isa_kernels isa_avx512_bf16 = {
     "avx512-bf16", TILE_ROWS,
     {.fp16 = &matmul_f32, .bf16 = &matmul_bf16,
-     .fp8 = &matmul_bf16, .int8 = &words_avx512_vnni, .four_bit = &bytes_avx512_vnni},
+     .fp8 = &matmul_bf16, .int8 = &words_avx512_vnni, .four_bit = &bytes_avx512_vnni,
+     .superblocks = &superblocks_avx512_vnni},
     VECTOR_KERNELS,
 };
 #endif

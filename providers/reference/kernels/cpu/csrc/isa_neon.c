@@ -27,20 +27,23 @@ INLINE ivec widen(shorts values, int part) {
 const isa_kernels isa_neon = {
     "neon", TILE_ROWS,
     {.fp16 = &matmul_f32, .bf16 = &matmul_f32,
-     .fp8 = &matmul_f32, .int8 = &matmul_f32, .four_bit = &matmul_f32},
+     .fp8 = &matmul_f32, .int8 = &matmul_f32, .four_bit = &matmul_f32,
+     .superblocks = &matmul_f32},
     VECTOR_KERNELS,
 };
 const isa_kernels isa_neon_dotprod = {
     "neon-dotprod", TILE_ROWS,
     {.fp16 = &matmul_f32, .bf16 = &matmul_f32,
-     .fp8 = &matmul_f32, .int8 = &words_dotprod, .four_bit = &bytes_dotprod},
+     .fp8 = &matmul_f32, .int8 = &words_dotprod, .four_bit = &bytes_dotprod,
+     .superblocks = &superblocks_dotprod},
     VECTOR_KERNELS,
 };
 #if BUILDS_I8MM
 const isa_kernels isa_neon_i8mm = {
     "neon-i8mm", TILE_ROWS,
     {.fp16 = &matmul_f32, .bf16 = &matmul_f32,
-     .fp8 = &matmul_f32, .int8 = &words_i8mm, .four_bit = &bytes_i8mm},
+     .fp8 = &matmul_f32, .int8 = &words_i8mm, .four_bit = &bytes_i8mm,
+     .superblocks = &superblocks_dotprod},
     VECTOR_KERNELS,
 };
 #endif

@@ -42,6 +42,7 @@ INLINE halves to_fp16(vec values) {
 const isa_kernels isa_portable = {
     "portable", TILE_ROWS,
     {.fp16 = &matmul_f32, .bf16 = &matmul_f32,
-     .fp8 = &matmul_f32, .int8 = &matmul_f32, .four_bit = &matmul_f32},
+     .fp8 = &matmul_f32, .int8 = &matmul_f32, .four_bit = &matmul_f32,
+     .superblocks = &matmul_f32},
     VECTOR_KERNELS,
 };

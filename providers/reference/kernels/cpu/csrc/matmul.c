@@ -7,6 +7,7 @@
 
 static const matmul_kernel *kernel_of(const product *work) {
     const matmul_kernels *kernels = &work->isa->matmul;
+    if (has_superblocks(work->matrix->format)) return kernels->superblocks;
     switch (work->matrix->format) {
     case FORMAT_FP16: return kernels->fp16;
     case FORMAT_BF16: return kernels->bf16;
@@ -26,7 +27,9 @@ static int span_of(const product *work) {
     return work->matrix->group >= work->width ? CHUNK : MIN(work->matrix->group, CHUNK);
 }
 
-static int needs_group_sums(const product *work) { return work->matrix->zeros && !kernel_of(work)->subtracts_zeros; }
+static int needs_group_sums(const product *work) {
+    return work->matrix->offsets || (work->matrix->zeros && !kernel_of(work)->subtracts_zeros);
+}
 
 static int64_t scale_groups(const product *work) {
     return CEIL_DIV(ROUND_UP(work->width, COLUMN_MULTIPLE), work->matrix->group);
@@ -86,17 +89,19 @@ INLINE float widen_fp16(uint16_t half) {
     return moved.value * 0x1p112f;
 }
 
-/* For kernels that multiply by codes alone. A group's zero point takes off zero * scale * the sum of its inputs. */
-static void subtract_zeros(const product *work, int64_t panel, float *restrict totals) {
-    int64_t groups = scale_groups(work);
-    const uint16_t *scales = (const uint16_t *)work->matrix->scales + panel * groups * PANEL_ROWS;
-    const int8_t *zeros = work->matrix->zeros + panel * groups * PANEL_ROWS;
-    for (int64_t group = 0; group < groups; group++, scales += PANEL_ROWS, zeros += PANEL_ROWS) {
+/* For kernels that multiply by codes alone. A group adds its offset times the sum of its inputs.
+   A zero point is an offset of -zero * scale. */
+static void add_offsets(const product *work, int64_t panel, float *restrict totals) {
+    const lw_matrix *matrix = work->matrix;
+    const uint16_t *scales = matrix->scales;
+    for (int64_t group = 0, groups = scale_groups(work); group < groups; group++) {
+        int64_t at = (panel * groups + group) * PANEL_ROWS;
         float offsets[PANEL_ROWS];
-        for (int i = 0; i < PANEL_ROWS; i++) offsets[i] = widen_fp16(scales[i]) * zeros[i];
+        if (matrix->offsets) memcpy(offsets, matrix->offsets + at, sizeof offsets);
+        else for (int i = 0; i < PANEL_ROWS; i++) offsets[i] = widen_fp16(scales[at + i]) * -matrix->zeros[at + i];
         for (int64_t row = 0; row < work->rows; row++) {
             float sum = group_sums(work)[row * groups + group];
-            for (int i = 0; i < PANEL_ROWS; i++) totals[row * PANEL_ROWS + i] -= offsets[i] * sum;
+            for (int i = 0; i < PANEL_ROWS; i++) totals[row * PANEL_ROWS + i] += offsets[i] * sum;
         }
     }
 }
@@ -105,7 +110,8 @@ void multiply_panel(const product *work, int64_t panel, float *totals, void *scr
     const lw_matrix *matrix = work->matrix;
     int64_t columns = ROUND_UP(work->width, COLUMN_MULTIPLE), groups = scale_groups(work);
     const matmul_kernel *kernel = kernel_of(work);
-    int64_t column_bytes = PANEL_ROWS * format_bits(matrix->format) / 8;
+    int64_t chunk_bytes = has_superblocks(matrix->format) ? superblock_bytes(superblock_of(matrix->format))
+                                                          : CHUNK * PANEL_ROWS * format_bits(matrix->format) / 8;
     matmul_chunk chunk = {
         .format = matrix->format,
         .tokens = work->rows,
@@ -117,13 +123,13 @@ void multiply_panel(const product *work, int64_t panel, float *totals, void *scr
     for (int64_t column = 0; column < columns; column += CHUNK) {
         int64_t scale = (panel * groups + (uint32_t)column / (uint32_t)matrix->group) * PANEL_ROWS;
         chunk.columns = MIN(CHUNK, columns - column);
-        chunk.weights = (const uint8_t *)matrix->codes + (panel * columns + column) * column_bytes;
+        chunk.weights = (const uint8_t *)matrix->codes + (panel * columns + column) * chunk_bytes / CHUNK;
         chunk.scales = matrix->scales ? (const uint8_t *)matrix->scales + scale * scale_bytes(matrix->format) : NULL;
         chunk.zeros = matrix->zeros && kernel->subtracts_zeros ? matrix->zeros + scale : NULL;
         chunk.inputs = work->prepared + column / CHUNK * work->rows * kernel->record_bytes;
         kernel->multiply(&chunk);
     }
-    if (needs_group_sums(work)) subtract_zeros(work, panel, totals);
+    if (needs_group_sums(work)) add_offsets(work, panel, totals);
 }
 
 typedef struct {

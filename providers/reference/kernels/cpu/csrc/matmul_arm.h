@@ -13,13 +13,16 @@ enum { VECTORS = PANEL_ROWS / LANES, STEP_BYTES = 4 * PANEL_ROWS, TILE_LINES = 8
 /* Four rows' weights in 8 columns: columns 0 to 3, then 4 to 7. */
 typedef struct { ivec part[2]; } decoded_step;
 
+INLINE ivec look_up(uint64_t low, uint64_t high, ivec indices) {
+    return (ivec)vqtbl1q_u8((uint8x16_t)(uint64x2_t){low, high}, (uint8x16_t)indices);
+}
+
 INLINE decoded_step decode_step(int format, const uint8_t *source) {
     ivec codes = LOAD(ivec, source);
     if (format == FORMAT_INT8) return (decoded_step){{codes, LOAD(ivec, source + STEP_BYTES)}};
     decoded_step nibbles = {{codes & 0x0F0F0F0F, (ivec)vshrq_n_u8((uint8x16_t)codes, 4)}};
-    uint8x16_t table = (uint8x16_t)(uint64x2_t){E2M1_POSITIVE, E2M1_NEGATIVE};
     if (format == FORMAT_E2M1)
-        UNROLL for (int i = 0; i < 2; i++) nibbles.part[i] = (ivec)vqtbl1q_u8(table, (uint8x16_t)nibbles.part[i]);
+        UNROLL for (int i = 0; i < 2; i++) nibbles.part[i] = look_up(E2M1_POSITIVE, E2M1_NEGATIVE, nibbles.part[i]);
     return nibbles;
 }
 
@@ -62,6 +65,27 @@ INLINE vec load_zeros(const int8_t *zeros) {
 }
 
 INLINE vec multiply_add(vec a, vec b, vec c) { return (vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+
+/* What matmul_superblocks.h needs besides. integers_x86.h describes them. */
+enum { SUMS_ARE_SPLIT = 0, WEIGHTS_ARE_SIGNED = 1, TILE_TOKENS = 8 };
+
+INLINE void add_run(ivec *sums, ivec weights, const int8_t *inputs, int run) {
+    int8x16_t runs = vld1q_s8(inputs);
+    switch (run) {
+#define CASE(n) case n: __asm__("sdot %0.4s, %1.16b, %2.4b[" #n "]" : "+w"(*sums) : "w"(weights), "w"(runs)); break;
+        CASE(0) CASE(1) CASE(2) CASE(3)
+#undef CASE
+    }
+}
+
+INLINE ivec multiply_words(ivec a, ivec b) {
+    int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
+    return (ivec)vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
+}
+
+INLINE void add_word_products(ivec *sums, ivec a, ivec b) { *sums += multiply_words(a, b); }
+INLINE ivec apply_factor(ivec sums, ivec factor) { return sums * factor; }
+INLINE vec load_fp16(const uint8_t *source) { return load_scales(FORMAT_INT8, source); }
 
 INLINE const int8_t *line_at(int four_bit, const void *inputs, int line) {
     if (four_bit) return ((const byte_inputs *)inputs)[line].codes;

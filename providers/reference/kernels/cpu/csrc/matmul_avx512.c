@@ -10,7 +10,9 @@ BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw")
 #define TILE_TOKENS 8
 #define X86(name) _mm512_##name
 #include "matmul_x86.h"
+#include "matmul_superblocks.h"
 END_TARGET
 
 INTEGER_KERNELS(avx512);
+SUPERBLOCK_KERNEL(avx512);
 #endif

@@ -11,7 +11,9 @@ BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vnni")
 #define X86(name) _mm512_##name
 #define VNNI_PREFIX ""
 #include "matmul_x86.h"
+#include "matmul_superblocks.h"
 END_TARGET
 
 INTEGER_KERNELS(avx512_vnni);
+SUPERBLOCK_KERNEL(avx512_vnni);
 #endif

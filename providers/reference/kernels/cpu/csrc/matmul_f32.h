@@ -133,9 +133,49 @@ INLINE void multiply_format(const matmul_chunk *chunk, int format) {
     multiply_decoded(chunk);
 }
 
+#if HAS_SCALED_FORMATS
+#include "superblocks.h"
+
+/* Into [column][row], scaled. */
+INLINE void decode_superblock(int format, const uint8_t *block, float *decoded) {
+    static const uint64_t iq4_values[2] = {IQ4_FIRST_HALF, IQ4_SECOND_HALF};
+    superblock layout = superblock_of(format);
+    NO_UNROLL for (int v = 0; v < VECTORS_OF_ROWS; v++) {
+        const uint8_t *strip = block + v / 2 * STRIP * 2;
+        vec scales = from_fp16(LOAD(shorts, strip)).part[v % 2], offsets = {0};
+        if (layout.has_offsets) offsets = from_fp16(LOAD(shorts, strip + PANEL_ROWS * 2)).part[v % 2];
+        NO_UNROLL for (int group = 0; group < CHUNK / layout.group; group++) {
+            vec scale = scales * to_float(scale_factor(format, block, v, group)), offset = {0};
+            if (layout.has_offsets)
+                offset = offsets * to_float(byte_of(offset_factor_run(format, block, v, group / 4), group % 4));
+            NO_UNROLL for (int run = group * layout.group / 4; run < (group + 1) * layout.group / 4; run++) {
+                ivec four = code_run(format, block, v, 0, run);
+                UNROLL for (int i = 0; i < 4; i++) {
+                    ivec codes = byte_of(four, i);
+                    if (format == FORMAT_IQ4_XS)
+                        for (int lane = 0; lane < LANES; lane++) codes[lane] = ((const uint8_t *)iq4_values)[codes[lane]];
+                    vec weights = multiply_add(to_float(codes - code_zero(format)), scale, offset);
+                    STORE(decoded + (4 * run + i) * PANEL_ROWS + v * LANES, weights);
+                }
+            }
+        }
+    }
+}
+
+INLINE void multiply_superblock(const matmul_chunk *chunk, int format) {
+    matmul_chunk scaled = *chunk;
+    scaled.format = FORMAT_FP32;
+    decode_superblock(format, chunk->weights, chunk->decoded);
+    multiply_decoded(&scaled);
+}
+#endif
+
 static void multiply_f32(const matmul_chunk *chunk) {
     switch (chunk->format) {
 #if HAS_SCALED_FORMATS
+#define CASE(format) case format: multiply_superblock(chunk, format); break;
+    EACH_SUPERBLOCK_FORMAT(CASE)
+#undef CASE
     case FORMAT_E4M3: multiply_format(chunk, FORMAT_E4M3); break;
     case FORMAT_E5M2: multiply_format(chunk, FORMAT_E5M2); break;
     case FORMAT_INT8: multiply_format(chunk, FORMAT_INT8); break;

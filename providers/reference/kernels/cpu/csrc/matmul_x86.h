@@ -1,11 +1,10 @@
 /* Integer matrix products for x86, at either vector width, with or without VNNI. matrix.h has the layouts.
 
-   The including file defines LANES, TILE_TOKENS and X86(name), which names an intrinsic at its width.
-   With VNNI it also defines VNNI_PREFIX, which picks those instructions' encoding.
+   The including file defines TILE_TOKENS, and what integers_x86.h needs.
 
    A 32-bit lane of weights belongs to one output row. In a step it decodes to two lanes, and each of
    those meets 4 bytes of a token's inputs. */
-#include "vector.h"
+#include "integers_x86.h"
 #include "integer_inputs.h"
 
 enum {
@@ -15,39 +14,10 @@ enum {
     STREAM_TOKENS = 4, /* for more tokens, it pays to decode a chunk once, ahead of the tiles */
 };
 
-/* As the intrinsics want them. */
-typedef long long integers __attribute__((vector_size(LANES * 4)));
-typedef long long half_integers __attribute__((vector_size(LANES * 2)));
-
 typedef struct { ivec part[2]; } decoded_step;
-
-/* The innermost instructions are assembly. With intrinsics, GCC reorders them and runs out of registers.
-   The tests define these for instructions that they do in software. */
-#ifndef ADD_PRODUCTS
-#define ADD_PRODUCTS(multiply, add, sums, weights, inputs) ({ \
-    ivec products_; \
-    __asm__ volatile(#multiply " %3, %2, %1; " #add " %1, %0, %0" : "+v"(sums), "=&v"(products_) : "v"(weights), "v"(inputs)); })
-#define ADD_DOT_PRODUCTS(name, sums, weights, inputs) \
-    __asm__ volatile(VNNI_PREFIX #name " %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs))
-#endif
 
 INLINE int step_columns(int format) { return 32 / format_bits(format); }
 INLINE int record_bytes(int format) { return format_bits(format) == 4 ? sizeof(byte_inputs) : sizeof(word_inputs); }
-
-/* Multiplies unsigned bytes by signed ones, and adds neighbours into 16 bits. */
-INLINE ivec multiply_bytes(ivec unsigned_bytes, ivec signed_bytes) {
-    return (ivec)X86(maddubs_epi16)((integers)unsigned_bytes, (integers)signed_bytes);
-}
-
-/* Multiplies 16-bit numbers, and adds neighbours into 32 bits. */
-INLINE ivec multiply_words(ivec a, ivec b) { return (ivec)X86(madd_epi16)((integers)a, (integers)b); }
-
-/* Looks each byte up in a table of 16 bytes, which is given in halves. */
-INLINE ivec look_up(uint64_t low, uint64_t high, ivec indices) {
-    integers table;
-    UNROLL for (int i = 0; i < LANES / 2; i++) table[i] = (long long)(i % 2 ? high : low);
-    return (ivec)X86(shuffle_epi8)(table, (integers)indices);
-}
 
 /* 4-bit weights become unsigned bytes. 8-bit ones become 16-bit: columns 0 and 2, then 1 and 3. */
 INLINE decoded_step decode_step(int format, ivec codes) {
@@ -64,29 +34,11 @@ INLINE decoded_step decode_step(int format, ivec codes) {
     return nibbles;
 }
 
-#ifdef VNNI_PREFIX
-enum { SUMS_ARE_SPLIT = 0 };
-
-INLINE void accumulate(int four_bit, ivec *sums, ivec weights, ivec inputs) {
-    if (four_bit) ADD_DOT_PRODUCTS(vpdpbusd, *sums, weights, inputs);
-    else ADD_DOT_PRODUCTS(vpdpwssd, *sums, weights, inputs);
-}
-#else
-enum { SUMS_ARE_SPLIT = 1 };
-
-/* 4-bit products are summed in the two halves of a lane. Such a sum may wrap on the way, but it ends in
-   range: it has at most 32 products of an int4 (or 16 of a doubled e2m1) and an input within 127. */
-INLINE void accumulate(int four_bit, ivec *sums, ivec weights, ivec inputs) {
-    if (four_bit) ADD_PRODUCTS(vpmaddubsw, vpaddw, *sums, weights, inputs);
-    else ADD_PRODUCTS(vpmaddwd, vpaddd, *sums, weights, inputs);
-}
-#endif
-
 INLINE vec load_scales(int format, const uint8_t *scales, int at) {
     if (scale_bytes(format) == 4) return LOAD(vec, scales + at * 4);
     __builtin_prefetch(scales + at * 2 + PREFETCH_BYTES / 4);
     if (format == FORMAT_E2M1) return (vec)((uvec)X86(cvtepu16_epi32)(LOAD(half_integers, scales + at * 2)) << 16);
-    return X86(cvtph_ps)(LOAD(half_integers, scales + at * 2));
+    return load_fp16(scales + at * 2);
 }
 
 INLINE vec load_zeros(const int8_t *zeros) {

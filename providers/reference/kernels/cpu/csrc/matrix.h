@@ -9,11 +9,12 @@
      FP8          [2 columns][row][2] for the floating-point products.
                   [4 columns][row][4] for the integer ones, recoded: a signed 5-bit number above a 3-bit power
                   of two. The code stands for 8 * number * 2^power.
-   Its scales and zero points are stored as [group][row]. */
+   Its scales and zero points are stored as [group][row], and so are its offsets.
+   superblocks.h has the layout of the formats from Q2_K on. */
 #pragma once
 #include <stdint.h>
 
-enum { FORMAT_E2M1 = FORMAT_FP32 + 1 };
+enum { FORMAT_E2M1 = FORMAT_FP32 + 1, FORMAT_Q2_K, FORMAT_Q3_K, FORMAT_Q4_K, FORMAT_Q5_K, FORMAT_Q6_K, FORMAT_IQ4_XS };
 
 typedef struct {
     int64_t format;
@@ -21,6 +22,7 @@ typedef struct {
     const void *codes;
     const void *scales;          /* float32 for FP8, fp16 for integers, bf16 for e2m1, NULL for 16-bit weights */
     const int8_t *zeros;         /* laid out as the scales, or NULL */
+    const float *offsets;        /* likewise */
     const int32_t *column_order; /* the input that each column multiplies, or NULL */
     const float *bias;
 } lw_matrix;
