@@ -49,7 +49,7 @@ class ProviderInfo:
     """What a running provider tells about its model. None stands for what it can't know."""
 
     model: str
-    summary: str  # one line: device, kernel, quantization and memory
+    summary: str  # one line, as a sentence: device, kernel, quantization and memory
     max_seq_len: int
     has_chat_template: bool
     device: str | None = None

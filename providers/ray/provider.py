@@ -65,9 +65,10 @@ class RayProvider:
     def _described(config: RayConfig, one: ProviderInfo) -> ProviderInfo:
         least = f"{config.replicas} to " if config.most_replicas > config.replicas else ""
         replicas = f"{least}{counted(config.most_replicas, 'replica')}"
+        cluster = f"the cluster at {config.address}" if config.address else "this machine"
         return replace(
             one,
-            summary=f"ray {config.address or 'local'}, {replicas} | {one.summary}",
+            summary=f"{one.summary} Ray keeps {replicas} of that on {cluster}.",
             memory_bytes=None,
             max_batch_size=config.max_batch_size * config.most_replicas,
         )

@@ -15,7 +15,7 @@ from llama_wizard.providers.reference.model.decision import Device
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.planner.settings import settings_for
 from llama_wizard.providers.reference.text.model_text import ModelText
-from llama_wizard.units import format_bytes
+from llama_wizard.units import counted, format_bytes
 
 if TYPE_CHECKING:
     from llama_wizard.providers.reference.parallel.leader import Ranks
@@ -45,15 +45,18 @@ def engine_settings(config: ReferenceConfig, folder: Path) -> Settings:
 def _summary(loaded: LoadedModel, draft: LoadedModel | None, ranks: int) -> str:
     backend, scheme = loaded.backend, loaded.decision.scheme
     models = [loaded, draft] if draft else [loaded]
-    threads = f" ({loaded.threads} thread{'s' * (loaded.threads > 1)})" if backend.device == "cpu" else ""
-    split = f" x {ranks} ranks" if ranks > 1 else ""
     cache_format = loaded.cache.format.replace("e4m3", "fp8")
     kernel = backend.kernel_name(scheme) + (" under transformers" if loaded.spec.fallback else "")
+    place = f"{backend.device} (kernel {kernel})"
+    if backend.device == "cpu":
+        place = f"the CPU ({counted(loaded.threads, 'thread')}, kernel {kernel})"
+    if ranks > 1:
+        place += f" as {ranks} ranks"
+    weights = format_bytes(sum(model.weights_bytes for model in models))
+    cache = format_bytes(sum(model.kv_cache_bytes for model in models))
     return (
-        f"device {backend.device}{threads}{split} | kernel {kernel} | quantization {loaded.decision.label} | "
-        f"memory {format_bytes(sum(model.weights_bytes for model in models))} weights"
-        f"{' with the draft' if draft else ''} + up to "
-        f"{format_bytes(sum(model.kv_cache_bytes for model in models))} {cache_format} KV cache"
+        f"Running in {loaded.decision.label} on {place}, with {weights} of weights"
+        f"{' including the draft' if draft else ''} and up to {cache} of {cache_format} KV cache."
     )
 
 

@@ -62,11 +62,12 @@ class EncoderProvider:
         # One thread does all the work, a batch at a time, so that a small request need not wait for a large one.
         self._thread = ThreadPoolExecutor(1, "llama-wizard-encoder")
         self._is_closed = False
-        work = f"embeddings of {network.width} dimensions" if description.task == "embed" else "rerank"
+        work = f"embeddings of {network.width} dimensions" if description.task == "embed" else "reranking"
+        place = "the CPU" if device.name == "cpu" else device.name
         memory = format_bytes(network.weights_bytes)
         self.info = ProviderInfo(
             config.model,
-            f"device {device.name} | {work} under transformers | quantization {dtype} | memory {memory} weights",
+            f"Running in {dtype} on {place} under transformers, for {work}, with {memory} of weights.",
             length,
             has_chat_template=False,
             device=device.name,

@@ -62,7 +62,7 @@ class Client:
         length = card.get("max_model_len") or card.get("context_window") or card.get("context_length")
         known: dict[str, Any] = {
             "model": self._model,
-            "summary": f"remote {endpoint.base_url} | model {self._model}",
+            "summary": f"Forwarding to {self._model} at {endpoint.base_url}",
             "max_seq_len": length if isinstance(length, int) else UNKNOWN_LENGTH,
             "has_chat_template": True,
         }

@@ -84,11 +84,12 @@ class VllmProvider:
             raise
         # One node of several can't rejoin the others.
         threading.Thread(target=self._supervisor.watch, args=(config.starts_alone, reporter.warn), daemon=True).start()
-        node = f" | node {config.node_rank} of {config.nnodes}" if config.nnodes > 1 else ""
+        node = f", as node {config.node_rank} of {config.nnodes}" if config.nnodes > 1 else ""
         self.info = ProviderInfo(
             config.model,
-            f"vllm | quantization {shortest_name(config.quantization)} | {config.tensor_parallel_size} tensor by "
-            f"{config.pipeline_parallel_size} pipeline ranks{node} | log {log}",
+            f"Running under vLLM with quantization {shortest_name(config.quantization)}, on "
+            f"{config.tensor_parallel_size} tensor by {config.pipeline_parallel_size} pipeline ranks{node}. "
+            f"Its log is {log}",
             config.context_length(folder),
             _has_chat_template(config, folder),
             device="cuda" if config.device == "auto" else config.device,

@@ -20,7 +20,7 @@ def test_only_needed_files_are_fetched_and_a_later_start_makes_no_request(fake_h
     assert "Downloading model.safetensors" in pulled.err and pulled.out == ""
 
     fake_hub.requests.clear()
-    assert "quantization fp8" in llama("run", "acme/tiny", "Hi", "--max-tokens", 2).err
+    assert "Running in fp8" in llama("run", "acme/tiny", "Hi", "--max-tokens", 2).err
     assert fake_hub.requests == []
 
 

@@ -210,4 +210,4 @@ def test_gpt2():
     for scheme, limit in [(FP32, 1e-6), (FP8, 0.03)]:
         assert mean_kl(expected, logits_of(load_foreign(folder, scheme, limits=Limits(256, 1)).forward, tokens)) < limit
     result = llama("run", GPT2, "Monday, Tuesday, Wednesday,", "--temperature", 0, "--max-tokens", 3)
-    assert "Thursday" in result.out and "slower" in result.err and "quantization fp8" in result.err
+    assert "Thursday" in result.out and "slower" in result.err and "Running in fp8" in result.err

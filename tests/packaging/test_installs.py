@@ -92,7 +92,7 @@ def test_a_local_git_url(source, tmp_path, smol_folder):
 def test_without_a_compiler_it_works_and_says_how_to_mend_it(source, tmp_path, smol_folder):
     start_up = start_up_of_first_answer(install(source, tmp_path, CC="/nonexistent"), tmp_path)
     assert "weights are held in 16 bits" in start_up and "Install a C compiler" in start_up
-    assert "| quantization bf16 |" in start_up
+    assert "Running in bf16 on" in start_up
 
 
 def test_the_editable_install_also_succeeds_without_a_compiler(source, tmp_path, tiny_llama):

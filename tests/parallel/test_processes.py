@@ -65,7 +65,8 @@ def test_a_draft_model_guesses_for_split_ranks_which_end_with_the_provider(tiny_
     with start(tiny_llama, quantization="fp32", speculation="none") as provider:
         expected = text_of(provider, prompt)
     with start(tiny_llama, quantization="fp32", tensor_parallel_size=2, draft_model=str(tiny_llama), threads=4) as both:
-        assert text_of(both, prompt) == expected and "(2 threads) x 2 ranks" in both.info.summary
+        assert text_of(both, prompt) == expected and "as 2 ranks" in both.info.summary
+        assert "(2 threads," in both.info.summary
         (follower,) = followers()
     assert not follower.is_running()
 

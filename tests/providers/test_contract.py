@@ -114,7 +114,9 @@ def test_cancelling_at_any_time_is_harmless(provider):
 
 
 def test_a_tokenizer_is_the_models(provider, engine):
-    assert isinstance(provider, Tokenizing) == (not provider.info.summary.startswith(("remote", "vllm")))
+    assert isinstance(provider, Tokenizing) == (
+        not provider.info.summary.startswith(("Forwarding", "Running under vLLM"))
+    )
     if isinstance(provider, Tokenizing):
         assert provider.tokenize(Request("Hé")) == engine.tokenize(Request("Hé"))
         assert provider.detokenize(provider.tokenize(Request("Hé"), False)) == "Hé"

@@ -15,7 +15,7 @@ from support.processes import HANG_SECONDS
 
 PROGRAM = (sys.executable, "-m", "llama_wizard")
 FRANCE = "What is the capital of France?"
-VECTOR_FP8 = re.compile(r"device cpu .*\| kernel (avx|neon)\S* \| quantization fp8 .*\| memory \d+ MiB")
+VECTOR_FP8 = re.compile(r"Running in fp8 .* on the CPU \(\d+ threads?, kernel (amx|avx|neon)\S*\), with \d+ MiB")
 
 
 @dataclass

@@ -17,7 +17,7 @@ from support.cli import lines
 
 
 class Parrot:
-    info = ProviderInfo("parrot", "device perch | kernel beak", max_seq_len=20, has_chat_template=True)
+    info = ProviderInfo("parrot", "Running on a perch (kernel beak).", max_seq_len=20, has_chat_template=True)
 
     def __init__(self):
         self.prompts, self.samplings = [], []

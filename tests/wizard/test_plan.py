@@ -206,7 +206,7 @@ def test_the_engine_allocates_what_was_planned(tiny_llama, tiny_neox, settings, 
     )
     state = [array for each in models for layer in each.cache.layers.values() for array in layer.values()]
     assert need.kv_cache_bytes == sum(array.nbytes for array in state)
-    assert f"kernel {planned.kernels[0]} | quantization {planned.decision.scheme} |" in parts.summary
+    assert f"in {planned.decision.scheme} on" in parts.summary and f"kernel {planned.kernels[0]})" in parts.summary
 
 
 def sizes(spec):

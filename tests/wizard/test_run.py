@@ -20,13 +20,13 @@ def test_a_seed_repeats_an_answer(tiny_llama):
 
 def test_a_flag_beats_the_file_and_leaves_it_alone(tiny_llama):
     llama("setup", "demo", "--yes", "--no-download", stdin=lines(tiny_llama, "fp8", "", "", ""))
-    assert "quantization int8" in llama("run", "demo", "Hi", "--quantization", "int8", *GREEDY).err
+    assert "Running in int8" in llama("run", "demo", "Hi", "--quantization", "int8", *GREEDY).err
     assert llama("show", "demo", "--json").json()["provider"]["quantization"]["type"] == "fp8"
 
 
 def test_a_file_is_a_target(tiny_llama, tmp_path):
     (tmp_path / "demo.yaml").write_text(f"name: demo\nprovider: {{model: {tiny_llama}, quantization: fp32}}")
-    assert "quantization fp32" in llama("run", tmp_path / "demo.yaml", "Hi", *GREEDY).err
+    assert "Running in fp32" in llama("run", tmp_path / "demo.yaml", "Hi", *GREEDY).err
 
 
 @pytest.mark.parametrize(

@@ -185,7 +185,7 @@ class Session:
         _table(
             [
                 ("Model", info.model),
-                *zip(("Runs on", *[""] * info.summary.count(" | ")), info.summary.split(" | "), strict=True),
+                ("Engine", info.summary),
                 ("Context", "not known" if info.max_seq_len == UNKNOWN_LENGTH else f"{info.max_seq_len} tokens"),
                 ("Template", "the model's own" if info.has_chat_template else "none: it continues your text"),
                 ("System", "none" if self.chat.system is None else self.chat.system),
