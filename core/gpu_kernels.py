@@ -12,11 +12,13 @@ FP8_CORES = "triton-fp8-cores"
 SIXTEEN_BIT = "triton-16-bit"
 TORCH_FP8_CORES = "torch-scaled-mm"
 TORCH_SIXTEEN_BIT = "torch-16-bit"
+TORCH_WIDENED = "torch-widened"
 
 # Fewer tokens are bound by reading the weights, so rounding activations would lose accuracy for nothing.
 FP8_CORES_FROM_TOKENS = 64
 PREFILL_TOKENS = 2048
 PREFILL_TOKENS_BESIDE_DECODING = 512
+MOST_WIDENED_WEIGHTS = 2**27  # of a matrix that is decoded to fp16 for cuBLAS: Llama 3.1 8B's largest has 7/8 of this
 MOST_SPLIT_TOKENS = 256  # in a larger step, attention has no room to keep partial results for every token
 
 _GRAPH_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)

@@ -2,12 +2,16 @@
 
 A program of its own, since Triton can't compile in a process that has its interpreter on.
 Arguments: a card of support/gpu.py, then any of the names in GROUPS, and `--everything` for every tile of every scheme.
+`busiest` is a group that runs only when named. `--machine-code` adds facts from the assembler's output.
 """
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 import types
+from pathlib import Path
 
 import torch
 import triton
@@ -24,7 +28,7 @@ from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
 from llama_wizard.providers.reference.model.matrix import DTYPES
 from llama_wizard.providers.reference.model.operations import Convolution, DeltaRule, Experts
 from llama_wizard.providers.reference.model.weights import Linear, Norm
-from llama_wizard.schemes import BITS, DEFAULT_INT8, Scheme
+from llama_wizard.schemes import BITS, DEFAULT_INT4, DEFAULT_INT8, Scheme
 from support import gpu as cards
 from support.layers import attention_for, state_for
 
@@ -37,7 +41,26 @@ triton.runtime.driver.set_active(
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda device: 0
     )
 )
+NVIDIA_TOOLS = str(Path(triton.knobs.nvidia.cuobjdump.path).parent)
 run, seen = triton.JITFunction.run, set()
+
+
+def machine_code_facts(compiled):
+    """The bytes that a thread spills, and the instructions and barriers in the longest loop."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        text = subprocess.check_output(command, env={"NVDISASM_PATH": NVIDIA_TOOLS, "PATH": NVIDIA_TOOLS}, text=True)
+    code = {int(address, 16): line for address, line in re.findall(r"/\*([\da-f]{4,})\*/ +(.*?);", text)}
+    jumps = [(int(to[1], 16), at) for at, line in code.items() if (to := re.search(r"BRA.* 0x([\da-f]+)", line))]
+    first, last = max(jumps, key=lambda jump: jump[1] - jump[0])
+    loop = [line for at, line in code.items() if first <= at <= last]
+    return {
+        "spilled": int(re.search(r"STACK:(\d+)", text)[1]),
+        "loop_instructions": len(loop),
+        "loop_barriers": sum("BAR." in line for line in loop),
+    }
 
 
 def compile_only(kernel, *arguments, **options):
@@ -50,6 +73,8 @@ def compile_only(kernel, *arguments, **options):
         facts["buffers"] = max(
             map(int, re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d)x", compiled.asm["ttgir"])), default=0
         )
+        if "--machine-code" in sys.argv:
+            facts |= machine_code_facts(compiled)
         print(json.dumps({"kernel": kernel.__name__, "options": constants, **facts}, default=str), flush=True)
 
 
@@ -103,6 +128,8 @@ def compile_products():
             for tile in [tile for choices in kernels for tile in choices] if every_tile else kernels[0][:1]:
                 product(scheme, tokens, tile)
     product(Scheme("e4m3"), 70, tiles.candidates(gpu, Scheme("e4m3"), 70)[0][0], 263, 301)
+    product(DEFAULT_INT4, 5, tiles.candidates(gpu, DEFAULT_INT4, 5)[0][0]._replace(splits=4))
+    product(DEFAULT_INT4, 70, tiles.Tile(0, 0, 0, 0, 0, library=True))
 
 
 def compile_rowwise():
@@ -143,6 +170,13 @@ def compile_recurrent():
     recurrent.delta_rule(x, empty(2, 64), rule, step)
 
 
+def compile_busiest():
+    """The kernels that take most of a Llama's time."""
+    for scheme, tokens in ((Scheme("e4m3"), 257), (Scheme("e4m3"), 1), (DEFAULT_INT4, 1)):
+        for tile in tiles.candidates(gpu, scheme, tokens)[0][: 2 if tokens > 1 else 1]:
+            product(scheme, tokens, tile)
+
+
 GROUPS = {
     "products": compile_products,
     "rowwise": compile_rowwise,
@@ -150,5 +184,5 @@ GROUPS = {
     "experts": compile_experts,
     "recurrent": compile_recurrent,
 }
-for name in [argument for argument in sys.argv[2:] if argument != "--everything"] or GROUPS:
-    GROUPS[name]()
+for name in [argument for argument in sys.argv[2:] if not argument.startswith("--")] or GROUPS:
+    {**GROUPS, "busiest": compile_busiest}[name]()

@@ -10,7 +10,7 @@ from llama_wizard.providers.reference.kernels.gpu.inputs import Deferred
 from llama_wizard.providers.reference.kernels.torch_ops import ACTIVATIONS
 from llama_wizard.providers.reference.model.matrix import DTYPES, Matrix
 from llama_wizard.providers.reference.model.weights import Linear, Norm
-from llama_wizard.schemes import Scheme
+from llama_wizard.schemes import DEFAULT_INT4, Scheme
 from support.engine import FP8, QUANTIZED
 from support.gpu import random_matrix
 
@@ -66,18 +66,36 @@ def test_every_tile_matches_float64_where_it_needs_no_mask(card, tokens):
             assert_product(card, FP8, tile, tokens, 33, 2 * tile.columns)
 
 
-def test_the_library_competes_where_it_takes_the_same_weights(card):
-    def library_for(scheme, rows, fp8_cores):
-        choices = [tiles.Tile(64, 64, 128, 4, 4, fp8_cores)]
-        return products.with_library(choices, Linear(scheme, rows, 48, {}, None))[:-1]
+def rivals_of(scheme, rows, columns, tokens, fp8_cores=False):
+    choices = [tiles.Tile(16, 32, 64, 4, 4, fp8_cores, fp8_cores)]
+    return products.with_rivals(choices, Linear(scheme, rows, columns, {}, None), tokens, processors=4)[:-1]
 
-    assert library_for(Scheme("e4m3", "block"), 32, True) == library_for(FP8, 33, True) == []
-    assert library_for(FP8, 32, False) == []
+
+def test_the_fp8_library_competes_where_it_takes_the_same_weights(card):
+    assert rivals_of(Scheme("e4m3", "block"), 32, 48, 67, True) == rivals_of(FP8, 33, 48, 67, True) == []
     if card.gpu.has_fp8_cores:
-        assert_product(card, FP8, *library_for(FP8, 32, True), 67, 32, 48)
-    (tile,) = library_for(Scheme("fp16"), 33, False)
-    if card.device.type == "cuda":  # only there can torch give a 16-bit product in float32
-        assert_product(card, Scheme("fp16"), tile, 19, 33, 48)
+        assert_product(card, FP8, *rivals_of(FP8, 32, 48, 67, True), 67, 32, 48)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES[-8:], ids=str)
+def test_the_16_bit_library_competes_for_many_tokens_in_any_format(card, scheme):
+    assert len(rivals_of(scheme, 33, 48, 19)) == (not scheme.is_quantized)
+    assert_product(card, scheme, *rivals_of(scheme, 19, 301, 64), 3, 19, 301)
+
+
+@pytest.mark.parametrize(("scheme", "columns", "splits"), [(FP8, 300, 2), (DEFAULT_INT4, 601, 4)], ids=str)
+def test_a_matrix_of_few_rows_is_split_by_columns(card, scheme, columns, splits):
+    assert rivals_of(scheme, 4096, columns, 5) == rivals_of(scheme, 40, columns, 1) == []
+    (tile,) = rivals_of(scheme, 40, columns, 5)
+    assert tile.splits == splits
+    assert_product(card, scheme, tile, 5, 40, columns)
+
+
+@pytest.mark.parametrize(
+    "scheme", [Scheme("int4", "row"), *(each for each in SCHEMES if each.format in ("int4", "e2m1"))], ids=str
+)
+def test_a_lone_token_reads_4_bit_codes_by_the_word(card, scheme):
+    assert_product(card, scheme, *first_tiles(card, scheme, 1), 1, 11, 1096)
 
 
 def test_a_long_row_keeps_its_precision(card):

@@ -1,6 +1,7 @@
 """Cards to pretend to be, and a simulation of one on the CPU, where Triton's interpreter runs the kernels."""
 
 import contextlib
+import functools
 import importlib.util
 import os
 from unittest import mock
@@ -49,11 +50,20 @@ class _Capture(TorchDispatchMode):
         return result
 
 
+@functools.cache
+def _offer_float32_products():
+    """torch has this form of its product, from 16 bits to float32, only on a card."""
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("mm.dtype", lambda left, right, dtype: left.to(dtype) @ right.to(dtype), "CPU")
+    return library
+
+
 class SimulatedCard(Card):
     processors = 4
 
     def __init__(self, gpu=H100):
         super().__init__(torch.device("cpu"), gpu)
+        _offer_float32_products()
         self.timings = self.replays = 0
         if os.environ.get("TRITON_INTERPRET") and importlib.util.find_spec("triton"):
             from support.interpreter import hasten

@@ -10,8 +10,8 @@ from llama_wizard import gpu_kernels
 from llama_wizard.architecture.mixers import AttentionSpec
 from llama_wizard.hardware import Gpu
 from llama_wizard.memory import BLOCK_TOKENS, ceil_div
+from llama_wizard.providers.reference.kernels.gpu.launching import launcher
 from llama_wizard.providers.reference.kernels.gpu.step import Step
-from llama_wizard.providers.reference.kernels.gpu.triton_kernels import OPTIONS
 from llama_wizard.providers.reference.kernels.gpu.triton_kernels import attention as kernels
 from llama_wizard.providers.reference.model.operations import Attention
 
@@ -77,7 +77,7 @@ def attend(qkv: Tensor, attention: Attention, step: Step, gpu: Gpu, split: Split
 
     queries = qkv.new_empty(tokens, spec.heads * spec.head_dim, dtype=torch.float16 if is_fp8 else keys.dtype)
     heads = spec.heads + (2 * spec.kv_heads if spec.kv_source is None else 0)
-    kernels.rotate_and_store[tokens, ceil_div(heads, _HEADS_IN_A_PROGRAM)](
+    launcher(kernels.rotate_and_store, tokens, ceil_div(heads, _HEADS_IN_A_PROGRAM))(
         qkv,
         step.positions,
         slots,
@@ -97,13 +97,12 @@ def attend(qkv: Tensor, attention: Attention, step: Step, gpu: Gpu, split: Split
         HALF_ROTARY=attention.cos.shape[1],
         TILE_HEADS=_HEADS_IN_A_PROGRAM,
         DIM=dim,
-        **OPTIONS,
     )
 
     parts = qkv.new_empty(tokens, spec.heads * splits * spec.head_dim)
     masses = qkv.new_empty(tokens, spec.heads * splits) if splits > 1 else None
     tile_queries = _padded(step.shape.tile_tokens * spec.heads // spec.kv_heads)
-    kernels.attend[step.shape.tiles, spec.kv_heads, splits](
+    launcher(kernels.attend, step.shape.tiles, spec.kv_heads, splits)(
         queries,
         keys,
         values,
@@ -122,7 +121,6 @@ def attend(qkv: Tensor, attention: Attention, step: Step, gpu: Gpu, split: Split
         QUERIES=tile_queries,
         KEYS=BLOCK_TOKENS if dim <= _WIDE_HEAD else _SMALLEST_DOT,
         DIM=dim,
-        **OPTIONS,
         num_warps=4 if dim <= _WIDE_HEAD else 8,
         num_stages=_stages(tile_queries, dim, gpu),
     )
@@ -130,7 +128,7 @@ def attend(qkv: Tensor, attention: Attention, step: Step, gpu: Gpu, split: Split
         return parts
     result = qkv.new_empty(queries.shape)
     all_heads, tile_heads = tokens * spec.heads, max(_MERGED_VALUES // dim, 1)
-    kernels.merge_splits[(ceil_div(all_heads, tile_heads),)](
-        parts, masses, result, all_heads, splits, HEAD_DIM=spec.head_dim, TILE_HEADS=tile_heads, DIM=dim, **OPTIONS
+    launcher(kernels.merge_splits, ceil_div(all_heads, tile_heads))(
+        parts, masses, result, all_heads, splits, HEAD_DIM=spec.head_dim, TILE_HEADS=tile_heads, DIM=dim
     )
     return result

@@ -9,8 +9,8 @@ from llama_wizard.hardware import Gpu
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.kernels.gpu import inputs, products, tiles
 from llama_wizard.providers.reference.kernels.gpu.inputs import Deferred
+from llama_wizard.providers.reference.kernels.gpu.launching import launcher
 from llama_wizard.providers.reference.kernels.gpu.tiles import Tile
-from llama_wizard.providers.reference.kernels.gpu.triton_kernels import OPTIONS
 from llama_wizard.providers.reference.kernels.gpu.triton_kernels import experts as kernels
 from llama_wizard.providers.reference.model.operations import Experts
 from llama_wizard.providers.reference.model.weights import Linear
@@ -34,7 +34,7 @@ def route(scores: Tensor, experts: Experts, slots: Tensor) -> tuple[Tensor, Tens
     """Each token's experts, and their weights."""
     spec, tokens = experts.spec, len(scores)
     chosen, weights = scores.new_empty(tokens, spec.active, dtype=torch.int32), scores.new_empty(tokens, spec.active)
-    kernels.route[(tokens,)](
+    launcher(kernels.route, tokens)(
         scores,
         slots,
         experts.choice_bias,
@@ -49,7 +49,6 @@ def route(scores: Tensor, experts: Experts, slots: Tensor) -> tuple[Tensor, Tens
         ACTIVE=spec.active,
         EXPERTS=triton.next_power_of_2(spec.count),
         num_warps=1,
-        **OPTIONS,
     )
     return chosen, weights
 
@@ -63,13 +62,13 @@ def mix(
     pairs, members, counts = chosen.numel(), None, None
     if tile.tokens > 1:
         members, counts = chosen.new_empty(spec.count, tokens), chosen.new_empty(spec.count)
-        kernels.group_pairs[(spec.count,)](chosen, members, counts, pairs, tokens, PAIRS=_VECTOR, **OPTIONS)
+        launcher(kernels.group_pairs, spec.count)(chosen, members, counts, pairs, tokens, PAIRS=_VECTOR)
     most_tiles = min(pairs, pairs // tile.tokens + spec.count)  # each expert's last tile may be partly empty
 
     def multiply(rows: Deferred, stack: Linear) -> Tensor:
         prepared = inputs.prepare(rows, products.input_format(stack.scheme, tile))
         result = scores.new_empty(pairs, stack.rows // spec.count)
-        kernels.multiply_experts[most_tiles, ceil_div(result.shape[1], tile.rows)](
+        launcher(kernels.multiply_experts, most_tiles, ceil_div(result.shape[1], tile.rows))(
             prepared.codes,
             prepared.scales,
             chosen,
@@ -88,7 +87,7 @@ def mix(
     both = multiply(x, experts.up)
     inner = Deferred(both, spec.activation, gated=True, padding=both.shape[1] // 2 - spec.width, limit=spec.limit)
     results, total = multiply(inner, experts.down), scores.new_empty(tokens, x.width)
-    kernels.combine[tokens, ceil_div(x.width, _VECTOR)](
-        results, weights, residual, total, x.width, results.shape[1], ACTIVE=spec.active, COLUMNS=_VECTOR, **OPTIONS
+    launcher(kernels.combine, tokens, ceil_div(x.width, _VECTOR))(
+        results, weights, residual, total, x.width, results.shape[1], ACTIVE=spec.active, COLUMNS=_VECTOR
     )
     return total

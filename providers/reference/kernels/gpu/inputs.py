@@ -8,7 +8,8 @@ import triton
 from torch import Tensor
 
 from llama_wizard.architecture.feed_forward import Activation
-from llama_wizard.providers.reference.kernels.gpu.triton_kernels import OPTIONS, fp8, rowwise
+from llama_wizard.providers.reference.kernels.gpu.launching import launcher
+from llama_wizard.providers.reference.kernels.gpu.triton_kernels import fp8, rowwise
 from llama_wizard.providers.reference.model.matrix import DTYPES, decode_fp8, encode_fp8
 from llama_wizard.providers.reference.model.weights import Linear, Norm
 from llama_wizard.schemes import CacheFormat
@@ -54,7 +55,7 @@ def prepare(rows: Deferred, format: InputFormat, layer: Linear | None = None) ->
     codes = source.new_empty(tokens, rows.width, dtype=torch.uint8 if format == "e4m3" else DTYPES[format])
     scales = source.new_empty(tokens)
     if tokens:
-        rowwise.prepare[(tokens,)](
+        launcher(rowwise.prepare, tokens)(
             source,
             rows.norm.weight if rows.norm else None,
             rows.norm.bias if rows.norm else None,
@@ -71,7 +72,6 @@ def prepare(rows: Deferred, format: InputFormat, layer: Linear | None = None) ->
             FORMAT=format,
             WIDTH=padded,
             num_warps=min(max(padded // 512, 1), 16),
-            **OPTIONS,
         )
     return Prepared(codes, scales)
 

@@ -83,7 +83,8 @@ class ProductTrials:
             expected = expected if residual is None else expected + residual[compared]
             launch = functools.partial(products.multiply, prepared, layer, residual=residual)
             name = f"{layer.scheme} {layer.rows}x{layer.columns} range {token_range}"
-            for tile in self._tuner.ranked(name, products.with_library(choices, layer), launch):
+            rivals = products.with_rivals(choices, layer, tokens, self._card.processors)
+            for tile in self._tuner.ranked(name, rivals, launch):
                 kernel = f"{products.kernel_of(layer.scheme, tile)}, {layer.scheme}"
                 if self._findings.agrees(kernel, functools.partial(launch, tile), expected, _TOLERANCE, compared):
                     return tile

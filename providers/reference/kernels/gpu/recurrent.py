@@ -4,8 +4,8 @@ import triton
 from torch import Tensor
 
 from llama_wizard.memory import ceil_div
+from llama_wizard.providers.reference.kernels.gpu.launching import launcher
 from llama_wizard.providers.reference.kernels.gpu.step import Step
-from llama_wizard.providers.reference.kernels.gpu.triton_kernels import OPTIONS
 from llama_wizard.providers.reference.kernels.gpu.triton_kernels import recurrent as kernels
 from llama_wizard.providers.reference.model.operations import Convolution, DeltaRule
 
@@ -16,7 +16,7 @@ _STATE_COLUMNS = 32
 def convolve(x: Tensor, convolution: Convolution, step: Step) -> Tensor:
     taps, channels = convolution.taps.shape
     padded_taps, result = triton.next_power_of_2(taps), x.new_empty(x.shape)
-    kernels.convolve[step.shape.spans, ceil_div(channels, _CHANNELS)](
+    launcher(kernels.convolve, step.shape.spans, ceil_div(channels, _CHANNELS))(
         x,
         convolution.taps.contiguous(),
         convolution.bias,
@@ -31,14 +31,13 @@ def convolve(x: Tensor, convolution: Convolution, step: Step) -> Tensor:
         TOKENS=max(_TOKENS, padded_taps),
         CHANNELS=_CHANNELS,
         num_stages=1,  # loading ahead would pass the barrier
-        **OPTIONS,
     )
     return result
 
 
 def delta_rule(qkv: Tensor, rates: Tensor, rule: DeltaRule, step: Step) -> Tensor:
     spec, result = rule.spec, qkv.new_empty(len(qkv), rule.spec.value_width)
-    kernels.delta_rule[step.shape.spans, spec.value_heads, ceil_div(spec.value_dim, _STATE_COLUMNS)](
+    launcher(kernels.delta_rule, step.shape.spans, spec.value_heads, ceil_div(spec.value_dim, _STATE_COLUMNS))(
         qkv,
         rates,
         rule.decay_log,
@@ -55,6 +54,5 @@ def delta_rule(qkv: Tensor, rates: Tensor, rule: DeltaRule, step: Step) -> Tenso
         PADDED_VALUE_DIM=rule.matrices.shape[-1],
         KEYS=triton.next_power_of_2(spec.key_dim),
         VALUES=_STATE_COLUMNS,
-        **OPTIONS,
     )
     return result

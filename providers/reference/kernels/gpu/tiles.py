@@ -23,6 +23,7 @@ class Tile(NamedTuple):
     fp8_cores: bool = False
     fp8_type: bool = False  # the card converts FP8 itself, which is quicker than moving its bits
     library: bool = False  # torch's own product takes the whole matrix, and the sizes are unused
+    splits: int = 1  # the programs that share the columns of one tile (split-K)
 
 
 _ELEMENTWISE = [Tile(1, 8, 512, 4, 1), Tile(1, 8, 1024, 8, 1)]
@@ -33,7 +34,7 @@ _BY_RANGE = (
     _FEW,
     [Tile(32, 64, 128, 4, 4), Tile(64, 64, 128, 4, 4)],
     [Tile(64, 64, 128, 4, 4), Tile(128, 64, 128, 4, 4), Tile(128, 128, 128, 8, 3)],
-    [Tile(128, 128, 128, 8, 3), Tile(128, 128, 64, 4, 4)],
+    [Tile(128, 128, 128, 8, 3), Tile(128, 128, 64, 8, 4)],
 )
 # Before sm_80 Triton multiplies without tensor cores, in code that grows with the tile.
 _TURING_FEW, _TURING_MANY = [Tile(16, 32, 32, 4, 2)], [Tile(64, 64, 32, 8, 2)]
@@ -58,7 +59,7 @@ def group_of(scheme: Scheme) -> int:
 
 def _fitted(tile: Tile, scheme: Scheme, gpu: Gpu) -> Tile:
     if tile.tokens == 1:  # uses registers alone
-        return tile
+        return tile._replace(columns=8 * 32 * tile.warps) if BITS[scheme.format] == 4 else tile  # a word a thread
     if tile.fp8_cores and group_of(scheme):
         tile = tile._replace(columns=min(tile.columns, group_of(scheme)))
     if gpu.platform == "rocm":
