@@ -6,6 +6,7 @@ The downloader, the reader and whatever copies a model all take their list from 
 import json
 import shutil
 from collections.abc import Collection, Mapping
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,11 @@ def _vocabulary_in(folder: Path) -> dict[str, Path]:
             if (place / SENTENCEPIECE_FILE).exists():
                 return files | {SENTENCEPIECE_FILE: place / SENTENCEPIECE_FILE}
     return files
+
+
+def bundled_template(name: str) -> str:
+    """One of our own chat templates, for models that bring none."""
+    return resources.files("llama_wizard.templates").joinpath(f"chat/{name}.jinja").read_text("utf-8")
 
 
 def _read_template(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from llama_wizard.gguf.vocabulary import Vocabulary
@@ -58,6 +59,9 @@ def text_files(metadata: Mapping[str, Any], source: str, ollama: OllamaModel | N
     own: dict[str, Any] = {"warnings": vocabulary.warnings(), "infill_marks": vocabulary.infill_marks}
     parameters = {name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING_KEYS.items()}
     if ollama:
+        # Ollama's first manifests don't say which of Gemma 4's two formats. The small models embed for each layer.
+        if ollama.renderer == "gemma4" and not metadata.get("gemma4.embedding_length_per_layer_input"):
+            ollama = replace(ollama, renderer="gemma4-large")
         choice = modelfile.choose_templates(ollama, templates, vocabulary.begin, roles.get("eos_token"))
         templates = choice.templates
         own["warnings"] += choice.warnings

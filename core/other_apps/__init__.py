@@ -84,7 +84,7 @@ def _find_in_lm_studio(name: str) -> list[AppModel]:
         place = model.name.removeprefix(LM_STUDIO_PREFIX).lower()
         repository, file = "/".join(place.split("/")[:2]), model.path.name.lower()
         if tag:
-            return wanted == repository and bool(re.search(rf"[-._]{re.escape(tag)}(-\d+-of-\d+)?\.gguf$", file))
+            return wanted == repository and bool(re.search(rf"[-.]{re.escape(tag)}(-\d+-of-\d+)?\.gguf$", file))
         return wanted in (place, repository, file, file.removesuffix(".gguf"))
 
     return list(filter(matches, _in_lm_studio()))

@@ -7,7 +7,8 @@ import ast
 import json
 import re
 from dataclasses import dataclass, field
-from importlib import resources
+
+from llama_wizard.text_files import bundled_template
 
 _STRING = r'"(?:\\.|[^"\\\n])*"|`[^`]*`'
 _ACTION = re.compile(rf"\{{\{{(-\s)?(/\*.*?\*/|(?:{_STRING}|[^\"`])*?)(\s-)?\}}\}}", re.DOTALL)
@@ -15,7 +16,6 @@ _TOKEN = re.compile(rf"{_STRING}|:=|\)[.\w]*|[-$.\w]+|\S")
 _WHITESPACE = " \t\r\n"
 _CONSTANTS = {"true": "true", "false": "false", "nil": "none"}
 _COMPARISONS = {"ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-# Text under a condition that mentions one of these is no part of a plain chat.
 _OCCASIONAL = re.compile(r"tool|think|suffix", re.IGNORECASE)
 _LONGEST = 2**16  # characters
 
@@ -50,6 +50,16 @@ def _fields(path: str) -> str:
     return "".join(f"[{_literal(name)}]" for name in names)
 
 
+def _collection(value: str) -> str:
+    """In Ollama the type of a tool's parameter is a list, even when the schema gives one name."""
+    return f"([{value}] if {value} is string else {value})" if value.endswith('["type"]') else value
+
+
+def _is_occasional(condition: list[str]) -> bool:
+    """Whether the text under a condition is no part of a plain chat."""
+    return any(map(_OCCASIONAL.search, condition)) and not ("or" in condition[:2] and ".System" in condition)
+
+
 def _printf(form: str, values: list[str]) -> str:
     if not re.fullmatch(r'"(?:[^%]|%[svd%])*"', form):
         raise UntranslatableError(f"the printf format {form:.40}")
@@ -68,9 +78,9 @@ def _call(name: str, arguments: list[str]) -> str:
         case _, [left, right] if name in _COMPARISONS:
             return f"({left} {_COMPARISONS[name]} {right})"
         case "len", [value]:
-            return f"({value}|length)"
+            return f"({_collection(value)}|length)"
         case "index", [value, *keys]:
-            return value + "".join(f"[{key}]" for key in keys)
+            return _collection(value) + "".join(f"[{key}]" for key in keys)
         case "slice", [value, *bounds] if len(bounds) <= 2:
             return f"{value}[{':'.join([*bounds, '', ''][:2])}]"
         case "json", [value]:
@@ -163,14 +173,14 @@ class _Translator:
         return self._variable(name)
 
     def _open(self, keyword: str, tokens: list[str]) -> None:
-        block = _Block(keyword, self._blocks[-1].dot, bool(_OCCASIONAL.search(" ".join(tokens))))
+        block = _Block(keyword, self._blocks[-1].dot, _is_occasional(tokens))
         declared = tokens[: tokens.index(":=")][::2] if ":=" in tokens else []
         value = self._expression(tokens[len(declared) * 2 :])
         self._blocks.append(block)
         if keyword == "range":
             items, key = self._new_name(), self._new_name()
             keys = f"({items}|sort(case_sensitive=true) if {items} is mapping else range({items}|length))"
-            self.output.append(f"{{% set {items} = {value} or [] %}}{{% for {key} in {keys} %}}")
+            self.output.append(f"{{% set {items} = {_collection(value)} or [] %}}{{% for {key} in {keys} %}}")
             block.dot = f"{items}[{key}]"
             for name, bound in zip(reversed(declared), (block.dot, key), strict=False):
                 self._set(name, bound, is_new=True)
@@ -183,7 +193,7 @@ class _Translator:
 
     def _otherwise(self, tokens: list[str]) -> None:
         block = self._blocks[-1]
-        block.dot, block.is_occasional = self._blocks[-2].dot, bool(_OCCASIONAL.search(" ".join(tokens)))
+        block.dot, block.is_occasional = self._blocks[-2].dot, _is_occasional(tokens)
         if tokens[:1] == ["if"] and block.keyword != "range":
             self.output.append(f"{{% elif {self._expression(tokens[1:])} %}}")
         elif tokens:
@@ -236,7 +246,6 @@ def translate(source: str) -> Translation:
             translator.action(".Response")
     except (IndexError, SyntaxError, ValueError, RecursionError) as error:
         raise UntranslatableError("a mistake in its syntax") from error
-    frame = resources.files("llama_wizard.templates").joinpath("chat/ollama.jinja").read_text("utf-8")
     settings = f"{{% set by_turn = {is_by_turn} %}}{{% set can_think = {'.Thinking' in source} %}}"
     body = f"{{% macro translated(root) %}}{''.join(translator.output)}{{% endmacro %}}"
-    return Translation(f"{settings}\n{body}\n{frame}", " ".join(translator.plain_text))
+    return Translation(f"{settings}\n{body}\n{bundled_template('ollama')}", " ".join(translator.plain_text))

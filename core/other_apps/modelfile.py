@@ -3,14 +3,13 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib import resources
 from typing import Any
 
 from llama_wizard.errors import OptionError
 from llama_wizard.generation import Sampling
 from llama_wizard.other_apps.go_template import UntranslatableError, translate
 from llama_wizard.other_apps.ollama import OllamaModel
-from llama_wizard.text_files import DEFAULT_TEMPLATE
+from llama_wizard.text_files import DEFAULT_TEMPLATE, bundled_template
 
 _IN_GENERATION_CONFIG = {
     "temperature": "temperature",
@@ -27,8 +26,7 @@ _OTHERS = {
 }
 # Samplers that we lack, with the value that turns each off.
 _LACKING = {"mirostat": 0, "typical_p": 1, "tfs_z": 1, "xtc_probability": 0}
-# Our templates for the formats that Ollama writes in code, each with the settings that it starts from.
-_RENDERERS: dict[str, tuple[str, str]] = {}
+_GEMMA4_RENDERERS = ("gemma4", "gemma4-small", "gemma4-large")
 _WORD = re.compile(r"[^\W\d_]+")
 
 
@@ -81,11 +79,11 @@ class TemplateChoice:
 
 
 def _for_renderer(name: str) -> TemplateChoice:
-    if name not in _RENDERERS:
-        return TemplateChoice({}, fault=f"This model's chat format, {name!r:.40}, is code inside Ollama.")
-    file, settings = _RENDERERS[name]
-    template = resources.files("llama_wizard.templates").joinpath(f"chat/{file}.jinja").read_text("utf-8")
-    return TemplateChoice({DEFAULT_TEMPLATE: settings + template})
+    """A renderer is code inside Ollama. We have a template for Gemma 4's, whose GGUF often has none."""
+    if name not in _GEMMA4_RENDERERS:
+        return TemplateChoice({}, fault=f"This model's chat format, {name!r:.40}, exists only inside Ollama.")
+    is_large = name == "gemma4-large"
+    return TemplateChoice({DEFAULT_TEMPLATE: f"{{% set is_large = {is_large} %}}\n{bundled_template('gemma4')}"})
 
 
 def choose_templates(model: OllamaModel, in_gguf: dict[str, str], begin: str | None, end: str | None) -> TemplateChoice:

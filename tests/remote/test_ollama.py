@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 from contextlib import closing
 
 import pytest
@@ -12,10 +11,9 @@ from llama_wizard.errors import OptionError
 from llama_wizard.generation import Message, Request, Sampling
 from llama_wizard.providers.protocol import generate
 from llama_wizard.providers.registry import start_provider
-from support.cli import FRANCE, environment, llama
+from support.cli import FRANCE, llama
 from support.distributions import chat, running
-from support.processes import free_port, wait_until
-from support.real_tools import call, from_conda_forge
+from support.real_tools import real_ollama
 
 pytestmark = pytest.mark.slow
 
@@ -44,18 +42,9 @@ server: {port: 0}
 
 @pytest.fixture
 def ollama_url(tmp_path, smol_folder):
-    program = from_conda_forge(tmp_path / "ollama", "ollama=0.24.0=cpu*") / "ollama"
-    url = f"http://127.0.0.1:{free_port()}"
-    variables = environment(HOME=tmp_path, OLLAMA_HOST=url, OLLAMA_MODELS=tmp_path / "models", OLLAMA_NO_CLOUD=1)
-    model, log = shutil.copytree(smol_folder, tmp_path / "smol"), tmp_path / "ollama.log"
-    (model / "Modelfile").write_text(MODELFILE)
-    with log.open("w") as file, subprocess.Popen([program, "serve"], stdout=file, stderr=file, env=variables) as server:
-        try:
-            wait_until(lambda: "Listening on" in log.read_text() or server.poll() is not None)
-            call(program, "create", "smol", cwd=model, env=variables)
-            yield url
-        finally:
-            server.terminate()
+    with real_ollama(tmp_path) as ollama:
+        ollama.create("smol", MODELFILE, shutil.copytree(smol_folder, tmp_path / "smol"))
+        yield ollama.url
 
 
 def test_a_llama_stack_file_reaches_ollama(ollama_url, monkeypatch):

@@ -4,12 +4,16 @@ import os
 import re
 import shutil
 import subprocess
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
 from platformdirs import user_cache_path
 
 from llama_wizard.distributions import tools
+from support.cli import environment
+from support.processes import free_port, wait_until
 
 
 def need(is_there, reason):
@@ -51,3 +55,22 @@ def from_conda_forge(prefix, package):
     options = ("--yes", "--override-channels", "-c", "conda-forge", package)
     prefix.symlink_to(kept(package, lambda path: call(conda_tool(), "create", "--prefix", path, *options)))
     return prefix / "bin"
+
+
+@contextmanager
+def real_ollama(home):
+    """A server on a port of its own, which keeps its models in `home / "models"`."""
+    program = from_conda_forge(home / "ollama", "ollama=0.24.0=cpu*") / "ollama"
+    url, log = f"http://127.0.0.1:{free_port()}", home / "ollama.log"
+    variables = environment(HOME=home, OLLAMA_HOST=url, OLLAMA_MODELS=home / "models", OLLAMA_NO_CLOUD=1)
+
+    def create(name, modelfile, folder=home):
+        (folder / "Modelfile").write_text(modelfile, "utf-8")
+        call(program, "create", name, cwd=folder, env=variables)
+
+    with log.open("w") as file, subprocess.Popen([program, "serve"], stdout=file, stderr=file, env=variables) as server:
+        try:
+            wait_until(lambda: "Listening on" in log.read_text() or server.poll() is not None)
+            yield SimpleNamespace(url=url, create=create)
+        finally:
+            server.terminate()
