@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from llama_wizard.errors import BadInputError
-from llama_wizard.generation import Message, Request, Sampling, Tool
+from llama_wizard.generation import Message, Request, Sampling
 from llama_wizard.gguf.header import read_header
 from llama_wizard.gguf.pre_tokenizers import PRE_TOKENIZERS
 from llama_wizard.gguf.text import check_vocabulary, text_files
@@ -218,7 +218,7 @@ def test_a_chat_starts_with_one_start_token(tmp_path, start):
 def test_named_templates_sampling_and_infill_come_from_the_file(tmp_path):
     metadata = byte_metadata("<P>", "<S>", "<M>", fim_pre_token_id=259, suffix_token_id=260, fim_mid_token_id=261) | {
         "tokenizer.chat_template": TEMPLATE,
-        "tokenizer.chat_template.tool_use": "{% for t in tools %}{{ t.function.name }}{% endfor %} " + TEMPLATE,
+        "tokenizer.chat_template.tool_use": "Tools. " + TEMPLATE,
         "tokenizer.chat_templates": ["tool_use"],
         "general.sampling.temp": 0.6000000238418579,
         "general.sampling.top_k": 20,
@@ -226,7 +226,7 @@ def test_named_templates_sampling_and_infill_come_from_the_file(tmp_path):
     }
     text = text_of(tmp_path, metadata)
     assert text.template().render(CHAT).text == "Hi:"
-    assert text.template(for_tools=True).render(CHAT, [Tool("now")]).text == "now Hi:"
+    assert text.template(for_tools=True).render(CHAT).text == "Tools. Hi:"
     assert text.defaults == Sampling(temperature=0.6, top_k=20)
     assert text.warnings() == ["This model sets mirostat to 2, which llama-wizard can't apply."]
     assert with_suffix_in_prompt(Request("a", suffix="b"), text.added_tokens, text.infill_marks).prompt == "<P>a<S>b<M>"
