@@ -107,7 +107,9 @@ class DeltaNetSpec:
     value_dim: int
     taps: int  # the convolution's length
     module: str = "linear_attn"
-    by_key_head: bool = False  # Qwen3-Next fuses its projections, with the rows of each key head together
+    # Qwen3-Next fuses the projections of each product, with the rows of each key head together.
+    fuses_inputs: bool = False
+    fuses_rates: bool = False
 
     @property
     def value_width(self) -> int:
@@ -121,15 +123,17 @@ class DeltaNetSpec:
     def parts(self, hidden: int) -> list[Part]:
         """The first product gives q, k, v and the output's gate. The second gives each head's write rate and decay."""
         name, heads = self.module, self.value_heads
+        group = heads // self.key_heads
         inputs: tuple[Module, ...]
         rates: tuple[Module, ...]
-        if self.by_key_head:
-            group = heads // self.key_heads
+        if self.fuses_inputs:
             order = regrouped(self.key_heads, [self.key_dim] * 2 + [group * self.value_dim] * 2)
             inputs = (Module(f"{name}.in_proj_qkvz", self.channels + self.value_width, order),)
-            rates = (Module(f"{name}.in_proj_ba", 2 * heads, regrouped(self.key_heads, [group] * 2)),)
         else:
             inputs = (Module(f"{name}.in_proj_qkv", self.channels), Module(f"{name}.in_proj_z", self.value_width))
+        if self.fuses_rates:
+            rates = (Module(f"{name}.in_proj_ba", 2 * heads, regrouped(self.key_heads, [group] * 2)),)
+        else:
             rates = (Module(f"{name}.in_proj_b", heads), Module(f"{name}.in_proj_a", heads))
         return [
             MatrixPart("mixer_in", inputs, hidden),

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from llama_wizard.checkpoint.gguf_tensors import is_gguf_view, view_files, view_tensors
 from llama_wizard.checkpoint.meta import PARAMS_FILE, config_from_params
 from llama_wizard.checkpoint.stored import FETCH_AGAIN, StoredTensor, by_name, read_header
 from llama_wizard.errors import BadInputError
@@ -81,6 +82,8 @@ def shard_names(index: Path) -> list[str]:
 
 def weight_files(folder: Path, names: list[str] | None = None) -> list[Path]:
     """The files that hold the weights, whether or not they are there. `names` is from `weight_names`."""
+    if is_gguf_view(folder):
+        return view_files(folder)
     names = names or weight_names(list_folder(folder)) or [WHOLE_FILE]
     return [folder / name for name in (shard_names(folder / names[0]) if names[0].endswith(".json") else names)]
 
@@ -103,6 +106,8 @@ def read_config(folder: Path, model: str) -> dict[str, Any]:
 
 def read_headers(folder: Path) -> dict[str, StoredTensor]:
     """The tensors in a model's files. Empty for pickles, which only torch can open."""
+    if is_gguf_view(folder):
+        return view_tensors(folder)
     if not weight_names(filenames := list_folder(folder)):
         raise no_weights_error(str(folder), filenames)
     files = [file for file in weight_files(folder) if file.suffix == ".safetensors"]

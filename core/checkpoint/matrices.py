@@ -4,21 +4,26 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from llama_wizard import ggml_types
 from llama_wizard.checkpoint.claims import CHECK_CONFIG, Claims
+from llama_wizard.checkpoint.gguf_tensors import GgufTensor
 from llama_wizard.checkpoint.quantization import INTEGER_BITS, MXFP4, NVFP4, QuantizationConfig
 from llama_wizard.checkpoint.stored import FLOAT_FORMATS, TYPES, StoredTensor
 from llama_wizard.memory import ceil_div
 from llama_wizard.schemes import BLOCK_SIZE, DEFAULT_INT8, GROUP_SIZES, SMALLEST_GROUP, Format, Scheme
 
-Packing = Literal["plain", "bytes", "uncompressed", "words", "gptq", "awq", "fp4"]
+Packing = Literal["plain", "bytes", "uncompressed", "words", "gptq", "awq", "fp4", "ggml"]
 
 WEIGHT_NAMES = ("weight", "weight_packed", "qweight")
 
 _BYTE_FORMATS: dict[str, Format] = {"F8_E4M3": "e4m3", "F8_E4M3FNUZ": "e4m3", "F8_E5M2": "e5m2", "I8": "int8"}
 _EXPONENT_TYPES = ("F8_E8M0", "U8")  # the scales of FP8 and FP4 may be bare powers of two
 _FP4_SCHEMES = {"F8_E4M3": NVFP4, "F8_E8M0": MXFP4, "U8": MXFP4}  # by the type of the scales
+_GGML_SCHEMES = {name: each.scheme for name, each in ggml_types.BY_NAME.items() if each.scheme and each.block_size > 1}
 _WORDS = ("I32",)
 _INDICES = ("I32", "I64")
+
+TABLE_TYPES = (*FLOAT_FORMATS, *_GGML_SCHEMES)  # only GGUF quantizes embeddings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,6 +161,13 @@ def _unpacked(claims: Claims, name: str, rows: int, columns: int, config: Quanti
     return _with_scales(matrix, claims.take(scales, dtypes=dtypes), config)
 
 
+def _ggml(claims: Claims, name: str, rows: int, columns: int) -> StoredMatrix:
+    """GGUF's blocks hold their own scales."""
+    weight = claims.take(f"{name}.weight", (rows, columns), _GGML_SCHEMES)
+    scheme = _GGML_SCHEMES[weight.dtype]
+    return StoredMatrix(name=name, rows=rows, columns=columns, packing="ggml", scheme=scheme, weight=weight)
+
+
 def _fp4_weight(claims: Claims, name: str) -> str | None:
     """The name of the layer's weight, if that holds two 4-bit floats in each byte."""
     spellings = (f"{name}.weight", f"{name}.weight_packed")
@@ -219,6 +231,8 @@ def claim_matrix(
 ) -> StoredMatrix:
     if f"{name}.qweight" in claims or (f"{name}.qzeros" in claims and not is_stored(claims, name)):
         matrix = _gptq_or_awq(claims, name, rows, columns, config)
+    elif isinstance(weight := claims.unclaimed.get(f"{name}.weight"), GgufTensor) and weight.dtype in _GGML_SCHEMES:
+        matrix = _ggml(claims, name, rows, columns)
     elif fp4_weight := _fp4_weight(claims, name):
         matrix = _fp4(claims, name, fp4_weight, rows, columns)
     else:

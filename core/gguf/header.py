@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from llama_wizard.checkpoint.stored import FETCH_AGAIN, StoredTensor, by_name, read_start
 from llama_wizard.errors import BadInputError, describe_os_error
+from llama_wizard.ggml_types import ggml_type
 
 MAGIC = b"GGUF"
 
@@ -120,21 +121,18 @@ class _Parser:
 
     def tensor(self) -> StoredTensor:
         """Its offset counts from the end of the header."""
-        from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
-
         name, axes = self.name(), self.number("I")
         if axes > _MOST_AXES:
             raise self.damaged(f"{name} claims {axes:,} axes")
-        shape, kind, offset = self.numbers("Q", axes)[::-1], self.number("I"), self.number("Q")
-        if kind not in GGML_QUANT_SIZES:
+        shape, number, offset = self.numbers("Q", axes)[::-1], self.number("I"), self.number("Q")
+        if (kind := ggml_type(number)) is None:
             raise BadInputError(
-                f"In {self._file}, {name} has the type {kind}, which llama.cpp's own releases don't write.",
+                f"In {self._file}, {name} has the type {number}, which llama-wizard does not know.",
                 "Use another quantization of the model, such as Q4_K_M.",
             )
-        (block, block_bytes), dtype = GGML_QUANT_SIZES[kind], GGMLQuantizationType(kind).name
-        if math.prod(shape[-1:]) % block:
-            raise self.damaged(f"{name} has rows that are not whole blocks of {dtype}")
-        return StoredTensor(name, self._file, dtype, shape, offset, math.prod(shape) // block * block_bytes)
+        if math.prod(shape[-1:]) % kind.block_size:
+            raise self.damaged(f"{name} has rows that are not whole blocks of {kind.name}")
+        return StoredTensor(name, self._file, kind.name, shape, offset, kind.stored_bytes(math.prod(shape)))
 
 
 def is_gguf(file: Path) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
-from llama_wizard import footprint
+from llama_wizard import footprint, ggml_types
 from llama_wizard.architecture import ModelSpec, spec_from
 from llama_wizard.architecture.parts import ExpertsPart, MatrixPart, Module
 from llama_wizard.checkpoint.containers import read_config
@@ -15,7 +15,7 @@ from llama_wizard.checkpoint.quantization import QuantizationConfig, read_quanti
 from llama_wizard.checkpoint.stored import FLOAT_FORMATS, TYPES, StoredTensor, stored_format
 from llama_wizard.inventory.declared import declared_head, declared_main, declared_scheme
 from llama_wizard.inventory.placement import claim_model
-from llama_wizard.schemes import DEFAULT_INT8, CacheFormat, FloatFormat, Scheme
+from llama_wizard.schemes import BITS, DEFAULT_INT8, CacheFormat, FloatFormat, Scheme
 
 _CONFIG_DTYPES = {TYPES[dtype][1]: format for dtype, format in FLOAT_FORMATS.items()}
 
@@ -30,6 +30,8 @@ class StoredAs:
     unscaled_layer: str | None = None  # a layer without KV scales, if others have them
     is_adapted: bool = False
     is_mostly_experts: bool = False  # said only of a model that transformers runs
+    ggml_types: str = ""  # those of a GGUF file's quantized matrices, the commonest first
+    widened: str = ""  # those of them that take more memory than in the file
 
     def main_scheme(self, wanted: Scheme | None, auto: bool = False) -> Scheme:
         """`wanted` is None to keep the stored precision. With `auto`, it applies only to a plain checkpoint."""
@@ -41,7 +43,7 @@ class StoredAs:
         """How the weights are held, in words. `others` is the format of what transformers holds itself."""
         if self.is_mostly_experts and scheme.is_quantized:
             return f"{others} experts, other layers {scheme}"
-        return str(scheme)
+        return self.ggml_types if self.ggml_types and scheme == self.scheme else str(scheme)
 
 
 @dataclass(frozen=True)
@@ -90,12 +92,36 @@ class Inventory:
     def stored_as(self) -> StoredAs:
         scales = {layer.name: layer.scales.key for layer in (self.model.layers if self.model else ()) if layer.scales}
         unscaled = [name for name, scale in scales.items() if not scale]
+        types = self._ggml_types()
+        widened = [name for name in types if ggml_types.BY_NAME[name].is_widened]
+        if types and self._has_unlike_experts():
+            widened.append("experts whose gate and up projections differ in type")
         return StoredAs(
             precision=self.stored,
             scheme=self.scheme,
             fp8_cache=self.quantization.fp8_cache,
             unscaled_layer=unscaled[0] if 0 < len(unscaled) < len(scales) else None,
+            ggml_types=" + ".join(types),
+            widened=" and ".join(widened),
         )
+
+    def _ggml_types(self) -> list[str]:
+        sizes: Counter[str] = Counter()
+        for matrix in (*self.model.matrices, self.model.head) if self.model else ():
+            if matrix.packing == "ggml":
+                sizes[matrix.weight.dtype] += matrix.rows * matrix.columns
+        return [name for name, _ in sizes.most_common()]
+
+    def _has_unlike_experts(self) -> bool:
+        products = [each for layer in (self.model.layers if self.model else ()) for each in layer.experts.values()]
+        return any(len({matrix.scheme for matrix in product.each[0]}) > 1 for product in products)
+
+    @property
+    def table_bytes(self) -> int:
+        """Of the embeddings, which are held as they are stored."""
+        if self.model is None:
+            return footprint.embedding_parameters(self.spec) * BITS[self.stored] // 8
+        return sum(table.size for table in (self.model.embedding, self.model.layer_embedding) if table)
 
     def policy(self, scheme: Scheme, head: Scheme, adapted: Collection[str] = ()) -> StoredSchemePolicy:
         return StoredSchemePolicy(scheme, head, self.stored, scheme == self.scheme, adapted)

@@ -6,7 +6,9 @@ from llama_wizard.architecture import ModelSpec
 from llama_wizard.architecture.mixers import AttentionSpec
 from llama_wizard.architecture.parts import MatrixPart, NormPart, Part, VectorPart
 from llama_wizard.checkpoint.claims import Claims
+from llama_wizard.checkpoint.gguf_tensors import GgufTensor
 from llama_wizard.checkpoint.matrices import (
+    TABLE_TYPES,
     StoredMatrix,
     claim_matrix,
     is_stored,
@@ -14,7 +16,7 @@ from llama_wizard.checkpoint.matrices import (
     with_divided_input,
 )
 from llama_wizard.checkpoint.quantization import QuantizationConfig
-from llama_wizard.checkpoint.stored import TYPES, StoredTensor
+from llama_wizard.checkpoint.stored import FLOAT_FORMATS, TYPES, StoredTensor
 from llama_wizard.inventory.experts import StoredExperts, claim_experts
 
 StoredNorm = tuple[StoredTensor, StoredTensor | None]  # weight and bias
@@ -121,9 +123,10 @@ def _claim_layer(claims: Claims, name: str, index: int, spec: ModelSpec, config:
 def claim_model(tensors: dict[str, StoredTensor], spec: ModelSpec, config: QuantizationConfig) -> StoredModel:
     claims, names, table = Claims(tensors), spec.names, (spec.vocab_size, spec.hidden_size)
     root = next((root for root in names.roots if f"{root}{names.embedding}.weight" in claims), names.roots[0])
-    embedding, layer_embedding = claims.take(f"{root}{names.embedding}.weight", table), None
+    table_types = TABLE_TYPES if isinstance(next(iter(tensors.values())), GgufTensor) else FLOAT_FORMATS
+    embedding, layer_embedding = claims.take(f"{root}{names.embedding}.weight", table, table_types), None
     if width := spec.layer_inputs_width:
-        layer_embedding = claims.take(f"{root}{names.layer_embedding}.weight", (spec.vocab_size, width))
+        layer_embedding = claims.take(f"{root}{names.layer_embedding}.weight", (spec.vocab_size, width), table_types)
     layers = [_claim_layer(claims, f"{root}{names.layer}.{at}", at, spec, config) for at in range(len(spec.layers))]
     outer = _claim_parts(claims, root, spec.outer_parts, spec, config)
     # A head in the file wins over a config that says it is tied.

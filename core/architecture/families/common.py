@@ -12,6 +12,8 @@ from llama_wizard.checkpoint.values import Values
 MOST_LAYERS = 4096
 MOST_EXPERTS = 65536
 HEAD_NORMS = ("q_norm", "k_norm")
+# A key of our own, for GGUF files: they keep apart some projections that transformers holds in one tensor.
+SPLIT_PROJECTIONS = "split_projections"
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",

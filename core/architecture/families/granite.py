@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from llama_wizard.architecture.families.common import (
+    SPLIT_PROJECTIONS,
     count_or_zero,
     layer_count,
     layer_kinds,
@@ -54,8 +55,8 @@ def _experts(config: Values) -> ExpertsSpec:
 def _shared_mlp(config: Values, default: int) -> MlpSpec | None:
     if not (width := count_or_zero(config, "shared_intermediate_size", default)):
         return None
-    activation = read_activation(config)
-    return MlpSpec(width=width, activation=activation, module="shared_mlp", up=("input_linear",), down="output_linear")
+    up = ("gate_proj", "up_proj") if config.flag(SPLIT_PROJECTIONS, False) else ("input_linear",)
+    return MlpSpec(width=width, activation=read_activation(config), module="shared_mlp", up=up, down="output_linear")
 
 
 def granite(config: Values) -> ModelSpec:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from llama_wizard.architecture.families.common import (
     HEAD_NORMS,
+    SPLIT_PROJECTIONS,
     layer_count,
     layer_kinds,
     like_llama,
@@ -96,7 +97,8 @@ def _hybrid_mixers(config: Values, by_key_head: bool = False) -> list[Mixer]:
         key_dim=config.count("linear_key_head_dim", 128),
         value_dim=config.count("linear_value_head_dim", 128),
         taps=config.count("linear_conv_kernel_dim", 4),
-        by_key_head=by_key_head,
+        fuses_inputs=by_key_head and not config.flag(SPLIT_PROJECTIONS, False),
+        fuses_rates=by_key_head,
     )
     if recurrent.value_heads % recurrent.key_heads:
         raise config.refuse("linear_num_value_heads", "a multiple of linear_num_key_heads there")

@@ -11,12 +11,14 @@ from torch import Tensor
 from llama_wizard.architecture import spec_from
 from llama_wizard.architecture.foreign import has_own_code
 from llama_wizard.checkpoint import containers
+from llama_wizard.checkpoint.gguf_tensors import is_gguf_view
 from llama_wizard.checkpoint.matrices import StoredMatrix
 from llama_wizard.checkpoint.quantization import read_quantization
 from llama_wizard.checkpoint.stored import StoredTensor
 from llama_wizard.inventory.contents import Inventory
 from llama_wizard.inventory.placement import StoredModel
 from llama_wizard.providers.reference.formats import readers
+from llama_wizard.providers.reference.formats.gguf import GgufSource
 from llama_wizard.providers.reference.formats.lora import Adapter, OverlaidSource
 from llama_wizard.providers.reference.formats.meta import MetaSource
 from llama_wizard.providers.reference.formats.sources import Source, in_shape_of, open_files, require_finite
@@ -43,11 +45,14 @@ class Checkpoint:
         if trust_remote_code and has_own_code(self.config):
             self.spec = replace(self.spec, fallback="trust_remote_code runs the code that it brings")
         quantization = read_quantization(self.config, folder, name)
-        if not containers.weight_names(filenames := containers.list_folder(folder)):
+        self.is_gguf = is_gguf_view(folder)
+        if not self.is_gguf and not containers.weight_names(filenames := containers.list_folder(folder)):
             raise containers.no_weights_error(str(folder), filenames)
         self.files = containers.weight_files(folder)
         self.source: Source
-        if containers.meta_folder(folder):
+        if self.is_gguf:
+            self.source = GgufSource(folder)
+        elif containers.meta_folder(folder):
             self.source = MetaSource(self.files, self.config)
             self.config = self.source.settled_config()
             self.spec = spec_from(self.config, name)
@@ -92,7 +97,7 @@ class Checkpoint:
     def owned(self, tensor: StoredTensor) -> Tensor:
         """For keeping. A pickle's tensors are mapped, and would change or vanish if its file were overwritten."""
         values = self.values(tensor)
-        return values if tensor.file.suffix == ".safetensors" else values.clone()
+        return values if self.is_gguf or tensor.file.suffix == ".safetensors" else values.clone()
 
     def mapped(self, tensor: StoredTensor) -> Tensor:
         """For reading a part, and not for keeping: it changes if the file does. It is not checked for NaN."""

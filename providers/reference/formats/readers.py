@@ -12,6 +12,7 @@ from llama_wizard.checkpoint.matrices import StoredMatrix
 from llama_wizard.checkpoint.quantization import QuantizationConfig
 from llama_wizard.checkpoint.stored import StoredTensor
 from llama_wizard.memory import ceil_div
+from llama_wizard.providers.reference.formats import gguf
 from llama_wizard.providers.reference.formats.sources import Source, require_finite
 from llama_wizard.providers.reference.model.matrix import Matrix, encode, encode_fp8, peak_of, quantize
 from llama_wizard.schemes import Scheme
@@ -144,6 +145,8 @@ _READERS: dict[str, Callable[[Source, StoredMatrix, QuantizationConfig], _Codes]
 
 def read_column_order(source: Source, stored: StoredMatrix) -> Tensor | None:
     """The order that makes each group's columns neighbours, unless they already are."""
+    if stored.packing == "ggml":
+        return gguf.column_order(stored.weight)
     if stored.groups is None or stored.widened_from:
         return None
     groups, in_order = source.read(stored.groups).long(), torch.arange(stored.columns) // stored.tile[1]
@@ -156,6 +159,8 @@ def read_column_order(source: Source, stored: StoredMatrix) -> Tensor | None:
 
 
 def read_matrix(source: Source, stored: StoredMatrix, config: QuantizationConfig) -> Matrix:
+    if stored.packing == "ggml":
+        return gguf.read_matrix(stored.weight)
     if stored.widened_from:
         weight = read_matrix(
             source, replace(stored, scheme=stored.widened_from, widened_from=None), config

@@ -45,6 +45,16 @@ def in_shape_of(tensor: StoredTensor, values: Tensor) -> Tensor:
     return values.reshape(tensor.shape)
 
 
+def read_bytes(tensor: StoredTensor) -> Tensor:
+    """Read, not mapped, and into pages of its own: neither the file nor the heap keeps it resident."""
+    raw = untouched((tensor.size,), torch.uint8, huge=True)
+    with tensor.file.open("rb") as file:
+        file.seek(tensor.offset)
+        if file.readinto(raw.numpy().data) != tensor.size:
+            raise BadInputError(f"{tensor.file} was cut short while {tensor.name} was read.", FETCH_AGAIN)
+    return raw
+
+
 class SafetensorsSource:
     """Safetensors files, of which only the headers are read at first."""
 
@@ -59,13 +69,7 @@ class SafetensorsSource:
     def read(self, tensor: StoredTensor) -> Tensor:
         if not tensor.size:
             return torch.empty(tensor.shape, dtype=self._dtype(tensor))
-        # Read, not mapped, and into pages of its own: neither the file nor the heap keeps it resident.
-        raw = untouched((tensor.size,), torch.uint8, huge=True)
-        with tensor.file.open("rb") as file:
-            file.seek(tensor.offset)
-            if file.readinto(raw.numpy().data) != tensor.size:
-                raise BadInputError(f"{tensor.file} was cut short while {tensor.name} was read.", FETCH_AGAIN)
-        return in_shape_of(tensor, raw.view(self._dtype(tensor)))
+        return in_shape_of(tensor, read_bytes(tensor).view(self._dtype(tensor)))
 
     def map(self, tensor: StoredTensor) -> Tensor:
         dtype = self._dtype(tensor)

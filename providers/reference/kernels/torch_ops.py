@@ -97,7 +97,7 @@ class TorchOps(ElementwiseOps):
         self._places = torch_attention.Places(batch, device)
 
     def embed(self, table: str, factor: float) -> Tensor:
-        rows: Tensor = self._weights.tables[table][torch.tensor(self._batch.tokens)]
+        rows = torch.as_tensor(self._weights.tables[table][self._batch.tokens])
         return rows.to(self._device, torch.float32) * factor
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:

@@ -58,7 +58,7 @@ class _Table:
 
 def _entry(file: BinaryIO, data: np.ndarray, described: dict[str, Any]) -> Entry:
     if table := described["arrays"].get("table"):
-        return Entry({"table": _Table(file, *table)})
+        return Entry({"table": _Table(file, *table)}, described["facts"])
     arrays = {
         name: np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
         for name, (offset, dtype, shape) in described["arrays"].items()

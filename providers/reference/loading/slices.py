@@ -10,7 +10,6 @@ from llama_wizard.architecture.mixers import AttentionSpec
 from llama_wizard.checkpoint.matrices import StoredMatrix
 from llama_wizard.inventory.contents import StoredSchemePolicy
 from llama_wizard.inventory.placement import StoredLayer
-from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.formats.opened import Checkpoint
 from llama_wizard.providers.reference.formats.sources import require_finite
 from llama_wizard.providers.reference.kernels.interface import Backend
@@ -26,14 +25,6 @@ def _has_groups(scheme: Scheme) -> bool:
     return scheme.granularity in ("block", "group")
 
 
-def _take_columns(matrix: Matrix, columns: range) -> Matrix:
-    group = matrix.scheme.columns_per_scale(matrix.codes.shape[1])
-    groups = slice(columns.start // group, ceil_div(columns.stop, group))
-    scales, zeros = (None if grid is None else grid[:, groups].clone() for grid in (matrix.scales, matrix.zeros))
-    codes = matrix.codes[:, columns.start : columns.stop].clone(memory_format=torch.contiguous_format)
-    return replace(matrix, codes=codes, scales=scales, zeros=zeros)
-
-
 def read_slice(
     checkpoint: Checkpoint, stored: StoredMatrix, scheme: Scheme, part: Tensor | range, threads: Executor | None = None
 ) -> Matrix:
@@ -43,9 +34,9 @@ def read_slice(
     else:
         needs_whole = scheme.granularity == "tensor"
     needs_whole |= scheme.has_zeros  # the search for those weighs each column by all of its rows
-    if needs_whole or stored.scales or checkpoint.adapter:
+    if needs_whole or stored.packing != "plain" or checkpoint.adapter:
         whole = checkpoint.matrix(stored, scheme, threads)
-        return _take_columns(whole, part) if isinstance(part, range) else whole.take_rows(part)
+        return whole.take_columns(part) if isinstance(part, range) else whole.take_rows(part)
 
     def rounded(weight: Tensor) -> Matrix:
         return checkpoint.rounded(stored, require_finite(weight, stored.weight), scheme, threads)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 
 import torch
 from torch import Tensor
@@ -11,12 +11,13 @@ from torch.nn.functional import pad
 from llama_wizard.architecture.mixers import AttentionSpec
 from llama_wizard.architecture.parts import ExpertsPart, MatrixPart, NormPart, Part, RowOrder
 from llama_wizard.checkpoint.matrices import StoredMatrix
-from llama_wizard.checkpoint.stored import StoredTensor
+from llama_wizard.checkpoint.stored import FLOAT_FORMATS, StoredTensor
 from llama_wizard.footprint import EXPERT_ROW_MULTIPLE
 from llama_wizard.hub import Progress, ignore_progress
 from llama_wizard.inventory.contents import StoredSchemePolicy
 from llama_wizard.inventory.experts import StoredExperts
 from llama_wizard.inventory.placement import StoredLayer, StoredNorm
+from llama_wizard.providers.reference.formats import gguf
 from llama_wizard.providers.reference.formats.opened import Checkpoint
 from llama_wizard.providers.reference.kernels.interface import Backend
 from llama_wizard.providers.reference.model.host_memory import release_heap
@@ -42,16 +43,6 @@ class Joined:
 
 def _indices(order: RowOrder | None) -> Tensor | None:
     return None if order is None else torch.tensor([row for rows in order for row in rows])
-
-
-def _padded(matrix: Matrix) -> Matrix:
-    def grown(grid: Tensor | None) -> Tensor | None:
-        return None if grid is None else pad(grid, (0, 0, 0, extra))
-
-    if not (extra := -len(matrix.codes) % EXPERT_ROW_MULTIPLE):
-        return matrix
-    codes = pad(matrix.codes, (0, 0, 0, extra))
-    return replace(matrix, codes=codes, scales=grown(matrix.scales), zeros=grown(matrix.zeros))
 
 
 class Loader:
@@ -107,6 +98,8 @@ class Loader:
         return self._backend.upload(values.to(torch.float32, copy=True).contiguous().numpy())
 
     def _table(self, tensor: StoredTensor) -> Entry:
+        if tensor.dtype not in FLOAT_FORMATS and tensor.name not in self._checkpoint.adapted:
+            return Entry({"table": gguf.read_table(tensor)}, {"type": tensor.dtype})
         return Entry({"table": self._backend.keep_table(self._checkpoint.owned(tensor))})
 
     def _norm(self, part: NormPart, stored: StoredNorm) -> Entry:
@@ -181,7 +174,7 @@ class Loader:
                 fault = "puts the columns in activation order, though the config says that they are not"
                 raise each.groups.refuse(fault, "Set desc_act to true in its quantization_config.")
             matrix = self._checkpoint.matrix(each, scheme, self._threads)
-            pieces += [_padded(matrix.take_rows(rows)) for rows in cuts]
+            pieces += [matrix.take_rows(rows).pad_rows(-part.rows % EXPERT_ROW_MULTIPLE) for rows in cuts]
             biases += [pad(self._bias(each, rows), (0, -part.rows % EXPERT_ROW_MULTIPLE)) for rows in cuts]
         has_bias = any(each.bias for each in stored.matrices)
         return self._entry(join_rows(pieces), stored.matrices, torch.cat(biases) if has_bias else None)

@@ -121,6 +121,8 @@ def _rounding_notes(name: str, stored: StoredAs, held: Scheme) -> list[str]:
             f"{name} is already quantized, so the layers that the adapter changes are rounded again, "
             "to 8 bits. The original model is more exact."
         ]
+    if held == stored.scheme and stored.widened:
+        return [f"{name} has weights in {stored.widened}, which are widened and take more memory than in the file."]
     return []
 
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from llama_wizard import memory
 from llama_wizard.architecture import ModelSpec
 from llama_wizard.architecture.parts import ExpertsPart, MatrixPart, NormPart, Part
+from llama_wizard.providers.reference.model.block_table import BlockTable
 from llama_wizard.schemes import Scheme
 
 Array = Any  # a numpy array for the C kernels, and a torch tensor for every other back end
@@ -78,7 +79,7 @@ class Weights:
     """The weights of a stage."""
 
     stage: Stage
-    tables: dict[str, Array]  # embeddings, in host memory
+    tables: dict[str, Array]  # embeddings, in host memory; a list of tokens indexes their rows
     layers: dict[int, LayerWeights]
     outer: LayerWeights  # the spec's `outer_parts`, and the head
 
@@ -122,6 +123,10 @@ def _linear(entry: Entry) -> Linear:
     return Linear(**{**entry.facts, "scheme": Scheme(**entry.facts["scheme"])}, arrays=arrays, bias=bias)
 
 
+def _table(entry: Entry) -> Array:
+    return BlockTable(entry.arrays["table"], **entry.facts) if entry.facts else entry.arrays["table"]
+
+
 def _fused(entries: Mapping[str, Entry], layer: int | None, role: str) -> Fused:
     linears: list[Linear] = []
     while entry := entries.get(entry_name(layer, role, len(linears))):
@@ -148,7 +153,7 @@ def assemble(spec: ModelSpec, stage: Stage, entries: Mapping[str, Entry]) -> Wei
         outer.linears["head"] = _fused(entries, None, "head")
     return Weights(
         stage,
-        {name: entries[entry_name(None, name)].arrays["table"] for name in table_names(spec, stage)},
+        {name: _table(entries[entry_name(None, name)]) for name in table_names(spec, stage)},
         {index: _layer(spec, entries, index, spec.layer_parts[index]) for index in stage.layers},
         outer,
     )

@@ -67,7 +67,7 @@ class Facts:
     @property
     def table_bytes(self) -> int:
         """Of the embeddings, which are held as they are stored."""
-        return footprint.embedding_parameters(self.spec) * BITS[self.inventory.stored] // 8
+        return self.inventory.table_bytes
 
     def weights(self, decision: Decision) -> WeightSizes:
         if self.foreign:

@@ -9,6 +9,7 @@ import torch
 from tokenizers import Tokenizer
 
 from llama_wizard import hardware, hub
+from llama_wizard.checkpoint.gguf_tensors import is_gguf_view
 from llama_wizard.errors import BadInputError, MachineError
 from llama_wizard.providers.protocol import Reporter
 from llama_wizard.providers.reference.assembly import engine_settings, fetch_checked
@@ -88,6 +89,11 @@ def _warn_of_other_programs(checkpoint: Checkpoint, reporter: Reporter) -> None:
 def write_quantized(config: ReferenceConfig, recipe: Recipe, output: Path, force: bool, reporter: Reporter) -> Written:
     check_output(output, force, [Path(name) for name in (config.model, config.adapter) if name])
     folder = fetch_checked(config, reporter)
+    if is_gguf_view(folder):
+        raise BadInputError(
+            f"{config.model} is in GGUF, which `llama quantize` does not take.",
+            "Run it as it is, or quantize the original model.",
+        )
     settings = engine_settings(config, folder)
     tokenizer = load_tokenizer(folder, settings.adapter)  # a bad one fails before the long work
     checkpoint = Checkpoint(config.model, folder, settings.adapter, settings.trust_remote_code)

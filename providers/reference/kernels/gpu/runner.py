@@ -54,8 +54,7 @@ class Runner:
         return ops.computed(decode(ops, self._model, rows))
 
     def _embed(self, batch: Batch) -> dict[str, Tensor]:
-        tokens = torch.tensor(batch.tokens)
-        return {name: table.index_select(0, tokens) for name, table in self._model.weights.tables.items()}
+        return {name: torch.as_tensor(table[batch.tokens]) for name, table in self._model.weights.tables.items()}
 
     def _launch(self, batch: Batch, shape: Shape, rows: Floats | None = None) -> Tensor:
         def upload(rows: Tensor) -> Tensor:
@@ -85,7 +84,7 @@ class Runner:
         table_room = shape.tables_start + shape.kinds * limits.max_table_entries
         self._numbers = torch.zeros(table_room, dtype=torch.int32, device=device)
         self._embedded = {
-            name: table.new_zeros(largest, table.shape[1], device=device)
+            name: torch.as_tensor(table[[0]]).new_zeros(largest, table.shape[1], device=device)
             for name, table in self._model.weights.tables.items()
         }
         self._logits = torch.zeros(largest, spec.vocab_size, device=device)
