@@ -53,6 +53,8 @@ class WeightSizes:
 
     total: int
     active: int  # what one token reads, which leaves out the experts that it is not routed to
+    layers: tuple[int, ...] = ()  # each layer's part of the total
+    experts: tuple[int, ...] = ()  # and its experts' part of that
 
 
 # The scheme of one module of a part, or of its experts, given the number of its layer.
@@ -61,15 +63,19 @@ ChooseScheme = Callable[[MatrixPart | ExpertsPart, int, Module | None], Scheme]
 
 def weight_sizes(spec: ModelSpec, head: Scheme, choose: ChooseScheme) -> WeightSizes:
     total = active = matrix_bytes(spec.vocab_size, spec.hidden_size, head)
+    layers, experts, outer = [0] * len(spec.layers), [0] * len(spec.layers), spec.outer_parts
     for layer, part in spec.products:
         if isinstance(part, ExpertsPart):
             size = matrix_bytes(held_rows(part), part.columns, choose(part, layer, None))
             active += size * part.active // part.count
+            experts[layer] += size
         else:
             size = sum(matrix_bytes(each.rows, part.columns, choose(part, layer, each)) for each in part.modules)
             active += size
         total += size
-    return WeightSizes(total, active)
+        if layer or part not in outer:
+            layers[layer] += size
+    return WeightSizes(total, active, tuple(layers), tuple(experts))
 
 
 def weights_bytes(spec: ModelSpec, scheme: Scheme, head: Scheme) -> int:
@@ -88,12 +94,13 @@ def parameters(spec: ModelSpec) -> int:
     return sum(part_parameters(part) for _, part in spec.products) + embedding_parameters(spec) + head
 
 
+def active_part_parameters(part: MatrixPart | ExpertsPart) -> int:
+    return part_parameters(part) * part.active // part.count if isinstance(part, ExpertsPart) else part_parameters(part)
+
+
 def active_parameters(spec: ModelSpec) -> int:
     """Those that one token is multiplied by: the head, and every other matrix but the experts that it passes by."""
-    return spec.vocab_size * spec.hidden_size + sum(
-        part_parameters(part) * part.active // part.count if isinstance(part, ExpertsPart) else part_parameters(part)
-        for _, part in spec.products
-    )
+    return spec.vocab_size * spec.hidden_size + sum(active_part_parameters(part) for _, part in spec.products)
 
 
 def embedding_parameters(spec: ModelSpec) -> int:

@@ -58,6 +58,7 @@ class ProviderInfo:
     fills_middle: bool | None = None  # whether it takes `Request.suffix`
     thinks: bool | None = None  # whether its answers can start with reasoning
     task: str | None = None  # "embed" or "rerank" for a model that does that, and generates no text
+    offloaded_bytes: int = 0  # the part of memory_bytes that is on the CPU, although the device is a GPU
 
 
 class Provider(Protocol):

@@ -8,6 +8,7 @@ WORDS = {
     "quantization": ("auto", "fp8", "int8", "int4", "none", "bf16", "fp16", "fp32", "fp8_tensor", "fp8_block"),
     "device": ("auto", "cpu", "cuda", "mps"),
     "kv_cache_dtype": ("auto", "fp16", "bf16", "fp8"),
+    "offload": ("auto", "none", "experts"),
     "speculation": ("auto", "none"),
     "environment": ("current", "venv", "conda", "docker"),
     "provider": ("reference", "remote", "ray", "vllm"),

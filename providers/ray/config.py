@@ -74,9 +74,12 @@ class RayConfig(EngineConfig):
 
     def engine(self) -> ReferenceConfig:
         """What one replica runs."""
+        changes = {}
         if self.gpus_per_replica is not None and self.device == "auto":
-            return ReferenceConfig.of(self, device="cuda" if self.gpus_per_replica else "cpu")
-        return ReferenceConfig.of(self)
+            changes["device"] = "cuda" if self.gpus_per_replica else "cpu"
+        if 0 < (self.gpus_per_replica or 0) < 1 and self.offload == "auto":
+            changes["offload"] = "none"  # each replica would choose a split that fills the card that they share
+        return ReferenceConfig.of(self, **changes)
 
     def check_installed(self) -> None:
         if not find_spec("ray"):

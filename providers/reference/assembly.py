@@ -15,7 +15,7 @@ from llama_wizard.providers.reference.model.decision import Device
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.planner.settings import settings_for
 from llama_wizard.providers.reference.text.model_text import ModelText
-from llama_wizard.units import counted, format_bytes
+from llama_wizard.units import counted, format_bytes, format_speed
 
 if TYPE_CHECKING:
     from llama_wizard.providers.reference.parallel.leader import Ranks
@@ -42,6 +42,16 @@ def engine_settings(config: ReferenceConfig, folder: Path) -> Settings:
     return _settings(config, read_spec(folder, config.model), find_device(config.device))
 
 
+def _offload_summary(loaded: LoadedModel) -> str:
+    if not (offload := loaded.decision.offload):
+        return ""
+    from llama_wizard.providers.reference.planner.speed import offloaded_speed
+
+    speed = offloaded_speed(loaded.spec, loaded.decision, loaded.threads)
+    part = f"{offload} ({format_bytes(offload.weights_bytes)}, {counted(loaded.threads, 'thread')})"
+    return f" The CPU runs {part}." + (f" Expect about {format_speed(speed)}." if speed else "")
+
+
 def _summary(loaded: LoadedModel, draft: LoadedModel | None, ranks: int) -> str:
     backend, scheme = loaded.backend, loaded.decision.scheme
     models = [loaded, draft] if draft else [loaded]
@@ -57,6 +67,7 @@ def _summary(loaded: LoadedModel, draft: LoadedModel | None, ranks: int) -> str:
     return (
         f"Running in {loaded.decision.label} on {place}, with {weights} of weights"
         f"{' including the draft' if draft else ''} and up to {cache} of {cache_format} KV cache."
+        f"{_offload_summary(loaded)}"
     )
 
 
@@ -68,7 +79,16 @@ def _load_draft(name: str, text: ModelText, settings: Settings, reporter: Report
             "Choose a smaller model of the same family.",
         )
     settings = replace(settings, adapter=None, trust_remote_code=False)  # both were given for the model alone
-    return load_model(name, folder, settings, reporter.warn, reporter.progress)
+    return load_model(name, folder, replace(settings, offload="none"), reporter.warn, reporter.progress)
+
+
+def _with_room_for_draft(name: str | None, settings: Settings, device: Device) -> Settings:
+    if not (name and device.gpu):
+        return settings
+    from llama_wizard.providers.reference.planner import facts, needs
+
+    draft = facts.from_folder(hub.fetch(name), name)
+    return replace(settings, reserved_bytes=needs.draft_card_bytes(name, draft, settings, device))
 
 
 def _prepare(config: ReferenceConfig, reporter: Reporter) -> tuple[Path, ModelSpec, Device]:
@@ -106,7 +126,7 @@ def _start_ranks(size: int) -> "Ranks | None":
 
 def assemble(config: ReferenceConfig, reporter: Reporter) -> Assembled:
     folder, spec, device = _prepare(config, reporter)
-    settings = _settings(config, spec, device)
+    settings = _with_room_for_draft(config.draft_model, _settings(config, spec, device), device)
     text = ModelText(folder, settings.adapter)
     for warning in text.warnings():
         reporter.warn(warning)
@@ -114,6 +134,7 @@ def assemble(config: ReferenceConfig, reporter: Reporter) -> Assembled:
     try:
         load = ranks.load if ranks else load_model
         loaded = load(config.model, folder, settings, reporter.warn, reporter.progress)
+        settings = replace(settings, limits=loaded.decision.limits(settings.limits))
         draft = _load_draft(config.draft_model, text, settings, reporter) if config.draft_model else None
     except BaseException:
         if ranks:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from llama_wizard import hub
 from llama_wizard.architecture import ModelSpec, read_spec
@@ -12,14 +12,28 @@ from llama_wizard.encoder_files import Task
 from llama_wizard.errors import BadInputError
 from llama_wizard.inventory.contents import take_inventory
 from llama_wizard.model_names import catalogue_entry
-from llama_wizard.providers.coercion import OPTIONAL, WHOLE
+from llama_wizard.providers.coercion import OPTIONAL, WHOLE, keyword
 from llama_wizard.providers.local_model import DEFAULT_CONTEXT, LocalModelConfig
 from llama_wizard.providers.protocol import Reporter
 from llama_wizard.providers.reference.encoders.description import EncoderDescription
+from llama_wizard.providers.reference.model.decision import OffloadSetting
+from llama_wizard.providers.reference.model.offload import require_offloadable
 from llama_wizard.providers.reference.model.shares import require_divisible
 from llama_wizard.schemes import CacheFormat
+from llama_wizard.units import parse_integer
 
 __all__ = ["DEFAULT_CONTEXT", "EngineConfig", "ReferenceConfig"]
+
+
+def _offload(value: object) -> object:
+    """YAML reads `off` and `on` as booleans."""
+    words = {"off": "none", "false": "none", "on": "auto", "true": "auto"}
+    if (word := words.get(keyword(value), keyword(value))) in ("auto", "none", "experts"):
+        return word
+    with suppress(ValueError):
+        if (layers := parse_integer(value)) >= 0:
+            return layers or "none"
+    raise ValueError(f"{value!r} is not valid. Give auto, none, experts, or how many layers run on the CPU.")
 
 
 class EngineConfig(LocalModelConfig):
@@ -28,6 +42,15 @@ class EngineConfig(LocalModelConfig):
     kv_cache_tokens: Annotated[Annotated[int, Field(ge=2, le=2**30), WHOLE] | None, OPTIONAL] = Field(
         None, description="The size of the KV cache that all requests share, such as 64k. With none, each has its own."
     )
+    offload: Annotated[OffloadSetting, BeforeValidator(_offload)] = Field(
+        "auto",
+        description="What runs on the CPU beside a GPU: none, experts, or a number of layers. "
+        "auto chooses, if the weights are too large for the GPU.",
+    )
+
+    @property
+    def asks_for_offload(self) -> bool:
+        return self.offload not in ("auto", "none")
 
     @model_validator(mode="after")
     def _cache_holds_one_context(self) -> Self:
@@ -47,6 +70,8 @@ class EngineConfig(LocalModelConfig):
             raise ValueError("An Apple GPU is one device. Set tensor_parallel_size to 1, or device to cpu.")
         if self.ranks > 1 and self.trust_remote_code:
             raise ValueError("A model's own code can't be split. Remove trust_remote_code or tensor_parallel_size.")
+        if self.ranks > 1 and self.asks_for_offload:
+            raise ValueError("A model that is split can't also be offloaded. Remove offload or tensor_parallel_size.")
 
     def check_split(self, spec: ModelSpec) -> None:
         require_divisible(self.model, spec, self.tensor_parallel_size)
@@ -67,6 +92,7 @@ class EngineConfig(LocalModelConfig):
         spec = take_inventory(folder, self.model, {}).spec  # which refuses a quantization that we don't read
         self.length_for(spec)
         self.check_split(spec)
+        require_offloadable(self.model, spec, self.offload)
         if self.adapter and (adapter := hub.find_adapter(self.adapter)):
             read_adapter_config(adapter)
         if self.draft_model:
@@ -89,6 +115,7 @@ class ReferenceConfig(EngineConfig):
         if not (task := hub.fetch_task(self.model, self.revision)):
             return None
         given = {"adapter": self.adapter, "draft_model": self.draft_model, "tensor_parallel_size": self.ranks > 1}
+        given["offload"] = self.asks_for_offload
         if setting := next((name for name, value in given.items() if value), None):
             problem = f"{setting} is for models that generate text, and {self.model} is one to {task} with."
             raise BadInputError(problem, f"Remove {setting}.")

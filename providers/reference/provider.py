@@ -33,6 +33,7 @@ class ReferenceProvider:
             max_batch_size=limits.max_batch_size,
             fills_middle=self._text.infill_marks is not None,
             thinks=self._text.thinks,
+            offloaded_bytes=parts.loaded.offloaded_bytes,
         )
         self._worker = Worker(Engine(parts.loaded, limits, self._text.end_tokens, speculator, config.torch_seed))
 

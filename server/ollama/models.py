@@ -42,7 +42,7 @@ def tag(info: ProviderInfo, name: str, modified: datetime) -> Json:
 
 def process(info: ProviderInfo, name: str, expires: datetime = NEVER) -> Json:
     """An entry of /api/ps."""
-    on_gpu = 0 if info.device in (None, "cpu") else info.memory_bytes or 0
+    on_gpu = 0 if info.device in (None, "cpu") or not info.memory_bytes else info.memory_bytes - info.offloaded_bytes
     return _entry(info, name) | {"expires_at": expires.isoformat(), "size_vram": on_gpu, **_context_length(info)}
 
 

@@ -48,7 +48,7 @@ def plan(flags: Flags, target: Target, hardware: Hardware = None, as_json: AsJso
         output.say("This is the plan for one replica.", "dim")
     planner = fit.planner_for(distribution, machine)
     planned = planner.plan(engine_of(sized(distribution, planner=planner).provider) or config)
-    alternatives = [] if planned.fits else find_alternatives(planner, planned)
+    alternatives = find_alternatives(planner, planned)
     if as_json:
         output.print_json(report.plan_json(planned, alternatives))
     else:

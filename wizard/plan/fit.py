@@ -11,7 +11,7 @@ from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.kernels.machine import Machine, this_machine
 from llama_wizard.providers.reference.planner.alternatives import Alternative, find_alternatives
 from llama_wizard.providers.reference.planner.plan import Plan, Planner
-from llama_wizard.units import counted, format_bytes
+from llama_wizard.units import counted, format_bytes, format_speed
 from llama_wizard.wizard import output
 from llama_wizard.wizard.plan.encoders import require_encoder_fit
 
@@ -28,12 +28,22 @@ def planner_for(distribution: Distribution, machine: Machine | None = None) -> P
     return Planner(machine).counting(replicas_of(distribution.provider))
 
 
+def offload_line(plan: Plan) -> str | None:
+    if not plan.offload:
+        return None
+    speed = plan.tokens_per_second
+    expected = f" Expect about {format_speed(speed)}." if speed else ""
+    return f"The CPU runs {plan.offload} ({format_bytes(plan.offload.weights_bytes)}), and the GPU the rest.{expected}"
+
+
 def show_memory(plan: Plan) -> None:
     need = plan.fullest
     amounts = f"{format_bytes(need.total_bytes)} of {format_bytes(need.free_bytes or 0)} free"
     style = "red" if need.share > 1 else "yellow" if need.share > 0.9 else "green"
     label = "Memory " if need.device == "cpu" else "GPU memory "
     output.say(f"{output.meter(need.share, _BAR_WIDTH)} {amounts}{', too much' * (need.share > 1)}", style, label, "")
+    if line := offload_line(plan):
+        output.say(line, "yellow")
 
 
 def shortfall(plan: Plan) -> str:

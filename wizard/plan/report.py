@@ -56,6 +56,16 @@ def _need_json(need: Need) -> dict[str, Any]:
     return {**parts, "loading_peak_bytes": need.loading_peak_bytes, "total_bytes": need.total_bytes}
 
 
+def _offload_json(plan: Plan) -> dict[str, Any] | None:
+    if not (offload := plan.offload):
+        return None
+    return {
+        "layers": offload.layers,
+        "expert_layers": len(offload.expert_layers),
+        "weights_bytes": offload.weights_bytes,
+    }
+
+
 def plan_json(plan: Plan, alternatives: list[Alternative]) -> dict[str, Any]:
     decision, speed = plan.decision, plan.tokens_per_second
     return {
@@ -71,6 +81,7 @@ def plan_json(plan: Plan, alternatives: list[Alternative]) -> dict[str, Any]:
         "max_batch_size": plan.limits.max_batch_size,
         "kv_cache_tokens": plan.limits.kv_cache_tokens,
         "tensor_parallel_size": plan.config.tensor_parallel_size,
+        "offload": _offload_json(plan),
         "kernel": dict(zip(("decode", "prefill"), plan.kernels, strict=True)),
         "fp8": _fp8_meaning(plan),
         "memory": _need_json(plan.fullest),
@@ -106,7 +117,9 @@ def _weights_note(plan: Plan, need: Need) -> str:
     notes = [plan.quantization]
     if plan.config.draft_model and need is plan.needs[0]:
         notes.append("with the draft")
-    if plan.facts.has_experts and not plan.facts.foreign:
+    if plan.offload:
+        notes.append(str(plan.offload) if need.device == "cpu" else "all that is not offloaded")
+    elif plan.facts.has_experts and not plan.facts.foreign:
         notes.append(f"of which a token reads {format_bytes(plan.facts.weights(plan.decision).active)}")
     return ", ".join(notes)
 
@@ -132,7 +145,8 @@ def _memory_rows(plan: Plan, need: Need) -> list[tuple[str, str]]:
 def _summary_rows(plan: Plan) -> list[tuple[str, str]]:
     speed = plan.tokens_per_second
     threads = counted(plan.config.threads or plan.machine.threads, "core")
-    device = plan.gpu.name if plan.gpu else f"CPU, {threads}{' assumed' * bool(plan.machine.name)}"
+    cpu = f"CPU, {threads}{' assumed' * bool(plan.machine.name)}"
+    device = plan.gpu.name if plan.gpu else cpu
     if (size := plan.config.tensor_parallel_size) > 1:
         device += f", split over {size} ranks"
     decode, prefill = plan.kernels
@@ -148,6 +162,7 @@ def _summary_rows(plan: Plan) -> list[tuple[str, str]]:
     return [
         ("Model", f"{plan.config.model}, {parameters}"),
         ("Device", device),
+        *([("Offload", f"{plan.offload} on the {cpu}")] if plan.offload else []),
         ("Kernel", kernels),
         ("FP8", _fp8_meaning(plan)),
         ("Disk", disk),
@@ -156,6 +171,14 @@ def _summary_rows(plan: Plan) -> list[tuple[str, str]]:
             f"about {format_speed(speed)} for one stream (an estimate)" if speed else "no estimate",
         ),
     ]
+
+
+def _verdict(plan: Plan) -> str:
+    if not plan.offload:
+        return "It fits."
+    if (host := plan.needs[-1]).free_bytes is None:
+        return f"It fits by offloading, if {format_bytes(host.total_bytes)} of system memory is free."
+    return "It fits by offloading."
 
 
 def print_plan(plan: Plan, alternatives: list[Alternative]) -> None:
@@ -173,10 +196,13 @@ def print_plan(plan: Plan, alternatives: list[Alternative]) -> None:
     for note in _notes(plan):
         say(note, "yellow")
     if plan.fits:
-        say("It fits.", "bold green")
-        return
-    say(fit.shortfall(plan), "bold red")
-    say("Each of these fits, and the first gives up least:" if alternatives else "Nothing smaller fits either.")
+        say(_verdict(plan), "bold green")
+        if not alternatives:
+            return
+        say("Each of these runs wholly on GPUs, which is faster:")
+    else:
+        say(fit.shortfall(plan), "bold red")
+        say("Each of these fits, and the first gives up least:" if alternatives else "Nothing smaller fits either.")
     sizes = [f"  {format_bytes(each.plan.needs[0].total_bytes):>9}" for each in alternatives]
     flags = [shlex.join(fit.as_flags(each.changes)) for each in alternatives]
     output.print_table(zip(sizes, flags, strict=True))

@@ -44,6 +44,22 @@ class Model:
         """Whether it is one rank's slice."""
         return any(linear.after for linear in self.weights.linears())
 
+    @property
+    def visits_host(self) -> bool:
+        """Whether a step waits partway for experts that run on the CPU, which no CUDA graph can hold."""
+        return any(layer.weights.host_experts for layer in self.layers)
+
+
+def experts_of(layer: LayerSpec, weights: LayerWeights) -> Experts:
+    assert layer.experts is not None
+    return Experts(
+        spec=layer.experts,
+        up=weights.linears["experts_up"][0],
+        down=weights.linears["experts_down"][0],
+        choice_bias=weights.vectors.get("choice_bias"),
+        scales=weights.vectors.get("expert_scales"),
+    )
+
 
 def bind(spec: ModelSpec, weights: Weights, storage: Storage, length: int, upload: Callable[[Floats], Array]) -> Model:
     """`length` is the most positions that will be run, and `upload` gives an array to the back end."""
@@ -92,14 +108,8 @@ def bind(spec: ModelSpec, weights: Weights, storage: Storage, length: int, uploa
             delta_rule = DeltaRule(
                 spec=mixer, decay_log=vectors["decay_log"], decay_bias=vectors["decay_bias"], matrices=state["matrices"]
             )
-        if described.experts:
-            experts = Experts(
-                spec=described.experts,
-                up=own.linears["experts_up"][0],
-                down=own.linears["experts_down"][0],
-                choice_bias=vectors.get("choice_bias"),
-                scales=vectors.get("expert_scales"),
-            )
+        if described.experts and not own.host_experts:
+            experts = experts_of(described, own)
         return Layer(
             index,
             described,

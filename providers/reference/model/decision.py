@@ -14,6 +14,9 @@ from llama_wizard.hardware import Gpu
 from llama_wizard.inventory.contents import StoredAs
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.schemes import QUANTIZED_HEAD, CacheFormat, FloatFormat, Scheme
+from llama_wizard.units import counted
+
+OffloadSetting = Literal["auto", "none", "experts"] | int  # a number is of whole layers, from 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,8 @@ class Settings:
     adapter: Path | None = None
     trust_remote_code: bool = False
     caches_weights: bool = True
+    offload: OffloadSetting = "auto"
+    reserved_bytes: int = 0  # of the card, which a split leaves free for a draft model
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,25 @@ class Device:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Offload:
+    """The part of a model that runs on the CPU, beside a card. model/offload.py chooses it."""
+
+    host: Device
+    layers: int  # the first so many run there whole, with their KV cache
+    expert_layers: tuple[int, ...]  # later layers, of which only the experts do
+    model_layers: int
+    weights_bytes: int
+    active_bytes: int  # what one token reads of those,
+    card_active_bytes: int  # and of the rest
+
+    def __str__(self) -> str:
+        whole = counted(self.model_layers, "layer")
+        if not self.layers:
+            return f"the experts of {len(self.expert_layers)} of {whole}"
+        return f"{self.layers} of {whole}{' and the experts of the rest' * bool(self.expert_layers)}"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Decision:
     """How the model will be held and run."""
 
@@ -67,6 +91,23 @@ class Decision:
     caches_weights: bool  # on disk, for the next start
     label: str = ""  # the scheme in words, with any large part that is held otherwise
     notes: tuple[str, ...]  # wherever this is less than was asked for, or less exact than it seems
+    offload: Offload | None = None
+
+    def own_layers(self, spec: ModelSpec) -> range:
+        """Those that run on `device`."""
+        return range(self.offload.layers if self.offload else 0, len(spec.layers))
+
+    def limits(self, limits: Limits) -> Limits:
+        """With a part on the CPU, a card's long chunks of a prompt would pause every other stream for many seconds."""
+        if not self.offload:
+            return limits
+        return replace(
+            limits,
+            prefill_tokens=min(limits.prefill_tokens, Limits.prefill_tokens),
+            prefill_tokens_beside_decoding=min(
+                limits.prefill_tokens_beside_decoding, Limits.prefill_tokens_beside_decoding
+            ),
+        )
 
 
 def _on_gpu(device: Device, gpu: Gpu, wanted: Scheme, stored: StoredAs) -> Decision:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from llama_wizard.providers.reference.model.binding import Layer, Model
-from llama_wizard.providers.reference.model.operations import Attention, Convolution, DeltaRule, Experts, Ops, Rows
+from llama_wizard.providers.reference.model.operations import Attention, Convolution, DeltaRule, Ops, Rows
 from llama_wizard.providers.reference.model.weights import Fused
 
 
@@ -64,24 +64,30 @@ def _mlp(ops: Ops[Rows], layer: Layer, x: Rows, residual: Rows | None) -> Rows:
     return _project(ops, hidden, linears["down"], residual)
 
 
-def _experts(ops: Ops[Rows], layer: Layer, experts: Experts, x: Rows, normed: Rows, residual: Rows | None) -> Rows:
+def _experts(ops: Ops[Rows], layer: Layer, x: Rows, normed: Rows, residual: Rows | None) -> Rows:
     def input_for(role: str) -> Rows:
         return ops.norm(x, norms[role]) if role in norms else normed
+
+    def mix(rows: Rows, added: Rows | None) -> Rows:
+        if on_host := layer.weights.host_experts:
+            return ops.communicate(ops.join(rows, scores), on_host, added)
+        assert layer.experts is not None
+        return ops.experts(rows, scores, layer.experts, added)
 
     norms = layer.weights.norms
     scores = _project(ops, input_for("router_input"), layer.weights.linears["router"])
     if "experts_result" in norms:
-        return ops.norm(ops.experts(input_for("experts_input"), scores, experts), norms["experts_result"], residual)
-    return ops.experts(input_for("experts_input"), scores, experts, residual)
+        return ops.norm(mix(input_for("experts_input"), None), norms["experts_result"], residual)
+    return mix(input_for("experts_input"), residual)
 
 
 def _feed_forward(ops: Ops[Rows], layer: Layer, x: Rows, residual: Rows | None) -> Rows:
     normed = ops.norm(x, layer.weights.norms["feed_forward_input"])
-    if layer.experts is None:
+    if layer.spec.experts is None:
         return _mlp(ops, layer, normed, residual)
     if layer.spec.mlp:
         residual = _mlp(ops, layer, normed, residual)
-    return _experts(ops, layer, layer.experts, x, normed, residual)
+    return _experts(ops, layer, x, normed, residual)
 
 
 def _add_branch(ops: Ops[Rows], layer: Layer, norm_role: str, x: Rows, branch: Callable[[Rows | None], Rows]) -> Rows:

@@ -14,7 +14,10 @@ Array = Any  # a numpy array for the C kernels, and a torch tensor for every oth
 
 
 class Collective(Protocol):
-    """Combines the rows of all the ranks of a split model. It may overwrite those that it is given."""
+    """Work on rows that is done outside a back end: by all the ranks of a split model, or by offloaded experts.
+
+    It may overwrite the rows that it is given.
+    """
 
     @property
     def width(self) -> int:
@@ -60,6 +63,8 @@ class LayerWeights:
     linears: dict[str, Fused] = field(default_factory=dict)
     norms: dict[str, Norm] = field(default_factory=dict)
     vectors: dict[str, Array] = field(default_factory=dict)
+    # In place of the experts' matrices, if the CPU holds them. It takes each row followed by the router's scores.
+    host_experts: Collective | None = None
 
 
 @dataclass(frozen=True)
@@ -134,7 +139,7 @@ def _fused(entries: Mapping[str, Entry], layer: int | None, role: str) -> Fused:
     return tuple(linears)
 
 
-def _layer(spec: ModelSpec, entries: Mapping[str, Entry], index: int | None, parts: list[Part]) -> LayerWeights:
+def assemble_layer(spec: ModelSpec, entries: Mapping[str, Entry], index: int | None, parts: list[Part]) -> LayerWeights:
     layer = LayerWeights()
     for part in parts:
         if isinstance(part, MatrixPart | ExpertsPart):
@@ -148,12 +153,12 @@ def _layer(spec: ModelSpec, entries: Mapping[str, Entry], index: int | None, par
 
 
 def assemble(spec: ModelSpec, stage: Stage, entries: Mapping[str, Entry]) -> Weights:
-    outer = _layer(spec, entries, None, spec.outer_parts)
+    outer = assemble_layer(spec, entries, None, spec.outer_parts)
     if stage.has_head:
         outer.linears["head"] = _fused(entries, None, "head")
     return Weights(
         stage,
         {name: _table(entries[entry_name(None, name)]) for name in table_names(spec, stage)},
-        {index: _layer(spec, entries, index, spec.layer_parts[index]) for index in stage.layers},
+        {index: assemble_layer(spec, entries, index, spec.layer_parts[index]) for index in stage.layers},
         outer,
     )

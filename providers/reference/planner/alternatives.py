@@ -30,10 +30,11 @@ class Alternative:
 
 
 class _Search:
-    """Tries changes to a plan that does not fit."""
+    """Tries changes to a plan that does not fit, or that fits only by offloading."""
 
     def __init__(self, planner: Planner, plan: Plan) -> None:
         self._planner, self._plan = planner, plan
+        self._stays_whole = plan.fits  # it was offloaded to fit, so only what avoids that is worth offering
         decision, spec, is_apple = plan.decision, plan.facts.spec, plan.gpu and plan.gpu.platform == "mps"
         can_quantize = not plan.facts.inventory.scheme
         self._fp8: Changes = {"quantization": "fp8"} if can_quantize and BITS[decision.scheme.format] > 8 else {}
@@ -44,6 +45,11 @@ class _Search:
     def _config(self, changes: Changes) -> ReferenceConfig:
         return coerce(ReferenceConfig, {**self._plan.config.model_dump(), **changes})
 
+    def _unless_offloaded(self, changes: Changes) -> ReferenceConfig:
+        """For finding sizes: the planner would otherwise make room for any size by offloading more."""
+        config = self._config(changes)
+        return config.model_copy(update={"offload": "none"}) if self._stays_whole else config
+
     def fitting(self, changes: Changes | None) -> Alternative | None:
         if not changes:
             return None
@@ -51,21 +57,23 @@ class _Search:
             plan = self._planner.plan(self._config(changes))
         except UserError:  # a combination that the engine refuses is no alternative
             return None
+        if plan.offload and (self._stays_whole or "model" in changes) and plan.config.offload == "auto":
+            return None
         return Alternative(changes, plan) if plan.fits_within(_SHARE) else None
 
     def _shorter(self, changes: Changes) -> Changes | None:
-        length = self._planner.largest(self._config(changes), "max_seq_len", _SHARE)
+        length = self._planner.largest(self._unless_offloaded(changes), "max_seq_len", _SHARE)
         length -= length % (1024 if length > 1024 else _SHORTEST_USEFUL)
         return {**changes, "max_seq_len": length} if 0 < length < self._plan.limits.max_seq_len else None
 
     def _fewer(self, changes: Changes) -> Changes | None:
-        size = self._planner.largest(self._config(changes), "max_batch_size", _SHARE)
+        size = self._planner.largest(self._unless_offloaded(changes), "max_batch_size", _SHARE)
         return {**changes, "max_batch_size": size} if 0 < size < self._plan.limits.max_batch_size else None
 
     def _pooled(self, changes: Changes) -> Changes | None:
         """The largest shared KV cache that fits. Requests then wait for room, but no answer changes."""
         limits = self._plan.limits
-        tokens = self._planner.largest(self._config(changes), "kv_cache_tokens", _SHARE)
+        tokens = self._planner.largest(self._unless_offloaded(changes), "kv_cache_tokens", _SHARE)
         if not 0 < tokens < (limits.kv_cache_tokens or limits.max_seq_len * limits.max_batch_size):
             return None
         return {**changes, "kv_cache_tokens": max(tokens - tokens % 1024, limits.max_seq_len)}
@@ -92,6 +100,7 @@ class _Search:
         config = self._plan.config
         changes: Changes = {"model": entry.id}
         changes |= {key: "none" for key in _BELONGS_TO_THE_MODEL if getattr(config, key, None)}
+        changes |= {"offload": "auto"} if config.asks_for_offload else {}
         return changes | ({"max_seq_len": entry.context} if (config.max_seq_len or 0) > entry.context else {})
 
     def _smaller_model(self) -> Changes | None:
@@ -144,8 +153,9 @@ class _Search:
         yield self._squeezed(self._fp8 | self._fp8_cache)
         yield self._int4
         yield self._squeezed(self._int4) or self._squeezed(self._int4 | self._fp8_cache)
+        yield {"offload": "auto"} if plan.gpu and plan.config.offload != "auto" else None
         yield self._smaller_model()
-        if not may_move:
+        if not may_move or self._stays_whole:
             return
         whole: Changes = {"tensor_parallel_size": 1} if plan.config.tensor_parallel_size > 1 else {}
         yield whole  # on a CPU, where each rank is one more process
@@ -153,8 +163,11 @@ class _Search:
 
 
 def find_alternatives(planner: Planner, plan: Plan) -> list[Alternative]:
+    """For a plan that fits by offloading unasked, they keep the model whole on GPUs. Any other that fits has none."""
+    if plan.fits and not (plan.offload and plan.config.offload == "auto"):
+        return []
     search = _Search(planner, plan)
-    found = list(filter(None, [search.fewer_replicas()]))
+    found = list(filter(None, [None if plan.fits else search.fewer_replicas()]))
     for changes in filter(None, search.candidates()):
         # Changes that include all of an earlier alternative's give up more, for no gain.
         is_redundant = any(other.changes.items() <= changes.items() for other in found)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from llama_wizard import footprint, gpu_kernels, memory
 from llama_wizard.architecture import ModelSpec
 from llama_wizard.inventory.contents import Inventory
-from llama_wizard.providers.reference.model.decision import Decision
+from llama_wizard.providers.reference.model import offload
+from llama_wizard.providers.reference.model.decision import Decision, Device, Settings, decide
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.shares import Share
 from llama_wizard.providers.reference.planner.facts import Facts
@@ -90,24 +91,29 @@ class Replicas:
         return max(int(1 / (self.gpus_each or 1)), 1)
 
 
-def _cpu_activations(spec: ModelSpec, limits: Limits) -> int:
+def _cpu_activations(spec: ModelSpec, limits: Limits, has_head: bool = True) -> int:
     """float32 rows of the widest step, and the logits of a step that checks every draft token."""
     widths = sum(map(sum, footprint.token_widths(spec)))
-    draft_rows = limits.max_step_tokens - limits.prefill_tokens
+    draft_rows = limits.max_step_tokens - limits.prefill_tokens if has_head else 0
     rotary = limits.max_seq_len * sum(rope.dimensions for rope in {attention.rope for attention in spec.attentions})
     return 4 * (limits.max_step_tokens * widths + draft_rows * spec.vocab_size + rotary)
 
 
+def _converting(facts: Facts, rows: int, columns: int, scheme: Scheme) -> int:
+    """A matrix as it is read, beside its converted copy."""
+    return rows * columns * BITS[facts.inventory.stored] // 8 + memory.matrix_bytes(rows, columns, scheme)
+
+
+def _layer_conversion(facts: Facts, scheme: Scheme) -> int:
+    parts = footprint.distinct_products(facts.spec)
+    return max((_converting(facts, footprint.held_rows(part), part.columns, scheme) for part in parts), default=0)
+
+
 def _conversion(facts: Facts, decision: Decision, ranks: int) -> int:
-    """The largest matrix as it is read, beside its converted copy. All the ranks may read one at once."""
+    """Of the largest matrix. All the ranks may read one at once."""
     spec, stored_size = facts.spec, BITS[facts.inventory.stored] // 8
-    matrices = {
-        (footprint.held_rows(part), part.columns, decision.scheme) for part in footprint.distinct_products(spec)
-    }
-    largest = max(
-        rows * columns * stored_size + memory.matrix_bytes(rows, columns, scheme)
-        for rows, columns, scheme in (*matrices, (spec.vocab_size // ranks, spec.hidden_size, decision.head))
-    )
+    head = _converting(facts, spec.vocab_size // ranks, spec.hidden_size, decision.head)
+    largest = max(head, _layer_conversion(facts, decision.scheme))
     # Per-layer embeddings are read whole, and can be larger than all the matrices together.
     return ranks * max(largest, spec.vocab_size * spec.layer_inputs_width * stored_size)
 
@@ -141,23 +147,43 @@ def with_share(need: Need, facts: Facts, share: Share, decision: Decision, limit
     """Adds a rank's weights, state and working memory, by the sums that the engine allocates by."""
     spec, whole = _rank_spec(facts.inventory, share.rank, share.size), facts.weights(decision).total
     own = _rank_weights(facts.inventory, share.rank, share.size, whole, decision.scheme, decision.head)
-    weights = need.weights_bytes + own
+    weights = need.weights_bytes + own - (decision.offload.weights_bytes if decision.offload else 0)
     workspace = (
         gpu_kernels.workspace_bytes(spec, limits.max_batch_size)
         if decision.device.gpu
         else _cpu_activations(spec, limits)
     )
-    capacity = limits.capacity(footprint.state_of(spec))
-    state = footprint.state_bytes(spec, capacity, decision.cache)
-    recurrent = footprint.recurrent_bytes(spec, capacity.recurrent_slots)
+    cache, recurrent = offload.state_bytes(spec, decision.own_layers(spec), decision, limits)
     return replace(
         need,
         weights_bytes=weights,
-        kv_cache_bytes=need.kv_cache_bytes + state - recurrent,
+        kv_cache_bytes=need.kv_cache_bytes + cache,
         recurrent_state_bytes=need.recurrent_state_bytes + recurrent,
         activations_bytes=need.activations_bytes + workspace,
         loading_bytes=max(need.loading_bytes, weights),
     )
+
+
+def with_offloaded(host: Need, facts: Facts, decision: Decision, limits: Limits) -> Need:
+    """Adds the CPU's part of a model that runs on a card. That part is held while the last matrices are converted."""
+    if not (part := decision.offload):
+        return host
+    cache, recurrent = offload.state_bytes(facts.spec, range(part.layers), decision, limits)
+    last_matrix = host.embedding_bytes + part.weights_bytes + _layer_conversion(facts, decision.scheme)
+    return replace(
+        host,
+        weights_bytes=part.weights_bytes,
+        kv_cache_bytes=cache,
+        recurrent_state_bytes=recurrent,
+        activations_bytes=_cpu_activations(facts.spec, limits, has_head=False),
+        loading_bytes=max(host.loading_bytes, last_matrix),
+    )
+
+
+def draft_card_bytes(name: str, draft: Facts, settings: Settings, device: Device) -> int:
+    """What a draft model takes on a card. It is never offloaded, so the main model's split leaves this free."""
+    decision = decide(name, draft.spec, draft.stored_as, settings, device)
+    return offload.card_bytes(draft.spec, draft.weights(decision).total, decision, settings.limits)
 
 
 def weight_cache_bytes(facts: Facts, decision: Decision, ranks: int) -> int:

@@ -13,9 +13,10 @@ from llama_wizard.hardware import Gpu
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.kernels.cpu import matrices
-from llama_wizard.providers.reference.kernels.machine import Machine, kernel_names
-from llama_wizard.providers.reference.model.decision import Decision, Device, decide
+from llama_wizard.providers.reference.kernels.machine import Machine, cpu_device, kernel_names
+from llama_wizard.providers.reference.model.decision import Decision, Device, Offload, Settings, decide
 from llama_wizard.providers.reference.model.limits import Limits
+from llama_wizard.providers.reference.model.offload import require_offloadable, with_offload
 from llama_wizard.providers.reference.model.shares import Share, require_divisible
 from llama_wizard.providers.reference.planner import facts, needs
 from llama_wizard.providers.reference.planner.facts import Facts
@@ -47,6 +48,15 @@ class Plan:
     @property
     def gpu(self) -> Gpu | None:
         return self.decision.device.gpu
+
+    @property
+    def offload(self) -> Offload | None:
+        return self.decision.offload
+
+    @property
+    def weights_bytes(self) -> int:
+        """On all the devices."""
+        return sum(need.weights_bytes for need in self.needs)
 
     @property
     def kernels(self) -> tuple[str, str]:
@@ -188,7 +198,27 @@ class Planner:
             devices[name] = needs.with_share(
                 devices[name], model, Share(model.spec, rank, len(ranks)), decision, limits
             )
+        devices["cpu"] = needs.with_offloaded(devices["cpu"], model, decision, limits)
         return devices
+
+    def _decide(self, config: ReferenceConfig, model: Facts, settings: Settings, device: Device) -> Decision:
+        stored = replace(model.stored_as, is_adapted=bool(config.adapter))
+        decision = decide(config.model, model.spec, stored, settings, device)
+        if not device.gpu:
+            return decision
+        if name := config.draft_model:
+            reserved = needs.draft_card_bytes(name, self.facts_of(name), settings, device)
+            settings = replace(settings, reserved_bytes=reserved)
+        return with_offload(
+            config.model,
+            model.spec,
+            model.weights(decision),
+            settings,
+            decision,
+            host=cpu_device(self.machine.cpu_kernel),
+            free_bytes=device.gpu.free_bytes,
+            ranks=config.tensor_parallel_size,
+        )
 
     def _replicated(self, plan: Plan, replicas: Replicas) -> Plan:
         """Ray chooses each replica's cards, so each must fit the card with the least free memory."""
@@ -209,10 +239,11 @@ class Planner:
         """`known` stands in for looking the model up."""
         model = known or self._main_facts(config)
         require_divisible(config.model, model.spec, config.tensor_parallel_size)
+        require_offloadable(config.model, model.spec, config.offload)
         ranks = self.machine.rank_devices(config.device, config.tensor_parallel_size)
         settings = settings_for(config, model.spec, ranks[0])
-        stored = replace(model.stored_as, is_adapted=bool(config.adapter))
-        decision = decide(config.model, model.spec, stored, settings, ranks[0])
+        decision = self._decide(config, model, settings, ranks[0])
+        settings = replace(settings, limits=decision.limits(settings.limits))
         loads = [_Load(config.model, model, decision, ranks)]
         if config.draft_model:  # whole, beside rank 0
             draft = self.facts_of(config.draft_model)

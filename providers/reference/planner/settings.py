@@ -17,4 +17,5 @@ def settings_for(config: ReferenceConfig, spec: ModelSpec, device: Device) -> Se
         kv_cache_format=config.kv_cache_format(),
         threads=config.threads,
         trust_remote_code=config.trust_remote_code,
+        offload=config.offload,
     )

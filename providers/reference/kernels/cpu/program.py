@@ -91,13 +91,18 @@ def _assign_buffers(steps: list[Instruction], max_tokens: int) -> dict[Value, Ro
     return buffers
 
 
-def multiply(isa: str, threads: int, x: Rows, layer: Linear) -> Rows:
-    """One matrix product, outside any program."""
-    step, result = matmul(Value(layer.columns), layer), np.empty((len(x), layer.rows), np.float32)
+def run_alone(isa: str, threads: int, step: Instruction, inputs: dict[Value, Rows]) -> Rows:
+    """One operation that keeps no state, outside any program."""
+    result = np.empty((len(inputs[step.input]), step.output.width), np.float32)
     kept: list[np.ndarray] = []
-    op = _encode(step, {step.input: x, step.output: result}, kept)
-    library.run(isa, threads, (structs.Op * 1)(op), structs.BatchView(tokens=len(x)))
+    op = _encode(step, {**inputs, step.output: result}, kept)
+    library.run(isa, threads, (structs.Op * 1)(op), structs.BatchView(tokens=len(result)))
     return result
+
+
+def multiply(isa: str, threads: int, x: Rows, layer: Linear) -> Rows:
+    step = matmul(Value(layer.columns), layer)
+    return run_alone(isa, threads, step, {step.input: x})
 
 
 def _padded(tables: list[list[int]], width: int) -> list[int]:

@@ -14,6 +14,24 @@ def _function(name: Activation, limit: float = 0) -> dict[str, float]:
     return {"function": structs.ACTIVATIONS.index(name), "limit": limit}
 
 
+def mix(x: Value, scores: Value, experts: Experts, residual: Value | None = None) -> Instruction:
+    spec = experts.spec
+    part = {
+        "up": matrix_fields(experts.up),
+        "down": matrix_fields(experts.down),
+        "activate": _function(spec.activation, spec.limit),
+        "active": spec.active,
+        "width": spec.width,
+        "sigmoid": spec.scoring == "sigmoid",
+        "normalizes": spec.normalizes,
+        "sum_epsilon": spec.sum_epsilon,
+        "routed_scale": spec.routed_scale,
+        "choice_bias": experts.choice_bias,
+        "scales": experts.scales,
+    }
+    return Instruction("experts", x, replace(x), {"experts": part}, other=scores, residual=residual)
+
+
 class Recorder:
     """Each method returns a new `Value`, which stands for the rows that its instruction will write."""
 
@@ -95,21 +113,7 @@ class Recorder:
         return self._record(Instruction("delta_rule", qkv, Value(spec.value_width), {"delta_rule": part}, other=rates))
 
     def experts(self, x: Value, scores: Value, experts: Experts, residual: Value | None = None) -> Value:
-        spec = experts.spec
-        part = {
-            "up": matrix_fields(experts.up),
-            "down": matrix_fields(experts.down),
-            "activate": _function(spec.activation, spec.limit),
-            "active": spec.active,
-            "width": spec.width,
-            "sigmoid": spec.scoring == "sigmoid",
-            "normalizes": spec.normalizes,
-            "sum_epsilon": spec.sum_epsilon,
-            "routed_scale": spec.routed_scale,
-            "choice_bias": experts.choice_bias,
-            "scales": experts.scales,
-        }
-        return self._record(Instruction("experts", x, replace(x), {"experts": part}, other=scores, residual=residual))
+        return self._record(mix(x, scores, experts, residual))
 
     def select(self, x: Value) -> Value:
         return self._record(Instruction("select", x, Value(x.width, selected=True)))

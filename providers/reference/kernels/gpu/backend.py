@@ -69,7 +69,7 @@ class TritonBackend(TorchBackend):
                 self._progress(_TASK, 1, 2)
                 runner = Runner(model, self._card, self._kernels, TorchBackend(self.device, self.compute_dtype))
                 # torch's shapes follow the batch, and a capture that failed on one rank would leave the others waiting.
-                if not self._kernels.in_torch and is_whole and not model.is_split:
+                if not self._kernels.in_torch and is_whole and not model.is_split and not model.visits_host:
                     runner.capture_graphs(limits, findings)
         except torch.OutOfMemoryError as error:
             raise MachineError(
