@@ -57,7 +57,7 @@ def test_each_rank_takes_its_own_card(monkeypatch):
 
 
 def test_the_planner_counts_by_rank():
-    whole = plan(EIGHT_B, "--hardware", "t4", "--quantization", "fp16", code=3)["memory"]
+    whole = plan(EIGHT_B, "--hardware", "t4", "--quantization", "fp16", "--offload", "none", code=3)["memory"]
     planned = plan(EIGHT_B, "--hardware", "4xt4", "--quantization", "fp16", FLAG, 4)
     assert [each["device"] for each in planned["devices"]] == ["cuda:0", "cuda:1", "cuda:2", "cuda:3", "cpu"]
     assert sum(each["weights_bytes"] for each in planned["devices"]) == whole["weights_bytes"]
@@ -83,7 +83,7 @@ def test_the_draft_model_is_planned_on_the_first_card():
     ],
 )
 def test_the_planner_proposes_a_split_when_one_card_is_too_small(arguments, changes):
-    first = plan(*arguments, "--hardware", "4xt4", code=3)["alternatives"][0]
+    first = plan(*arguments, "--hardware", "4xt4", "--offload", "none", code=3)["alternatives"][0]
     assert first["changes"] == changes and plan(*arguments, "--hardware", "4xt4", *first["flags"])["fits"]
 
 

@@ -125,7 +125,7 @@ def test_any_text_is_hardware_or_is_refused_with_the_choices():
 
 
 def test_several_cards_are_planned_as_the_one_that_would_be_used():
-    one, four = (plan("llama3.1:70b", "--hardware", spec, code=3) for spec in ("t4", "4xt4"))
+    one, four = (plan("llama3.1:70b", "--hardware", spec) for spec in ("t4", "4xt4"))
     assert four["memory"] == one["memory"] and "1 of the 4 GPUs" in four["notes"][0]
     assert "weight-only" in four["fp8"] and "tensor cores" not in four["fp8"]
 

@@ -82,7 +82,7 @@ def test_a_mixture_holds_every_expert_and_reads_only_some():
     assert mixture.needs[0].weights_bytes == pytest.approx(30.2e9, rel=0.02)
     assert mixture.facts.weights(mixture.decision).active == pytest.approx(3.05e9, rel=0.02)
     assert mixture.tokens_per_second > 9 * dense.tokens_per_second
-    printed = llama("plan", "qwen3:30b-a3b", "--hardware", "rtx4090", code=3).out
+    printed = llama("plan", "qwen3:30b-a3b", "--hardware", "rtx4090", "--offload", "none", code=3).out
     assert "31B parameters (3.0B active)" in printed and "a token reads 3.1 GiB" in printed
 
 

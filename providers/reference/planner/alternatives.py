@@ -34,7 +34,8 @@ class _Search:
 
     def __init__(self, planner: Planner, plan: Plan) -> None:
         self._planner, self._plan = planner, plan
-        self._stays_whole = plan.fits  # it was offloaded to fit, so only what avoids that is worth offering
+        # An alternative offloads unasked only if the plan did, and failed for want of system memory.
+        self._stays_whole = plan.config.offload == "auto" and (plan.fits or not plan.offload)
         decision, spec, is_apple = plan.decision, plan.facts.spec, plan.gpu and plan.gpu.platform == "mps"
         can_quantize = not plan.facts.inventory.scheme
         self._fp8: Changes = {"quantization": "fp8"} if can_quantize and BITS[decision.scheme.format] > 8 else {}
@@ -57,7 +58,7 @@ class _Search:
             plan = self._planner.plan(self._config(changes))
         except UserError:  # a combination that the engine refuses is no alternative
             return None
-        if plan.offload and (self._stays_whole or "model" in changes) and plan.config.offload == "auto":
+        if plan.offload and ("model" in changes or (self._stays_whole and "offload" not in changes)):
             return None
         return Alternative(changes, plan) if plan.fits_within(_SHARE) else None
 
@@ -153,11 +154,12 @@ class _Search:
         yield self._squeezed(self._fp8 | self._fp8_cache)
         yield self._int4
         yield self._squeezed(self._int4) or self._squeezed(self._int4 | self._fp8_cache)
-        yield {"offload": "auto"} if plan.gpu and plan.config.offload != "auto" else None
-        yield self._smaller_model()
-        if not may_move or self._stays_whole:
-            return
         whole: Changes = {"tensor_parallel_size": 1} if plan.config.tensor_parallel_size > 1 else {}
+        if plan.gpu and (plan.config.offload != "auto" or whole):
+            yield {"offload": "auto", **(whole if may_move else {})}
+        yield self._smaller_model()
+        if not may_move or plan.fits:
+            return
         yield whole  # on a CPU, where each rank is one more process
         yield {"device": "cpu", **whole} if plan.gpu and plan.machine.free_memory is not None else None
 
