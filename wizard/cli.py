@@ -17,6 +17,7 @@ from llama_wizard.errors import MachineError, UserError, describe_os_error
 from llama_wizard.wizard.commands import (
     connect,
     distributions,
+    home,
     install,
     lifecycle,
     models,
@@ -27,6 +28,7 @@ from llama_wizard.wizard.commands import (
     setup,
 )
 from llama_wizard.wizard.flags import Commands, with_options
+from llama_wizard.wizard.help_pages import SectionedCommand, SectionedProgram
 from llama_wizard.wizard.signals import Termination
 
 INTERRUPTED = 130
@@ -34,28 +36,47 @@ DEBUG_VARIABLE = "LLAMA_WIZARD_DEBUG"
 # Imports make many objects and little garbage. At the usual 700, collecting is a sixth of the start-up time.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
+
+def print_help(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[COMMAND]", help="The command to explain.")] = None,
+) -> None:
+    """List the commands, or explain one."""
+    arguments = [*(words or ()), "--help"]
+    _program_for(arguments)(arguments)
+
+
+def print_version() -> None:
+    """Print the version."""
+    print(f"llama-wizard {__version__}")
+
+
 COMMANDS: Commands = {
     name: command
     for group in (setup, install, plan, run, lifecycle, connect, distributions, quantize, models)
     for name, command in group.COMMANDS.items()
-}
+} | {"help": print_help, "version": print_version}
 
 
 def root(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """From nothing to a fast local language model. With no command, starts the wizard."""
+    """From nothing to a fast local language model.
+
+    With no command, it shows your set-ups, or starts the wizard if you have none.
+    """
     if version:
-        print(f"llama-wizard {__version__}")
+        print_version()
         raise typer.Exit
     if context.invoked_subcommand is None:
-        setup.start_wizard(None, {})
+        home.open_home()
 
 
 def _program_for(arguments: list[str]) -> typer.Typer:
     """Has only the commands and options that these arguments need, since building them all would delay every start."""
     program = typer.Typer(
+        cls=SectionedProgram,
+        epilog="`llama help COMMAND` explains a command and its options.",
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
@@ -65,18 +86,19 @@ def _program_for(arguments: list[str]) -> typer.Typer:
     if not is_completing and not arguments:
         return program
     if not is_completing and arguments[0] in COMMANDS:
-        program.command(arguments[0])(with_options(COMMANDS[arguments[0]], arguments[1:]))
+        program.command(arguments[0], cls=SectionedCommand)(with_options(COMMANDS[arguments[0]], arguments[1:]))
         return program
     only_lists_commands = not is_completing and COMMANDS.keys().isdisjoint(arguments)
     for name, command in COMMANDS.items():
-        program.command(name)(with_options(command, [] if only_lists_commands else None))
+        program.command(name, cls=SectionedCommand)(with_options(command, [] if only_lists_commands else None))
     models_app = typer.Typer(rich_markup_mode=None)
     models_app.callback(invoke_without_command=True)(models.list_models)
     models_app.command("rm")(models.remove_model)
     program.add_typer(models_app, name="models")
     service_app = typer.Typer(rich_markup_mode=None, help="Start a server at login or boot.", no_args_is_help=True)
     for name, command in service.COMMANDS.items():
-        service_app.command(name)(with_options(command, None if is_completing or "service" in arguments else []))
+        words: list[str] | None = None if is_completing or "service" in arguments else []
+        service_app.command(name, cls=SectionedCommand)(with_options(command, words))
     program.add_typer(service_app, name="service")
     return program
 

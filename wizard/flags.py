@@ -51,6 +51,10 @@ Download = Annotated[bool, typer.Option("--download/--no-download", help="Downlo
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask for confirmation.")]
 
 
+_WHERE = "Where it runs"
+# What most people set. The bundled engine's other fields have a section of their own in --help.
+_MODEL_FIELDS = ("model", "quantization", "max_seq_len", "max_batch_size", "revision", "adapter", "trust_remote_code")
+
 # The commands that take field flags, each with the only keys that it takes, or None for all.
 _KEYS_TAKEN: dict[Command, tuple[str, ...] | None] = {}
 
@@ -73,11 +77,12 @@ def with_some_field_flags(*keys: str) -> Callable[[Command], Command]:
 class FieldFlag:
     key: str  # as in an answer
     help: str
+    section: str  # of --help
     is_switch: bool = False  # takes no value, and has a --no- form
     is_list: bool = False  # we split its value at commas
 
 
-def _flag_of(key: str, field: "FieldInfo", provider: str = "") -> FieldFlag:
+def _flag_of(key: str, field: "FieldInfo", section: str) -> FieldFlag:
     from pydantic import BeforeValidator
 
     is_optional = type(None) in get_args(field.annotation)
@@ -87,8 +92,7 @@ def _flag_of(key: str, field: "FieldInfo", provider: str = "") -> FieldFlag:
     description = field.description or ""
     unnamed = [word for word in completion.WORDS.get(key, ()) if word not in description]
     choices = f" One of: {', '.join(completion.WORDS[key])}." if unnamed else ""
-    owner = f"({provider}) " if provider else ""
-    return FieldFlag(key, f"{owner}{description}{choices}", is_switch=kind is bool, is_list=is_list)
+    return FieldFlag(key, f"{description}{choices}", section, is_switch=kind is bool, is_list=is_list)
 
 
 def field_flags() -> Iterator[FieldFlag]:
@@ -100,17 +104,22 @@ def field_flags() -> Iterator[FieldFlag]:
 
     seen = {"type"}
 
+    def section_of(provider: str, name: str) -> str:
+        if provider != DEFAULT_PROVIDER:
+            return f"With --provider {provider}"
+        return "Model" if name in _MODEL_FIELDS else "Engine"
+
     def new_flags_of(provider: str) -> Iterator[FieldFlag]:
         with suppress(UserError):  # a broken plug-in harms only those who choose it
             for name, field in config_types()[provider].model_fields.items():
                 if name not in seen:
                     seen.add(name)
-                    yield _flag_of(provider_key(name), field, "" if provider == DEFAULT_PROVIDER else provider)
+                    yield _flag_of(provider_key(name), field, section_of(provider, name))
 
     yield from new_flags_of(DEFAULT_PROVIDER)
-    yield _flag_of("environment", Distribution.model_fields["environment"])
-    yield from (_flag_of(name, field) for name, field in ServerConfig.model_fields.items())
-    yield FieldFlag("provider", f"What runs the model: {', '.join(PROVIDERS)}.")
+    yield _flag_of("environment", Distribution.model_fields["environment"], _WHERE)
+    yield from (_flag_of(name, field, "Server") for name, field in ServerConfig.model_fields.items())
+    yield FieldFlag("provider", f"What runs the model: {', '.join(PROVIDERS)}.", _WHERE)
     for provider in PROVIDERS:
         yield from new_flags_of(provider)
 
@@ -157,9 +166,12 @@ def _parameter(flag: FieldFlag, taken: set[str]) -> inspect.Parameter:
     names = "/".join(_spellings(flag, taken))
     annotation: object
     if flag.is_switch:
-        annotation = Annotated[bool | None, typer.Option(names, help=flag.help)]
+        annotation = Annotated[bool | None, typer.Option(names, help=flag.help, rich_help_panel=flag.section)]
     else:
-        option = typer.Option(names, help=flag.help, metavar="VALUE", autocompletion=completion.for_field(flag.key))
+        complete = completion.for_field(flag.key)
+        option = typer.Option(
+            names, help=flag.help, metavar="VALUE", autocompletion=complete, rich_help_panel=flag.section
+        )
         annotation = Annotated[str | None, option]
     return inspect.Parameter(f"field_{flag.key}", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 

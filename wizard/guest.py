@@ -31,7 +31,11 @@ def do_job() -> None:
     if job["tied"]:
         threading.Thread(target=_end_with_input, daemon=True).start()
     distribution = coerce(Distribution, job["distribution"])
-    if "bench" in job:
+    if "quantizations" in job.get("bench", ()):
+        from llama_wizard.wizard.actions.comparing import compare
+
+        compare(distribution, **job["bench"])
+    elif "bench" in job:
         from llama_wizard.wizard.actions.benchmark import run_benchmark
 
         run_benchmark(distribution, **job["bench"])

@@ -49,7 +49,9 @@ def test_its_fields_are_flags(install):
     assert [changed["provider"][key] for key in ("shouts", "seed", "tags", "port")] == [False, 5, [1, 2], 7]
     assert changed["server"]["port"] == 8
     assert "at least 1" in llama("validate", "loud", "--times", 0, code=2).err
-    assert re.search(r"--times VALUE +\(echo\) How often to say it", llama("run", "--help").out)
+    assert re.search(
+        r"With --provider echo:\n(  .*\n)*  --times VALUE +How often to say it", llama("run", "--help").out
+    )
     assert "--times" in llama("run", "loud", "--timse", 2, code=2).err
 
 

@@ -275,3 +275,32 @@ def test_no_command_line_ends_the_chat_by_accident(chat, tmp_path, monkeypatch):
     commands = [f"/{name}" for name in COMMANDS if name != "bye"] + ["/set"] * 8
     typed = [" ".join([rng.choice(commands), *rng.choices(words, k=rng.randrange(4))]) for _ in range(400)]
     assert chat(*typed, "/clear", "/system none", "last").prompts[-1] == ["last"]
+
+
+def test_a_stopped_answer_from_a_server_is_counted_roughly(chat, monkeypatch):
+    def three_words_then_ctrl_c(provider, request):
+        yield from (Chunk(word) for word in ("one ", "two ", "three"))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("llama_wizard.wizard.chat.conversation.generate", three_words_then_ctrl_c)
+    shown = chat("count", "/stats").err
+    assert "about 3 tokens" in shown and "then stopped" in shown and "] 0/20" not in shown
+
+
+@pytest.mark.parametrize(
+    ("typed", "noted"),
+    [
+        ("What is in cat.png?", "cat.png"),
+        ("/photos/DOG.JPG", "/photos/DOG.JPG"),
+        ("What's in '~/my photos/a.webp' ", "~/my photos/a.webp"),
+        (r"See ./shot\ \(2\).png.", "./shot (2).png"),
+        ("How do I turn a.png into a.jpg?", None),
+        ("Read ./png.txt", None),
+    ],
+)
+def test_a_pictures_path_gets_a_note_and_is_still_sent(chat, tmp_path, monkeypatch, typed, noted):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cat.png").touch()
+    seen = chat(typed)
+    assert seen.prompts == [[typed]]
+    assert f"only the name {noted}," in seen.err if noted else "picture" not in seen.err

@@ -57,7 +57,9 @@ def test_list_goes_on_past_a_damaged_distribution(file, home, tiny_llama):
     (home / "distributions" / "broken").mkdir()
     (home / "distributions" / "broken" / "distribution.yaml").write_text("{")
     listed = llama("list")
-    assert [row.split() for row in listed.out.splitlines()[1:]] == [["demo", str(tiny_llama), "fp8", "current"]]
+    assert [row.split() for row in listed.out.splitlines()[1:]] == [
+        ["demo", str(tiny_llama), "fp8", "current", "8321", "stopped"]
+    ]
     assert "broken can't be read" in listed.err
     llama("rm", "broken", "--yes")
     assert llama("list").err == ""

@@ -10,6 +10,7 @@ import pytest
 
 from llama_wizard import __version__
 from llama_wizard.distributions import store
+from llama_wizard.wizard.cli import COMMANDS
 from support.cli import PROGRAM, environment, llama, spawn
 from support.terminal import Terminal
 
@@ -47,7 +48,7 @@ def test_one_piped_answer_imports_no_terminal_library_builder_or_other_provider(
 
 
 def test_the_version_is_printed():
-    assert llama("--version").out == f"llama-wizard {__version__}\n"
+    assert llama("--version").out == llama("version").out == f"llama-wizard {__version__}\n"
 
 
 @pytest.mark.parametrize(("arguments", "reason"), [(["setup"], "input ended"), (["validate", "-"], "is empty")])
@@ -84,3 +85,27 @@ def test_our_own_bug_is_reported_as_one(monkeypatch):
     monkeypatch.setenv("LLAMA_WIZARD_DEBUG", "1")
     with pytest.raises(ZeroDivisionError):
         llama("list")
+
+
+def sections(*arguments):
+    blocks = re.findall(r"^(\S.*):\n((?:  .*\n)+)", llama(*arguments).out, re.MULTILINE)
+    return {title: re.findall(r"^  (\S+)", block, re.MULTILINE) for title, block in blocks}
+
+
+def test_help_lists_each_command_once_under_its_purpose():
+    listed = sections("help")
+    assert listed == sections("--help") and listed["More"] == ["help", "version"]
+    del listed["Options"]
+    assert sorted(name for names in listed.values() for name in names) == sorted([*COMMANDS, "models", "service"])
+
+
+@pytest.mark.parametrize("command", [["run"], ["service", "install"]])
+def test_a_commands_help_keeps_other_providers_options_apart(command):
+    listed = sections("help", *command)
+    assert listed == sections(*command, "--help")
+    assert "--quantization" in listed["Model"] and "--port" in listed["Server"]
+    assert "--replicas" in listed["With --provider ray"] and "--nnodes" in listed["With --provider vllm"]
+
+
+def test_help_on_a_mistyped_command_offers_the_right_one():
+    assert "'serve'" in llama("help", "serv", code=2).err

@@ -12,6 +12,11 @@ def test_piped_text_follows_the_prompt(tiny_llama):
     assert llama("run", tiny_llama, "Sum up:", *GREEDY).out != whole
 
 
+def test_a_pictures_path_gets_a_note_beside_the_answer(tiny_llama):
+    result = llama("run", tiny_llama, "Describe ./cat.png", *GREEDY)
+    assert "can't see pictures" in result.err and "can't see" not in result.out
+
+
 def test_a_seed_repeats_an_answer(tiny_llama):
     for flag in ("--seed", "--torch-seed"):
         first, again, other = (llama("run", tiny_llama, "Hi", "--max-tokens", 20, flag, seed).out for seed in (0, 0, 1))

@@ -1,5 +1,6 @@
 """`llama bench`: speeds as a client sees them, peak memory, and accuracy."""
 
+import gc
 import os
 import queue
 import statistics
@@ -15,6 +16,7 @@ from llama_wizard.distributions.file.answers import with_answers
 from llama_wizard.distributions.run import launching
 from llama_wizard.errors import BadInputError, MachineError, UserError
 from llama_wizard.generation import Chunk, Request, Sampling
+from llama_wizard.providers.embeddings import wrong_task
 from llama_wizard.providers.protocol import Provider
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.server.config import ServerConfig
@@ -102,32 +104,58 @@ def _run_in(build: Build, distribution: Distribution, options: dict[str, object]
             raise SystemExit(code if code > 0 else UserError.exit_code)
 
 
-def run_benchmark(distribution: Distribution, rounds: int, with_quality: bool, as_json: bool) -> None:
+def measured_elsewhere(distribution: Distribution, options: dict[str, object]) -> bool:
+    """Whether it has an environment of its own, in which the benchmark has now run and printed its results."""
     if distribution.provider.type != "reference":
         raise BadInputError(
             f"{distribution.name} uses the {distribution.provider.type} provider.",
             "Only the bundled engine can be measured.",
         )
     if build := building.ready_build(distribution):
-        _run_in(build, distribution, {"rounds": rounds, "with_quality": with_quality, "as_json": as_json})
+        _run_in(build, distribution, options)
+    return build is not None
+
+
+def without_speculation(distribution: Distribution) -> Distribution:
+    """What speculation gains depends on the text, so the plain rate is the one to compare."""
+    return with_answers(distribution, {"speculation": "none", "draft_model": None})
+
+
+def config_of(distribution: Distribution) -> ReferenceConfig:
+    assert isinstance(distribution.provider, ReferenceConfig)
+    return distribution.provider
+
+
+def prose_tokens(config: ReferenceConfig) -> list[int]:
+    from llama_wizard.providers.reference.quantizer import quality
+
+    return quality.tokenize(config, resources.files("llama_wizard.templates").joinpath("prose.txt").read_text("utf-8"))
+
+
+def measure_speeds(distribution: Distribution, rounds: int) -> dict[str, Any]:
+    """Loads the model, and has let go of it on return."""
+    config = config_of(distribution)
+    with running(distribution, attach=False) as provider:
+        if provider.info.task:
+            raise wrong_task(provider.info, "be measured by the speed of its answers")
+        speeds = _speeds(provider, prose_tokens(config), config.max_batch_size, rounds)
+        return {"model": config.model, "summary": provider.info.summary, **speeds}
+
+
+def run_benchmark(distribution: Distribution, rounds: int, with_quality: bool, as_json: bool) -> None:
+    if measured_elsewhere(distribution, {"rounds": rounds, "with_quality": with_quality, "as_json": as_json}):
         return
     from llama_wizard.providers.reference.quantizer import quality
 
-    # What speculation gains depends on the text, so the plain rate is the one to compare.
-    distribution = with_answers(distribution, {"speculation": "none", "draft_model": None})
-    config = distribution.provider
-    assert isinstance(config, ReferenceConfig)
-    prose = resources.files("llama_wizard.templates").joinpath("prose.txt").read_text("utf-8")
-    with running(distribution, attach=False) as provider:
-        tokens = quality.tokenize(config, prose)
-        report = {"model": config.model, "summary": provider.info.summary}
-        measured = report | _speeds(provider, tokens, config.max_batch_size, rounds)
-    del provider  # frees the weights before they are loaded again
+    distribution = without_speculation(distribution)
+    config = config_of(distribution)
+    measured = measure_speeds(distribution, rounds)
     measured |= {"peak_resident_bytes": hardware.peak_resident_bytes(os.getpid()), "quality": None}
     if with_quality:
+        gc.collect()  # frees the weights before they are loaded again
         with output.TerminalReporter() as reporter:
             try:
-                measured["quality"] = asdict(quality.measure(config, tokens, reporter))
+                measured["quality"] = asdict(quality.measure(config, prose_tokens(config), reporter))
             except MachineError as error:  # the unquantized model may not fit, and the speeds still stand
                 reporter.warn(f"Accuracy was not measured. {error.problem}")
     (output.print_json if as_json else _print)(measured)

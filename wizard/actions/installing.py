@@ -13,7 +13,7 @@ from llama_wizard.errors import UserError
 from llama_wizard.providers.engines import task_of
 from llama_wizard.providers.protocol import Provider
 from llama_wizard.wizard import output
-from llama_wizard.wizard.actions import building
+from llama_wizard.wizard.actions import building, states
 from llama_wizard.wizard.actions.running import running
 from llama_wizard.wizard.plan.fit import require_fit
 
@@ -42,6 +42,7 @@ def save(distribution: Distribution) -> None:
             return
         verb = "Updated" if store.exists(name) else "Saved"
         output.say(f"{verb} {store.save(distribution)}")
+    states.warn_if_port_is_shared(distribution)
     if servers.find(name):
         output.warn(f"{name} goes on with its earlier settings until `llama stop {name}` and `llama start {name}`.")
 

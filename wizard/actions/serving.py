@@ -4,6 +4,7 @@ The builders are imported only when needed, so that serving from this Python sta
 """
 
 import signal
+import socket
 import threading
 import time
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from llama_wizard.distributions.file.answers import Answers, to_answers
 from llama_wizard.distributions.run import servers
 from llama_wizard.distributions.run.servers import Origin, Server
 from llama_wizard.distributions.targets import resolve_target
-from llama_wizard.errors import BadInputError, UserError
+from llama_wizard.errors import BadInputError, MachineError, UserError
 from llama_wizard.files import expand, is_file
 from llama_wizard.model_names import is_local, resolve_model
 from llama_wizard.providers.defaults import with_defaults
@@ -70,6 +71,19 @@ def recorded(name: str, server: Server) -> Iterator[None]:
         yield
 
 
+def _open_port(host: str, port: int) -> socket.socket:
+    """If a server of ours holds the port, the error names it."""
+    try:
+        return listener.open_port(host, port)
+    except MachineError as error:
+        for name in store.names_with_server_records():
+            if (server := servers.find(name)) and (server.host, server.port) == (host, port):
+                stop = "llama stop" if name == store.FRONT else f"llama stop {name}"
+                fix = f"`{stop}` stops the server that has it. Or choose another with `--port`."
+                raise MachineError(error.problem, fix) from error
+        raise
+
+
 def _announce(distribution: Distribution, server: Server) -> None:
     proofs.note_that_it_runs(distribution)
     output.say(f"Serving {distribution.provider.model} at {server.url}/v1")
@@ -89,7 +103,7 @@ def serve_here(distribution: Distribution, origin: Origin | None) -> None:
     config = distribution.server
     api_key = config.read_api_key()
     with (
-        listener.open_port(config.host, config.port) as port,
+        _open_port(config.host, config.port) as port,
         running(sized(distribution, serves=True) if origin else distribution, attach=False) as provider,
     ):
         server = Server.of_this_process(distribution, port.getsockname()[1])
@@ -112,7 +126,7 @@ def _prepare(distribution: Distribution) -> "Build | None":
     from llama_wizard.wizard.actions import building
 
     distribution.server.read_api_key()
-    listener.open_port(distribution.server.host, distribution.server.port).close()
+    _open_port(distribution.server.host, distribution.server.port).close()
     return building.ready_build(distribution)
 
 
@@ -127,7 +141,7 @@ def serve(origin: Origin) -> None:
     if origin.is_front:
         from llama_wizard.wizard.actions import front
 
-        with listener.open_port(*front.address_of(origin)) as port:
+        with _open_port(*front.address_of(origin)) as port:
             front.serve(origin, port, lambda server: recorded(store.FRONT, server))
         return
     distribution = distribution_of(origin)

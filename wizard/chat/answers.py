@@ -9,8 +9,8 @@ from llama_wizard.providers.protocol import Provider, ProviderInfo, generate
 from llama_wizard.wizard import output
 
 
-def opening(provider: Provider, system: str | None) -> list[Message]:
-    if not provider.info.has_chat_template:
+def opening(info: ProviderInfo, system: str | None) -> list[Message]:
+    if not info.has_chat_template:
         output.say("This model has no chat template, so it continues your text rather than answering it.", "dim")
     return [Message("system", system)] if system is not None else []
 
@@ -43,11 +43,12 @@ def answer_writer(markdown: bool) -> Iterator[Callable[[str], None]]:
             yield write
 
 
-def _with_reasoning_shown(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+def _with_reasoning_shown(chunks: Iterable[Chunk], shown: list[Chunk]) -> Iterator[Chunk]:
     """A model's thinking goes to stderr, and is no part of its answer."""
     is_thinking = False
     try:
         for chunk in chunks:
+            shown.append(chunk)
             if chunk.reasoning:
                 output.messages.print(output.printable(chunk.reasoning), style="dim", end="", soft_wrap=True)
                 is_thinking = True
@@ -62,18 +63,25 @@ def _with_reasoning_shown(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         raise
 
 
-def show_answer(chunks: Iterable[Chunk], info: ProviderInfo, pieces: list[str], markdown: bool = True) -> Chunk:
-    """Returns the last chunk. `pieces` keeps the text even if it is interrupted."""
+def show_answer(chunks: Iterable[Chunk], info: ProviderInfo, shown: list[Chunk], markdown: bool = True) -> None:
+    """`shown` keeps the chunks even if it is interrupted."""
     with answer_writer(markdown and info.has_chat_template) as write:
-        for chunk in _with_reasoning_shown(chunks):
-            pieces.append(chunk.text)
+        for chunk in _with_reasoning_shown(chunks, shown):
             write(chunk.text)
     usage, limit = chunk.usage, info.max_seq_len
     if chunk.finish_reason == "length" and usage and usage.prompt_tokens + usage.completion_tokens >= limit:
         output.warn(f"The answer was cut off at max_seq_len ({limit} tokens). Raise it with --max-seq-len.")
-    return chunk
 
 
-def stream_answer(provider: Provider, messages: list[Message], sampling: Sampling, pieces: list[str]) -> Chunk:
-    with closing(generate(provider, Request(messages, sampling))) as chunks:
-        return show_answer(chunks, provider.info, pieces)
+def chat_request(messages: list[Message], sampling: Sampling, think: bool | str | None) -> Request:
+    """`think` is a switch, a level of effort, or None to leave it to the model."""
+    if think is None:
+        return Request(messages, sampling)
+    from llama_wizard.server.chats import thinking_options
+
+    return Request(messages, sampling, template_options=thinking_options(think))
+
+
+def stream_answer(provider: Provider, request: Request) -> None:
+    with closing(generate(provider, request)) as chunks:
+        show_answer(chunks, provider.info, [])

@@ -6,21 +6,29 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from llama_wizard.distributions import store
 from llama_wizard.errors import BadInputError
 from llama_wizard.generation import Sampling
 from llama_wizard.providers.coercion import keyword
 from llama_wizard.providers.protocol import UNKNOWN_LENGTH
 from llama_wizard.suggest import advise, nearest
 from llama_wizard.units import counted, format_speed
-from llama_wizard.wizard import output
+from llama_wizard.wizard import completion, output
 from llama_wizard.wizard.chat import saved
-from llama_wizard.wizard.chat.answers import answer_writer
-from llama_wizard.wizard.chat.conversation import Conversation, Turn
+from llama_wizard.wizard.chat.answers import answer_writer, opening
+from llama_wizard.wizard.chat.conversation import Conversation, Timing, Turn
+from llama_wizard.wizard.chat.pictures import note_pictures
 from llama_wizard.wizard.chat.settings import DEFAULT, SAMPLING, changed_settings, with_settings
 
 _COMMAND = re.compile(r"/([A-Za-z]+|\?)(?:\s+(.*))?", re.DOTALL)
-_ALIASES = {"?": "help", "exit": "bye", "quit": "bye"}
+_ALIASES = {"?": "help", "exit": "bye", "quit": "bye", "models": "model"}
 _SWITCHES = ("markdown", "history")
+_THINKING: dict[str, bool | str | None] = {
+    "on": True,
+    "off": False,
+    **{effort: effort for effort in ("low", "medium", "high")},
+    DEFAULT: None,
+}
 _OLLAMA_NAMES = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
 _KEYS = (
     ('""" ... """', "A message of several lines. Alt-Enter also adds a line."),
@@ -42,6 +50,32 @@ def _note(text: str) -> None:
 
 def _table(rows: list[tuple[str, str]]) -> None:
     output.print_table([(f"  {label}", text) for label, text in rows], console=output.messages)
+
+
+def _ready_models() -> list[str]:
+    """The distributions and the models on disk that can chat."""
+    from llama_wizard.providers.engines import task_of
+    from llama_wizard.wizard.actions import offers
+
+    found = offers.offered([], {}, lambda note: None)
+    encoders = {name for name, each in found.items() if task_of(each.provider)}
+    unsaved = {name: each.provider.model for name, each in found.items() if not store.exists(name)}
+    return [unsaved.get(name, name) for name in (*store.names(), *unsaved) if name not in encoders]
+
+
+def _answer_rows(timings: list[Timing]) -> list[tuple[str, str]]:
+    last, usage = timings[-1], timings[-1].usage
+    about = "" if last.is_exact else "about "
+    cached = f", {usage.cached_tokens} from the cache" if last.is_exact and not last.was_stopped else ""
+    rate = f", {format_speed(last.tokens_per_second)}" if last.tokens_per_second else ""
+    ending = ", then stopped" if last.was_stopped else ""
+    written = sum(timing.usage.completion_tokens for timing in timings)
+    return [
+        ("Last prompt", f"{about}{counted(usage.prompt_tokens, 'token')}{cached}"),
+        ("First token", f"after {last.first_token_seconds:.2f} s"),
+        ("Last answer", f"{about}{counted(usage.completion_tokens, 'token')}{rate}{ending}"),
+        ("All answers", f"{counted(written, 'token')} in {sum(timing.seconds for timing in timings):.1f} s"),
+    ]
 
 
 class Session:
@@ -66,6 +100,7 @@ class Session:
         # Pasted lines are a message, whatever they start with.
         if not match or ("\n" in typed.strip() and name != "system"):
             if (message := unquoted(typed)).strip():
+                note_pictures(message)
                 self.chat.ask(message)
         elif name not in COMMANDS:
             guess = f"Did you mean /{near}? " if (near := nearest(name, COMMANDS)) else ""
@@ -100,6 +135,9 @@ class Session:
         if name == "system":
             self.system(value)
             return
+        if name in ("think", "nothink"):  # as in Ollama
+            self.think("off" if name == "nothink" else value or "on")
+            return
         if name not in self._settings():
             raise BadInputError(f"{written!r} is not a setting.", advise(name, self._settings()))
         if value and name in SAMPLING:
@@ -111,6 +149,30 @@ class Session:
         elif value:
             self.keeps_history = keyword(value) == "on"
         _note(f"{name} is {self._settings()[name]}.")
+
+    def _thinking(self) -> str:
+        if self.chat.model.info.thinks is False:
+            return "not something that this model does"
+        word = next(word for word, value in _THINKING.items() if value == self.chat.think)
+        return "left to the model" if word == DEFAULT else word
+
+    def think(self, value: str) -> None:
+        if value and keyword(value) not in _THINKING:
+            raise BadInputError(f"Thinking can't be {value!r}.", f"Give one of: {', '.join(_THINKING)}.")
+        if value:
+            self.chat.think = _THINKING[keyword(value)]
+        _note(f"Thinking is {self._thinking()}.")
+
+    def model(self, target: str) -> None:
+        chat = self.chat
+        if not target:
+            others = ", ".join(_ready_models()) or "none yet"
+            _note(f"This is {chat.model.info.model}. `/model NAME` switches to another. On this machine: {others}.")
+            return
+        chat.switch_model(target)
+        opening(chat.model.info, None)
+        kept = f", with the {counted(len(chat.turns), 'turn')} so far" if chat.turns else ""
+        _note(f"The chat goes on with {chat.model.info.model}{kept}.")
 
     def clear(self, _: str) -> None:
         self.chat.start_from([])
@@ -140,7 +202,7 @@ class Session:
             output.warn(f"{path} exists. Repeat the command to replace it.")
             return
         settings = changed_settings(chat.sampling)
-        saved.save(saved.SavedChat(saved.VERSION, chat.provider.info.model, chat.system, settings, chat.turns), path)
+        saved.save(saved.SavedChat(saved.VERSION, chat.model.info.model, chat.system, settings, chat.turns), path)
         self._own_files.add(saved.identity(path))
         _note(f"Saved {counted(len(chat.turns), 'turn')} to {path}")
 
@@ -155,32 +217,24 @@ class Session:
         self._own_files = {saved.identity(saved.path_of(name))}
         for turn in found.turns[-_TURNS_SHOWN_ON_LOADING:]:
             self._replay(turn)
-        other = f" {found.model} wrote the answers." if found.model != chat.provider.info.model else ""
+        other = f" {found.model} wrote the answers." if found.model != chat.model.info.model else ""
         _note(f"Loaded {counted(len(found.turns), 'turn')}.{other}")
 
     def _replay(self, turn: Turn) -> None:
         output.say(turn.question, "dim", label=">>> ", label_style="dim")
-        with answer_writer(self.chat.markdown and self.chat.provider.info.has_chat_template) as write:
+        with answer_writer(self.chat.markdown and self.chat.model.info.has_chat_template) as write:
             write(turn.answer)
 
     def stats(self, _: str) -> None:
         chat = self.chat
         unseen = f", of which the model no longer sees {chat.dropped}" if chat.dropped else ""
-        rows = [("Context", f"{chat.context_meter()} tokens"), ("Turns", f"{len(chat.turns)}{unseen}")]
-        if chat.timings:
-            last, usage = chat.timings[-1], chat.timings[-1].usage
-            rate = f", {format_speed(last.tokens_per_second)}" if last.tokens_per_second else ""
-            written = sum(timing.usage.completion_tokens for timing in chat.timings)
-            rows += [
-                ("Last prompt", f"{counted(usage.prompt_tokens, 'token')}, {usage.cached_tokens} from the cache"),
-                ("First token", f"after {last.first_token_seconds:.2f} s"),
-                ("Last answer", f"{counted(usage.completion_tokens, 'token')}{rate}"),
-                ("All answers", f"{counted(written, 'token')} in {sum(each.seconds for each in chat.timings):.1f} s"),
-            ]
-        _table(rows)
+        is_counted = all(turn.tokens for turn in chat.turns[chat.dropped :])
+        context = f"{chat.context_meter()} tokens" if is_counted else "counted with the next answer"
+        rows = [("Context", context), ("Turns", f"{len(chat.turns)}{unseen}")]
+        _table(rows + (_answer_rows(chat.timings) if chat.timings else []))
 
     def show(self, _: str) -> None:
-        info, changed = self.chat.provider.info, changed_settings(self.chat.sampling)
+        info, changed = self.chat.model.info, changed_settings(self.chat.sampling)
         settings = ", ".join(f"{name} {self._settings()[name]}" for name in changed)
         _table(
             [
@@ -189,6 +243,7 @@ class Session:
                 ("Context", "not known" if info.max_seq_len == UNKNOWN_LENGTH else f"{info.max_seq_len} tokens"),
                 ("Template", "the model's own" if info.has_chat_template else "none: it continues your text"),
                 ("System", "none" if self.chat.system is None else self.chat.system),
+                ("Thinking", self._thinking()),
                 ("Sampling", settings or "the model's defaults"),
             ]
         )
@@ -207,6 +262,8 @@ class Command:
 COMMANDS = {
     "system": Command(Session.system, "Show or set the system prompt; none removes it", "TEXT"),
     "set": Command(Session.change, "Show or change a setting, such as temperature", "NAME VALUE"),
+    "model": Command(Session.model, "Go on with another model, or list them", "NAME"),
+    "think": Command(Session.think, "Turn the model's thinking on or off", "on|off"),
     "clear": Command(Session.clear, "Start afresh"),
     "undo": Command(Session.undo, "Take back the last message and its answer"),
     "retry": Command(Session.retry, "Answer the last message again"),
@@ -229,6 +286,10 @@ def completions(typed: str) -> dict[str, str]:
         offered = dict.fromkeys((*SAMPLING, *_SWITCHES), "")
     elif len(before) == 2 and before[0] == "/set":
         offered = dict.fromkeys(("on", "off") if before[1] in _SWITCHES else (DEFAULT,), "")
+    elif before == ["/think"]:
+        offered = dict.fromkeys(_THINKING, "")
+    elif before == ["/model"]:
+        offered = dict.fromkeys(completion.targets(word), "")
     elif before in (["/load"], ["/save"]):
         offered = dict.fromkeys(saved.names(), "")
     return {value: note for value, note in offered.items() if value.startswith(word) and value != word}

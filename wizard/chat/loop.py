@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager, nullcontext
 
 from llama_wizard.errors import UserError
 from llama_wizard.generation import Sampling
-from llama_wizard.providers.protocol import Provider
 from llama_wizard.wizard import output
 from llama_wizard.wizard.chat.answers import opening
 from llama_wizard.wizard.chat.commands import Session
 from llama_wizard.wizard.chat.conversation import Conversation
+from llama_wizard.wizard.chat.model import ChatModel
 from llama_wizard.wizard.signals import Terminated
 
 
@@ -33,11 +33,11 @@ class _Lines:
         return nullcontext()
 
 
-def read_and_answer(provider: Provider, sampling: Sampling, system: str | None) -> None:
+def read_and_answer(model: ChatModel, sampling: Sampling, system: str | None, think: bool | None) -> None:
     from llama_wizard.wizard.chat.keyboard import Keyboard
 
-    opening(provider, system)
-    session = Session(Conversation(provider, sampling, system))
+    opening(model.info, system)
+    session = Session(Conversation(model, sampling, system, think))
     reader = Keyboard(is_unfinished, lambda: session.keeps_history) if output.is_interactive() else _Lines()
     output.say("/help lists the commands. Ctrl-C stops an answer, and /bye or Ctrl-D leaves.", "dim")
     while not session.is_over:

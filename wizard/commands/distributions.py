@@ -95,31 +95,23 @@ def list_distributions(
     as_json: AsJson = False,
     templates: Annotated[bool, typer.Option("--templates", help="List the starters for `--template`.")] = False,
 ) -> None:
-    """List the distributions."""
-    from llama_wizard.distributions import store
-    from llama_wizard.providers.quantization import shortest_name
+    """List the distributions, with their ports and states."""
     from llama_wizard.wizard import output
+    from llama_wizard.wizard.actions import states
 
     if templates:
         _print_templates(as_json)
-        return
-    readable = []
-    for name in store.names():
-        try:
-            readable.append(store.load(name))
-        except UserError as error:
-            output.warn(f"{name} can't be read. {error}")
-    if as_json:
-        output.print_json([distribution.model_dump(mode="json") for distribution in readable])
-    elif not readable:
-        output.say("No distributions yet. Run `llama setup` to make one.")
-    else:
+    elif as_json:
+        output.print_json([each.model_dump(mode="json") for each in states.readable_distributions()])
+    elif saved := states.saved_states():
         rows = []
-        for distribution in readable:
-            quantization = getattr(distribution.provider, "quantization", None)
-            shown = shortest_name(quantization) if quantization else ""
-            rows.append((distribution.name, distribution.provider.model, shown, distribution.environment.type))
-        output.print_table(rows, ("NAME", "MODEL", "QUANTIZATION", "ENVIRONMENT"))
+        for each in saved:
+            model, environment = each.distribution.provider.model, each.distribution.environment.type
+            rows.append((each.name, model, each.quantization, environment, each.shown_port, each.state))
+        output.print_table(rows, ("NAME", "MODEL", "QUANTIZATION", "ENVIRONMENT", "PORT", "STATE"))
+        states.warn_of_shared_ports(saved)
+    else:
+        output.say("No distributions yet. Run `llama setup` to make one.")
 
 
 def remove(name: Name, yes: Yes = False) -> None:

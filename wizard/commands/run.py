@@ -8,9 +8,16 @@ from typing import Annotated
 import typer
 
 from llama_wizard.errors import BadInputError
+from llama_wizard.wizard import completion
 from llama_wizard.wizard.flags import AsJson, Commands, Flags, Target, Targets, with_field_flags
 
 _PATIENCE_SECONDS = 3
+
+Temperature = Annotated[float | None, typer.Option(help="0 always takes the likeliest token.")]
+MaxTokens = Annotated[int | None, typer.Option(min=1, help="The longest answer.")]
+System = Annotated[str | None, typer.Option(help="A system prompt.")]
+Seed = Annotated[int | None, typer.Option(help="Makes each answer repeatable.")]
+Think = Annotated[bool | None, typer.Option(help="Whether a model that can think before it answers does so.")]
 
 
 def _piped_text() -> str:
@@ -30,42 +37,84 @@ def _piped_text() -> str:
         ) from error
 
 
+def _require_unicode(text: str) -> None:
+    if any("\ud800" <= character <= "\udfff" for character in text):
+        raise BadInputError("The prompt is not valid Unicode.", "Give it in the encoding of this terminal.")
+
+
 @with_field_flags
 def run(
     flags: Flags,
     target: Target,
     prompt: Annotated[str | None, typer.Argument(help="Answer this and stop. Piped input follows it.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 always takes the likeliest token.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer.")] = None,
-    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Makes each answer repeatable.")] = None,
+    temperature: Temperature = None,
+    max_tokens: MaxTokens = None,
+    system: System = None,
+    seed: Seed = None,
+    think: Think = None,
 ) -> None:
-    """Chat, or answer one prompt."""
-    from llama_wizard.distributions import proofs
+    """Answer one prompt, or chat if there is none."""
+    if prompt is None and sys.stdin.isatty():
+        chat(flags, target, temperature, max_tokens, system, seed, think)
+        return
     from llama_wizard.distributions.targets import resolve_target
     from llama_wizard.generation import Message, Sampling
-    from llama_wizard.providers.embeddings import wrong_task
-    from llama_wizard.wizard.actions.running import ready_to_chat
-    from llama_wizard.wizard.chat.answers import opening, stream_answer
+    from llama_wizard.wizard.chat.answers import chat_request, opening, stream_answer
+    from llama_wizard.wizard.chat.model import answering
+    from llama_wizard.wizard.chat.pictures import note_pictures
 
     sampling = Sampling(temperature=temperature, max_tokens=max_tokens, seed=seed)
     distribution = resolve_target(target, flags)
-    is_chat = prompt is None and sys.stdin.isatty()
     text = "\n\n".join(filter(None, (prompt, _piped_text())))
-    if not is_chat and not text.strip():
+    if not text.strip():
         raise BadInputError("The prompt is empty.", "Give one as an argument or on standard input.")
-    if any("\ud800" <= character <= "\udfff" for character in text + (system or "")):
-        raise BadInputError("The prompt is not valid Unicode.", "Give it in the encoding of this terminal.")
-    with ready_to_chat(distribution) as provider:
-        proofs.note_that_it_runs(distribution)
-        if provider.info.task:
-            raise wrong_task(provider.info, "chat")
-        if is_chat:
-            from llama_wizard.wizard.chat import converse
+    _require_unicode(text + (system or ""))
+    with answering(distribution) as provider:
+        note_pictures(prompt or "")
+        messages = [*opening(provider.info, system), Message("user", text)]
+        stream_answer(provider, chat_request(messages, sampling, think))
 
-            converse(provider, sampling, system)
-        else:
-            stream_answer(provider, [*opening(provider, system), Message("user", text)], sampling, [])
+
+def _only_distribution() -> str:
+    """With several to choose from, it asks at a terminal."""
+    from llama_wizard.wizard.actions.states import saved_states
+    from llama_wizard.wizard.commands.home import option_of
+    from llama_wizard.wizard.prompting.prompters import make_prompter
+
+    states = [state for state in saved_states() if state.can_chat]
+    if len(states) == 1:
+        return states[0].name
+    if not states:
+        advice = "Run `llama setup`, or name a model, as in `llama chat smollm2:1.7b`."
+        raise BadInputError("There is no saved set-up to chat with.", advice)
+    if not sys.stdin.isatty():
+        raise BadInputError("There are several set-ups.", f"Name one: {', '.join(state.name for state in states)}.")
+    return make_prompter().choose("Chat with", list(map(option_of, states)))
+
+
+@with_field_flags
+def chat(
+    flags: Flags,
+    target: Annotated[
+        str | None,
+        typer.Argument(
+            help="A distribution or a model. By default, one that you saved.", autocompletion=completion.targets
+        ),
+    ] = None,
+    temperature: Temperature = None,
+    max_tokens: MaxTokens = None,
+    system: System = None,
+    seed: Seed = None,
+    think: Think = None,
+) -> None:
+    """Chat with a model."""
+    from llama_wizard.distributions.targets import resolve_target
+    from llama_wizard.generation import Sampling
+    from llama_wizard.wizard.chat import chat_with
+
+    sampling = Sampling(temperature=temperature, max_tokens=max_tokens, seed=seed)
+    _require_unicode(system or "")
+    chat_with(resolve_target(_only_distribution() if target is None else target, flags), sampling, system, think)
 
 
 @with_field_flags
@@ -86,11 +135,19 @@ def bench(
     quality: Annotated[bool, typer.Option(help="Compare with the unquantized model, loading that too.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Measure speed, memory and accuracy on this machine."""
+    """Measure speed, memory and accuracy on this machine.
+
+    With a list, as in --quantization fp8,int8,int4, it compares them and recommends one.
+    """
     from llama_wizard.distributions.targets import resolve_target
-    from llama_wizard.wizard.actions.benchmark import run_benchmark
+    from llama_wizard.wizard.actions import benchmark, comparing
 
-    run_benchmark(resolve_target(target, flags), rounds, quality, as_json)
+    quantizations = comparing.listed(str(flags.get("quantization", "")))
+    if len(quantizations) > 1:
+        distribution = resolve_target(target, {**flags, "quantization": quantizations[0]})
+        comparing.compare(distribution, quantizations, rounds, quality, as_json, target)
+    else:
+        benchmark.run_benchmark(resolve_target(target, flags), rounds, quality, as_json)
 
 
-COMMANDS: Commands = {"run": run, "serve": serve, "bench": bench}
+COMMANDS: Commands = {"chat": chat, "run": run, "serve": serve, "bench": bench}

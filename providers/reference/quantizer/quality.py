@@ -1,7 +1,7 @@
 """How far a configuration's predictions are from those of the unquantized model."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -46,29 +46,40 @@ def _logprobs(loaded: LoadedModel, limits: Limits, tokens: list[int]) -> Iterato
 
 
 def measure(config: ReferenceConfig, tokens: list[int], reporter: Reporter) -> Quality:
-    folder = hub.fetch(config.model, config.revision)
-    if take_inventory(folder, config.model, {}).quantization.method:
-        reporter.warn(f"{config.model} is stored quantized, so accuracy is measured against that, not its original.")
-    variant = (config.model, folder, engine_settings(config, folder))
-    return compare(variant, variant, tokens, reporter, config.tensor_parallel_size)
+    return next(measure_each([config], tokens, reporter))
+
+
+def measure_each(configs: Sequence[ReferenceConfig], tokens: list[int], reporter: Reporter) -> Iterator[Quality]:
+    """For configs that differ only in quantization. The original runs once for them all."""
+    first = configs[0]
+    folder = hub.fetch(first.model, first.revision)
+    if take_inventory(folder, first.model, {}).quantization.method:
+        reporter.warn(f"{first.model} is stored quantized, so accuracy is measured against that, not its original.")
+    variants = [(config.model, folder, engine_settings(config, folder)) for config in configs]
+    return _compare_each(variants[0], variants, tokens, reporter, first.tensor_parallel_size)
 
 
 def compare(original: Variant, candidate: Variant, tokens: list[int], reporter: Reporter, ranks: int = 1) -> Quality:
+    return next(_compare_each(original, [candidate], tokens, reporter, ranks))
+
+
+def _compare_each(
+    original: Variant, candidates: Sequence[Variant], tokens: list[int], reporter: Reporter, ranks: int
+) -> Iterator[Quality]:
     """The original keeps its stored weights and a float32 KV cache. One model is held at a time."""
-    exact = (*original[:2], replace(original[2], scheme=None, kv_cache_format="fp32"))
-    limits = Limits(min(candidate[2].limits.max_seq_len, MOST_TOKENS, len(tokens)), 1)
+    limits = Limits(min(candidates[0][2].limits.max_seq_len, MOST_TOKENS, len(tokens)), 1)
     inputs, targets = tokens[: limits.max_seq_len - 1], torch.tensor(tokens[1 : limits.max_seq_len])
 
-    results = []
-    for name, folder, settings in (exact, candidate):
+    def logprobs_of(name: str, folder: Path, settings: Settings) -> Tensor:
         with Ranks(ranks) as group:
             loaded = group.load(name, folder, replace(settings, limits=limits), reporter.warn, reporter.progress)
-            results.append(torch.cat(list(_logprobs(loaded, limits, inputs))))
-        del loaded
-    reference, ours = results
+            return torch.cat(list(_logprobs(loaded, limits, inputs)))
 
     def perplexity(logprobs: Tensor) -> float:
         return math.exp(-float(logprobs.gather(1, targets[:, None]).mean()))
 
-    kl = float((reference.exp() * (reference - ours)).sum(1).mean())
-    return Quality(len(inputs), kl, perplexity(ours), perplexity(reference))
+    reference = logprobs_of(*original[:2], replace(original[2], scheme=None, kv_cache_format="fp32"))
+    for candidate in candidates:
+        ours = logprobs_of(*candidate)
+        kl = float((reference.exp() * (reference - ours)).sum(1).mean())
+        yield Quality(len(inputs), kl, perplexity(ours), perplexity(reference))
