@@ -60,8 +60,17 @@ INLINE void add_run(ivec *sums, ivec weights, const int8_t *inputs, int run) {
 
 INLINE void add_word_products(ivec *sums, ivec a, ivec b) { accumulate(0, sums, a, b); }
 
-/* Split sums take their factor in both halves of a lane. */
-INLINE ivec apply_factor(ivec sums, ivec factor) { return SUMS_ARE_SPLIT ? multiply_words(sums, factor) : sums * factor; }
+/* Adds sums times a factor, which `as_factor` made. A short sum fits the low half of its lane. */
+INLINE ivec add_scaled(ivec whole, ivec sums, ivec factor, int is_short) {
+    if (!is_short && !SUMS_ARE_SPLIT) return whole + sums * factor;
+    add_word_products(&whole, sums, factor);
+    return whole;
+}
+
+INLINE ivec in_both_halves(ivec factor) { return (ivec)(((uvec)factor & 0xFFFF) | (uvec)factor << 16); }
+INLINE ivec as_factor(ivec factor, int is_short) {
+    return SUMS_ARE_SPLIT ? in_both_halves(factor) : is_short ? factor & 0xFFFF : factor;
+}
 
 INLINE vec multiply_add(vec a, vec b, vec c) { return X86(fmadd_ps)(a, b, c); }
 INLINE vec load_fp16(const uint8_t *source) { return X86(cvtph_ps)(LOAD(half_integers, source)); }

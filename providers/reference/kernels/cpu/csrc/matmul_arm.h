@@ -84,7 +84,8 @@ INLINE ivec multiply_words(ivec a, ivec b) {
 }
 
 INLINE void add_word_products(ivec *sums, ivec a, ivec b) { *sums += multiply_words(a, b); }
-INLINE ivec apply_factor(ivec sums, ivec factor) { return sums * factor; }
+INLINE ivec add_scaled(ivec whole, ivec sums, ivec factor, int is_short) { return whole + sums * factor; }
+INLINE ivec as_factor(ivec factor, int is_short) { return factor; }
 INLINE vec load_fp16(const uint8_t *source) { return load_scales(FORMAT_INT8, source); }
 
 INLINE const int8_t *line_at(int four_bit, const void *inputs, int line) {

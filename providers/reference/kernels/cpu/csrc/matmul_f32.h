@@ -1,4 +1,5 @@
 /* Matrix products on float32 multiply-adds, for any vector width. matrix.h has the layouts. */
+#include "prefetch.h"
 
 /* Where integer products serve the quantized formats, only the 16-bit ones are compiled here. */
 #ifdef HAS_INTEGER_PRODUCTS
@@ -67,8 +68,7 @@ INLINE void multiply_tile(const matmul_chunk *chunk, int source_format, int firs
         UNROLL for (int t = 0; t < tokens; t++)
             UNROLL for (int s = 0; s < strips; s++) sums[t][s][0] = sums[t][s][1] = splat(0);
         for (int k = start, end = MIN(start + chunk->span, chunk->columns); k < end; k += unrolled, source += step) {
-            if (streaming) UNROLL for (int line = 0; line < step; line += 64)
-                __builtin_prefetch(source + PREFETCH_BYTES + line);
+            if (streaming && !first_strip && (step == FETCH_BYTES || k & unrolled)) fetch_ahead(source, 1);
             UNROLL for (int column = 0; column < unrolled; column++)
                 UNROLL for (int s = 0; s < strips; s++) {
                     vec_pair weights = decode(source_format, source, first_strip + s, column);
@@ -120,8 +120,7 @@ INLINE void multiply_format(const matmul_chunk *chunk, int format) {
     int columns = step_columns(format), step = columns * PANEL_ROWS * format_bits(format) / 8;
     const uint8_t *source = chunk->weights;
     for (int k = 0; k < chunk->columns; k += columns, source += step) {
-        UNROLL for (int line = 0; line < step; line += 64)
-            __builtin_prefetch(source + CHUNK / columns * step + line, 0, 2);
+        if (step == FETCH_BYTES || k & columns) fetch_ahead(source, 0);
         UNROLL for (int column = 0; column < columns; column++)
             UNROLL for (int strip = 0; strip < STRIPS; strip++) {
                 vec_pair weights = decode(format, source, strip, column);
@@ -140,6 +139,7 @@ INLINE void multiply_format(const matmul_chunk *chunk, int format) {
 INLINE void decode_superblock(int format, const uint8_t *block, float *decoded) {
     static const uint64_t iq4_values[2] = {IQ4_FIRST_HALF, IQ4_SECOND_HALF};
     superblock layout = superblock_of(format);
+    fetch_ahead_until(block, block + superblock_bytes(layout), 0);
     NO_UNROLL for (int v = 0; v < VECTORS_OF_ROWS; v++) {
         const uint8_t *strip = block + v / 2 * STRIP * 2;
         vec scales = from_fp16(LOAD(shorts, strip)).part[v % 2], offsets = {0};

@@ -3,29 +3,27 @@
    A lone token decodes the weights in registers. Several share one decoding, and then one kernel serves every format. */
 #include "superblock_sums.h"
 
-INLINE int span_count(int format) { return passes_of(format) * CHUNK / span_columns(format); }
+INLINE int span_count(int format) { return passes_of(format) * CHUNK / superblock_of(format).group; }
 
-/* Each span's factor, as `apply_factor` takes it. */
 INLINE void read_factors(int format, const uint8_t *block, int v, ivec factors[][VECTORS]) {
-    int spans = CHUNK / span_columns(format);
+    int groups = CHUNK / superblock_of(format).group;
     UNROLL for (int span = 0; span < span_count(format); span++) {
-        ivec factor = scale_factor(format, block, v, span % spans * span_columns(format) / superblock_of(format).group);
-        if (span >= spans) factor *= 16;
-        factors[span][v] = SUMS_ARE_SPLIT ? (ivec)(((uvec)factor & 0xFFFF) | (uvec)factor << 16) : factor;
+        ivec factor = scale_factor(format, block, v, span % groups);
+        factors[span][v] = as_factor(span < groups ? factor : factor * 16, has_short_sums(format));
     }
 }
 
 INLINE void multiply_lone_token(int format, const matmul_chunk *chunk) {
-    const uint8_t *block = chunk->weights, *ahead = block + SUPERBLOCKS_AHEAD;
+    const uint8_t *block = chunk->weights, *ahead = block;
     const superblock_inputs *inputs = chunk->inputs;
-    int runs = span_columns(format) / 4, lines = CEIL_DIV(superblock_bytes(superblock_of(format)), 64 * 8);
+    int runs = superblock_of(format).group / 4, size = superblock_bytes(superblock_of(format));
     ivec factors[MOST_SPANS][VECTORS], wholes[VECTORS];
     NO_UNROLL for (int v = 0; v < VECTORS; v++) read_factors(format, block, v, factors);
     UNROLL for (int v = 0; v < VECTORS; v++) wholes[v] = repeat(0);
 
     UNROLL for (int pass = 0; pass < passes_of(format); pass++)
         NO_UNROLL for (int eight = 0; eight < CHUNK_RUNS / 8; eight++) {
-            if (!pass) ahead = fetch_lines(ahead, lines);
+            if (!pass) ahead = fetch_ahead_until(ahead, block + (eight + 1) * (size / 8), 1);
             UNROLL for (int first = 0; first < 8; first += runs) {
                 int span = (pass * 8 + eight) * (8 / runs) + first / runs;
                 UNROLL for (int v = 0; v < VECTORS; v++) {
@@ -34,7 +32,7 @@ INLINE void multiply_lone_token(int format, const matmul_chunk *chunk) {
                         ivec weights = weight_run(format, block, v, eight, run, pass);
                         add_run(&sums, weights, inputs->codes + 32 * eight + run / 4 * 16, run % 4);
                     }
-                    wholes[v] += apply_factor(sums, factors[span][v]);
+                    wholes[v] = add_scaled(wholes[v], sums, factors[span][v], has_short_sums(format));
                 }
             }
         }
@@ -49,63 +47,75 @@ typedef struct {
     ivec weights[2 * CHUNK_RUNS][VECTORS];
     ivec factors[MOST_SPANS][VECTORS];
     row_scales rows[VECTORS];
-    int spans, span_columns, offset_pairs;
-    const uint8_t *ahead;
-    int lines_per_span; /* to fetch from there */
+    int spans, group, offset_pairs, has_short_sums;
+    /* Fetching ahead is spread over all the work, since a burst would stall it. */
+    const uint8_t *fetched, *due;
+    size_t due_per_span;
 } decoded_superblock;
 _Static_assert(sizeof(decoded_superblock) <= CHUNK * PANEL_ROWS * sizeof(float), "it must fit a chunk's scratch");
 
 INLINE void decode_superblock(int format, const matmul_chunk *chunk, decoded_superblock *decoded) {
-    const uint8_t *block = chunk->weights, *ahead = block + SUPERBLOCKS_AHEAD;
+    const uint8_t *block = chunk->weights, *ahead = block;
+    int size = superblock_bytes(superblock_of(format));
     NO_UNROLL for (int v = 0; v < VECTORS; v++) {
         read_factors(format, block, v, decoded->factors);
         read_row_scales(format, block, v, decoded->rows + v);
     }
     UNROLL for (int pass = 0; pass < passes_of(format); pass++)
         NO_UNROLL for (int eight = 0; eight < CHUNK_RUNS / 8; eight++) {
-            if (!pass) ahead = fetch_lines(ahead, 2);
+            if (!pass && eight % 2) ahead = fetch_ahead_until(ahead, ahead + FETCH_BYTES, 0);
             NO_UNROLL for (int v = 0; v < VECTORS; v++) {
                 ivec weights[8];
                 UNROLL for (int run = 0; run < 8; run++) weights[run] = weight_run(format, block, v, eight, run, pass);
                 UNROLL for (int run = 0; run < 8; run++) decoded->weights[(pass * 8 + eight) * 8 + run][v] = weights[run];
             }
         }
-    int bytes_left = block + SUPERBLOCKS_AHEAD + superblock_bytes(superblock_of(format)) - ahead;
     int turns = CEIL_DIV(chunk->tokens, TILE_TOKENS) * VECTORS / 2 * span_count(format);
     decoded->spans = span_count(format);
-    decoded->span_columns = span_columns(format);
+    decoded->group = superblock_of(format).group;
     decoded->offset_pairs = offset_pairs(format);
-    decoded->ahead = ahead;
-    decoded->lines_per_span = CEIL_DIV(bytes_left, 64 * turns);
+    decoded->has_short_sums = has_short_sums(format);
+    decoded->fetched = decoded->due = ahead;
+    decoded->due_per_span = CEIL_DIV((int)(block + size - ahead), turns);
+}
+
+INLINE void add_span_sums(int tokens, int is_short, ivec sums[2][TILE_TOKENS], const ivec *factors, ivec *wholes) {
+    UNROLL for (int v = 0; v < 2; v++) {
+        ivec factor = factors[v];
+        UNROLL for (int t = 0; t < tokens; t++)
+            wholes[t * VECTORS + v] = add_scaled(wholes[t * VECTORS + v], sums[v][t], factor, is_short);
+    }
 }
 
 /* `tokens` tokens by two vectors of rows. It adds to wholes[token][vector], which stay in memory. */
-INLINE void multiply_superblock_tile(int tokens, decoded_superblock *decoded, int first_vector,
+INLINE void multiply_superblock_tile(int tokens, int runs, decoded_superblock *decoded, int first_vector,
                                      const superblock_inputs *inputs, ivec wholes[][VECTORS]) {
     const ivec *weights = decoded->weights[0] + first_vector;
-    const uint8_t *next_inputs = (const uint8_t *)(inputs + tokens);
-    for (int span = 0, column = 0; span < decoded->spans; span++, column %= CHUNK) {
+    const uint8_t *fetched = decoded->fetched, *due = decoded->due, *next_inputs = (const uint8_t *)(inputs + tokens);
+    NO_UNROLL for (size_t span = 0, spans = decoded->spans; span < spans; span++) {
+        size_t column = SUMS_ARE_SPLIT ? 4 * runs * span % CHUNK : 4 * runs * span; /* a second pass starts again */
         ivec sums[2][TILE_TOKENS];
         UNROLL for (int t = 0; t < tokens; t++) sums[0][t] = sums[1][t] = repeat(inputs[t].starts[span]);
-        decoded->ahead = fetch_lines(decoded->ahead, decoded->lines_per_span);
-        int end = column + decoded->span_columns;
-        NO_UNROLL do {
-            /* A long batch has pushed the next tile's inputs out of L1. */
-            UNROLL for (int line = 0; line < CEIL_DIV(tokens * (int)sizeof *inputs, 16 * 64); line++, next_inputs += 64)
-                __builtin_prefetch(next_inputs);
-            UNROLL for (int run = 0; run < 4; run++, weights += VECTORS) {
-                ivec both[2] = {weights[0], weights[1]};
-                UNROLL for (int t = 0; t < tokens; t++)
-                    UNROLL for (int v = 0; v < 2; v++) add_run(&sums[v][t], both[v], inputs[t].codes + column, run);
-            }
-        } while ((column += 16) < end);
+        fetched = fetch_ahead_until(fetched, due += decoded->due_per_span, 0);
+        /* A long batch has pushed the next tile's inputs out of L1. */
+        int lines = tokens < TILE_TOKENS ? 0 : CEIL_DIV(tokens * (int)sizeof *inputs * runs, 64 * CHUNK_RUNS * VECTORS / 2);
+        UNROLL for (int line = 0; line < lines; line++)
+            __builtin_prefetch(next_inputs + 64 * (lines * (first_vector / 2 * CHUNK_RUNS / runs + span) + line));
+        UNROLL for (int run = 0; run < runs; run++, weights += VECTORS) {
+            ivec both[2] = {weights[0], weights[1]};
+            UNROLL for (int t = 0; t < tokens; t++)
+                UNROLL for (int v = 0; v < 2; v++)
+                    add_run(&sums[v][t], both[v], inputs[t].codes + column + run / 4 * 16, run % 4);
+        }
         UNROLL for (int v = 0; v < 2; v++) UNROLL for (int t = 0; t < tokens; t++) LEAVE_LOOP(sums[v][t]);
         __asm__ volatile("" ::: "memory"); /* or the compiler would hold the wholes in registers too */
-        UNROLL for (int v = 0; v < 2; v++) {
-            ivec factor = decoded->factors[span][first_vector + v];
-            UNROLL for (int t = 0; t < tokens; t++) wholes[t][first_vector + v] += apply_factor(sums[v][t], factor);
-        }
+        const ivec *factors = decoded->factors[span] + first_vector;
+        ivec *own = wholes[0] + first_vector;
+        if (SUMS_ARE_SPLIT || decoded->has_short_sums) add_span_sums(tokens, 1, sums, factors, own);
+        else add_span_sums(tokens, 0, sums, factors, own);
     }
+    decoded->fetched = fetched;
+    decoded->due = due;
 }
 
 /* Adds the wholes to the totals, and clears them for the next tile. */
@@ -124,7 +134,12 @@ static NO_INLINE void multiply_decoded_superblock(const matmul_chunk *chunk, dec
         const superblock_inputs *inputs = (const superblock_inputs *)chunk->inputs + done;
         float *totals = chunk->totals + done * PANEL_ROWS;
         NO_UNROLL for (int v = 0; v < VECTORS; v += 2) switch (tokens) {
-#define CASE(n) case n: if (n > 1 && n <= TILE_TOKENS) multiply_superblock_tile(n, decoded, v, inputs, wholes); break;
+#define CASE(n) \
+    case n: \
+        if (n == 1 || n > TILE_TOKENS) break; \
+        if (decoded->group == 16) multiply_superblock_tile(n, 4, decoded, v, inputs, wholes); \
+        else multiply_superblock_tile(n, 8, decoded, v, inputs, wholes); \
+        break;
             UP_TO_8(CASE)
 #undef CASE
         }

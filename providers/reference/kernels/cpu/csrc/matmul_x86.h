@@ -6,11 +6,12 @@
    those meets 4 bytes of a token's inputs. */
 #include "integers_x86.h"
 #include "integer_inputs.h"
+#include "prefetch.h"
 
 enum {
     VECTORS = PANEL_ROWS / LANES,
     STEP_BYTES = 4 * PANEL_ROWS,
-    TURN_STEPS = 2,    /* in each turn of the inner loop */
+    TURN_STEPS = 2,    /* in each turn of the inner loop, which then reads FETCH_BYTES */
     STREAM_TOKENS = 4, /* for more tokens, it pays to decode a chunk once, ahead of the tiles */
 };
 
@@ -52,8 +53,9 @@ INLINE vec load_zeros(const int8_t *zeros) {
 typedef struct {
     const matmul_chunk *chunk;
     int first_token, first_vector;
-    const uint8_t *ahead; /* weights to fetch meanwhile, when this tile reads decoded ones */
-    int ahead_step;
+    /* Tiles that read decoded weights share the fetching ahead: how far it has got, and how far it should have. */
+    const uint8_t *fetched, *due;
+    int due_per_turn;
 } tile_place;
 
 /* Adds one vector of rows' sums over a span to the totals. `zeros` is NULL or those rows' zero points. */
@@ -71,10 +73,8 @@ INLINE void add_span(int four_bit, int tokens, const ivec *sums, vec scales, con
 INLINE void multiply_step(int format, int streaming, int tokens, int vectors, const uint8_t *source,
                           const uint8_t *input, ivec sums[][TILE_TOKENS]) {
     decoded_step weights[VECTORS];
-    if (streaming) UNROLL for (int v = 0; v < vectors; v++) {
-        if (v * sizeof(ivec) % 64 == 0) __builtin_prefetch(source + PREFETCH_BYTES + v * sizeof(ivec));
-        weights[v] = decode_step(format, LOAD(ivec, source + v * sizeof(ivec)));
-    }
+    if (streaming)
+        UNROLL for (int v = 0; v < vectors; v++) weights[v] = decode_step(format, LOAD(ivec, source + v * sizeof(ivec)));
     UNROLL for (int part = 0; part < 2; part++) {
         if (!streaming) UNROLL for (int v = 0; v < vectors; v++)
             weights[v].part[part] = LOAD(ivec, source + (2 * v + part) * sizeof(ivec));
@@ -88,12 +88,12 @@ INLINE void multiply_step(int format, int streaming, int tokens, int vectors, co
 
 /* `tokens` tokens by `vectors` vectors of rows. A streaming tile decodes the weights in registers.
    Any other reads them decoded, and takes from `format` only how many bits they had. */
-INLINE void multiply_tile(int format, int streaming, int tokens, int vectors, const tile_place *place) {
+INLINE void multiply_tile(int format, int streaming, int tokens, int vectors, tile_place *place) {
     const matmul_chunk chunk = *place->chunk;
     int four_bit = format_bits(format) == 4, token_bytes = record_bytes(format);
     int span = four_bit ? MIN(chunk.span, LONGEST_BYTE_SPAN) : chunk.span, span_shift = __builtin_ctz(chunk.span);
     int spread = streaming ? 1 : 2; /* decoded weights take twice the room */
-    const uint8_t *source = streaming ? chunk.weights : chunk.decoded, *ahead = place->ahead;
+    const uint8_t *source = streaming ? chunk.weights : chunk.decoded, *fetched = place->fetched, *due = place->due;
     source += place->first_vector * sizeof(ivec) * spread;
     const uint8_t *inputs = (const uint8_t *)chunk.inputs + place->first_token * token_bytes, *input = inputs;
     /* The passes over these tokens fetch the next tile's inputs, which a long batch has pushed out of L2. */
@@ -107,11 +107,13 @@ INLINE void multiply_tile(int format, int streaming, int tokens, int vectors, co
             UNROLL for (int v = 0; v < vectors; v++)
                 sums[v][t] = repeat(four_bit ? ((const byte_inputs *)inputs)[t].spans[span_index].start : 0);
         const uint8_t *end = input + (unsigned)MIN(span, chunk.columns - first) / step_columns(format) * 8;
+        if (!streaming && four_bit) /* whose spans are short enough to fetch for at once */
+            fetched = fetch_ahead_until(fetched, due += place->due_per_turn * (span / (8 * TURN_STEPS)), 0);
         NO_UNROLL do {
-            if (!streaming) {
-                UNROLL for (int line = 0; line < TURN_STEPS * STEP_BYTES / VECTORS; line += 64)
-                    __builtin_prefetch(ahead + line, 0, 2);
-                ahead += place->ahead_step;
+            if (streaming) {
+                if (!place->first_vector) fetch_ahead(source, 1);
+            } else {
+                if (!four_bit) fetched = fetch_ahead_until(fetched, due += place->due_per_turn, 0);
                 UNROLL for (int line = 0; line < inputs_step; line += 64) __builtin_prefetch(next_inputs + line);
                 next_inputs += inputs_step;
             }
@@ -132,13 +134,15 @@ INLINE void multiply_tile(int format, int streaming, int tokens, int vectors, co
             }
         }
     }
+    place->fetched = fetched;
+    place->due = due;
 }
 
-/* Several tiles share one decoding, and between them they fetch the next chunk's weights. */
+/* Several tiles share one decoding. */
 INLINE void multiply_decoded(int format, const matmul_chunk *chunk) {
-    int steps = chunk->columns / step_columns(format), passes = CEIL_DIV(chunk->tokens, TILE_TOKENS) * VECTORS / 2;
-    tile_place place = {chunk, .ahead = chunk->weights + steps * STEP_BYTES};
-    place.ahead_step = CEIL_DIV(TURN_STEPS * STEP_BYTES, passes);
+    int passes = CEIL_DIV(chunk->tokens, TILE_TOKENS) * VECTORS / 2;
+    tile_place place = {chunk, .fetched = chunk->weights, .due = chunk->weights};
+    place.due_per_turn = CEIL_DIV(TURN_STEPS * STEP_BYTES, passes);
     FOR_EACH_TILE(chunk->tokens, TILE_TOKENS) {
         place.first_token = done;
         for (place.first_vector = 0; place.first_vector < VECTORS; place.first_vector += 2) {
@@ -147,7 +151,6 @@ INLINE void multiply_decoded(int format, const matmul_chunk *chunk) {
                 UP_TO_8(CASE)
 #undef CASE
             }
-            place.ahead += steps / TURN_STEPS * place.ahead_step;
         }
     }
 }

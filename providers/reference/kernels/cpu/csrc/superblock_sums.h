@@ -2,6 +2,7 @@
 
    A token's inputs have one scale for each superblock, so a superblock's whole sum is an exact integer. Kernels may
    therefore add it up in any way, and still agree to the bit. Needs the primitives of matmul_x86.h or matmul_arm.h. */
+#include "prefetch.h"
 #include "superblocks.h"
 
 enum { MOST_SPANS = CHUNK / SHORTEST_SPAN };
@@ -13,38 +14,61 @@ typedef struct {
     float scale;
 } superblock_inputs;
 
-/* The columns that are summed before a factor is applied. Sums in 16 bits can't hold a whole group of Q5_K. */
-INLINE int span_columns(int format) { return SUMS_ARE_SPLIT && format == FORMAT_Q5_K ? 16 : superblock_of(format).group; }
-
-/* IQ4_XS's values would overflow such sums too. Each is multiplied as two digits of four bits, in two passes. */
+/* IQ4_XS's values would overflow split sums. There, each is multiplied as two digits of four bits, in two passes.
+   A span is one group in one pass. */
 INLINE int passes_of(int format) { return SUMS_ARE_SPLIT && format == FORMAT_IQ4_XS ? 2 : 1; }
 
-static void prepare_superblock(const float *source, int format, int span, void *prepared) {
-    superblock_inputs *target = prepared;
-    int32_t codes[CHUNK];
-    target->scale = peak_of(source, CHUNK) / 127 + SMALLEST_SCALE;
-    float inverse = 1 / target->scale;
-    for (int i = 0; i < CHUNK; i += LANES) STORE(codes + i, round_to_integers(LOAD(vec, source + i) * inverse));
-    for (int i = 0; i < CHUNK; i++) target->codes[i] = (int8_t)codes[i];
+/* Whether a span's sum is sure to fit 16 bits, which makes its factor cheaper to apply. */
+INLINE int has_short_sums(int format) { return format != FORMAT_IQ4_XS; }
 
-    /* The sums of each 16 columns, by their place in a run. Unsigned, since a NaN leaves any code. */
+/* Rounds to codes of at most `largest`, and sums each group. Returns the most that any group's products can add up to. */
+INLINE uint32_t round_superblock(int format, const float *source, float peak, int largest, superblock_inputs *target) {
     typedef uint32_t four __attribute__((vector_size(16)));
-    four sums[MOST_SPANS];
-    for (int i = 0; i < MOST_SPANS; i++) {
-        const int32_t *own = codes + 16 * i;
-        sums[i] = LOAD(four, own) + LOAD(four, own + 4) + LOAD(four, own + 8) + LOAD(four, own + 12);
-    }
     superblock layout = superblock_of(format);
     int groups = CHUNK / layout.group, is_two_passes = passes_of(format) == 2;
+    target->scale = peak / largest + SMALLEST_SCALE;
+    float inverse = 1 / target->scale;
+    uint32_t codes[CHUNK], worst = 0; /* each below its magnitude, so that one sum adds up both */
+    for (int i = 0; i < CHUNK; i += LANES) {
+        vec scaled = LOAD(vec, source + i) * inverse;
+        STORE(codes + i, (uvec)round_to_integers(scaled) + ((uvec)round_to_integers(magnitude(scaled)) << 16));
+    }
+    for (int i = 0; i < CHUNK; i++) target->codes[i] = (int8_t)codes[i];
+
     /* Of two digits, only the high one has a zero. Arm's table has none at all. */
     uint32_t zero = is_two_passes ? 8 : format == FORMAT_IQ4_XS && WEIGHTS_ARE_SIGNED ? 0 : code_zero(format);
-    memset(target->starts, 0, sizeof target->starts);
+    if (is_two_passes) memset(target->starts, 0, sizeof target->starts);
     for (int group = 0; group < groups; group++) {
-        four parts = layout.group == 16 ? sums[group] : sums[2 * group] + sums[2 * group + 1];
+        four parts = {0}; /* by place in a run */
+        UNROLL for (int i = 0; i < layout.group; i += 4) parts += LOAD(four, codes + group * layout.group + i);
         uint32_t first = parts[0] + parts[1], second = parts[2] + parts[3];
-        target->sums[(group & ~3) + group % 2 * 2 + group / 2 % 2] = (int16_t)(first + second);
+        int32_t sum = (int16_t)(first + second);
+        uint32_t size = (first + second - sum) >> 16;
+        /* Unsigned weights do most when they meet only the inputs of one sign. */
+        worst = MAX(worst, layout.has_offsets ? (size + MAX(sum, -sum)) / 2 * ((1 << layout.bits) - 1) : size * zero);
+        target->sums[(group & ~3) + group % 2 * 2 + group / 2 % 2] = (int16_t)sum;
         target->starts[is_two_passes * groups + group] =
-            (int32_t)(SUMS_ARE_SPLIT ? (-zero * first & 0xFFFF) | -zero * second << 16 : -zero * (first + second));
+            (int32_t)(SUMS_ARE_SPLIT ? (-zero * first & 0xFFFF) | -zero * second << 16 : -zero * sum);
+    }
+    return worst;
+}
+
+/* Where a whole group of inputs is close to the peak, which is rare, the codes are made smaller to keep sums short. */
+INLINE void prepare_format(int format, const float *source, superblock_inputs *target) {
+    enum { ALWAYS_SHORT = INT16_MAX / (32 * 31) };
+    float peak = peak_of(source, CHUNK);
+    for (uint32_t largest = 127;;) {
+        uint32_t worst = round_superblock(format, source, peak, largest, target);
+        if (worst <= INT16_MAX || !has_short_sums(format) || largest == ALWAYS_SHORT) return;
+        largest = MAX(largest * INT16_MAX / worst, ALWAYS_SHORT);
+    }
+}
+
+static void prepare_superblock(const float *source, int format, int span, void *prepared) {
+    switch (format) {
+#define CASE(format) case format: prepare_format(format, source, prepared); break;
+        EACH_SUPERBLOCK_FORMAT(CASE)
+#undef CASE
     }
 }
 
@@ -86,11 +110,4 @@ INLINE ivec weight_run(int format, const uint8_t *block, int v, int eight, int r
     uint64_t flip = WEIGHTS_ARE_SIGNED ? 0x8080808080808080 : 0;
     uint64_t mask = passes_of(format) == 2 ? 0x0F0F0F0F0F0F0F0F : ~0ull;
     return look_up(((IQ4_FIRST_HALF ^ flip) >> 4 * pass) & mask, ((IQ4_SECOND_HALF ^ flip) >> 4 * pass) & mask, codes);
-}
-
-/* Asks for the weights of later superblocks a few lines at a time, since a burst would stall the arithmetic. */
-enum { SUPERBLOCKS_AHEAD = 8192 }; /* bytes */
-INLINE const uint8_t *fetch_lines(const uint8_t *ahead, int lines) {
-    for (int line = 0; line < lines; line++) __builtin_prefetch(ahead + 64 * line, 0, 2);
-    return ahead + 64 * lines;
 }
