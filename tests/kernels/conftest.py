@@ -6,7 +6,7 @@ from llama_wizard.providers.reference.kernels.cpu import library
 from support import emulator
 
 VECTOR_WIDTHS = ["avx512", "avx2", "neon", "portable"]
-OTHER_PRODUCTS = ["avx512-bf16", "avx512-vnni", "avx-vnni", "neon-i8mm", "neon-dotprod"]
+OTHER_PRODUCTS = ["amx", "avx512-bf16", "avx512-vnni", "avx-vnni", "neon-i8mm", "neon-dotprod"]
 
 
 @pytest.fixture(scope="session")
@@ -25,7 +25,7 @@ def _use(request, monkeypatch):
     if name not in library.supported_isas():
         if name.startswith("neon") and platform.machine() == "x86_64":
             emulator.install_arm(monkeypatch, request.getfixturevalue("arm_executable"))
-        elif name.startswith("avx") and "avx2" in library.supported_isas():
+        elif name.startswith(("amx", "avx")) and "avx2" in library.supported_isas():
             emulator.install_software_x86(monkeypatch, request.getfixturevalue("software_x86"))
         else:
             pytest.skip(f"this processor has no {name}")

@@ -52,7 +52,7 @@ def random_matrix(rows, columns, scheme):
 def rounding(isa, scheme):
     """The most by which a kernel may miss, over the norms of a row of inputs and a row of weights."""
     kernel = matrices.kernel_name(isa, scheme)
-    if kernel == "avx512-bf16":
+    if kernel == "avx512-bf16" or (kernel == "amx" and (scheme.is_fp8 or not scheme.is_quantized)):
         return 4e-3
     if kernel in ("neon", "portable") or not scheme.is_quantized:
         return 1e-6
@@ -98,7 +98,7 @@ def test_the_bias_is_added():
 def test_zero_points_and_a_column_order(isa, format, group):
     scheme, limit = Scheme(format, "group" if group else "row", group, has_zeros=True), 8 if format == "int4" else 128
     skip_repeats(isa, scheme)
-    for tokens, rows, columns in [(2, 33, 90), (11, 65, 777)]:
+    for tokens, rows, columns in [(2, 33, 90), (25, 65, 777)]:
         groups = torch.arange(columns) // scheme.columns_per_scale(columns)
         grid = (rows, int(groups[-1]) + 1)
         codes, zeros = (torch.randint(-limit, limit, shape, dtype=torch.int8) for shape in ((rows, columns), grid))
@@ -135,8 +135,8 @@ def test_every_finite_code_is_decoded_exactly(isa, format, finite):
     scales = torch.ones(len(codes), 1, dtype=torch.float16 if format.startswith("int") else torch.float32)
     matrix = Matrix(scheme, codes, scales)
     assert torch.equal(matrix.dequantize().double(), values)
-    for tokens in (1, 4, 16):
-        x = torch.eye(8).repeat(2, 1)[-tokens:]
+    for tokens in (1, 4, 24):
+        x = torch.eye(8).repeat(3, 1)[-tokens:]
         torch.testing.assert_close(multiply(isa, matrix, x).double(), x.double() @ values.t(), rtol=3e-7, atol=0)
 
 
@@ -161,7 +161,9 @@ def test_the_largest_sums_do_not_overflow(isa, scheme, code):
     scales = torch.ones(3, 512 // scheme.columns_per_scale(512))
     matrix = Matrix(scheme, codes, scales.half() if scheme.format.startswith("int") else scales)
     x = torch.tensor([[1.0], [-1.0], [2.0**70], [2.0**-70], [0]]).expand(5, 512)
-    torch.testing.assert_close(multiply(isa, matrix, x), x @ matrix.dequantize().t(), rtol=1e-3, atol=0)
+    for batch in (x, x.repeat(5, 1)):
+        expected = batch @ matrix.dequantize().t()
+        torch.testing.assert_close(multiply(isa, matrix, batch), expected, rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("scheme", [FP8, DEFAULT_INT8], ids=str)
@@ -187,9 +189,9 @@ def test_an_input_that_is_not_finite_spoils_its_own_row_alone(isa, scheme):
 @pytest.mark.parametrize("scheme", [FP8, DEFAULT_INT8, DEFAULT_INT4, E2M1, *SIXTEEN_BIT], ids=str)
 def test_a_row_is_the_same_to_the_bit_in_any_batch(isa, scheme):
     skip_repeats(isa, scheme)
-    matrix, x = random_matrix(40, 300, scheme), inputs(27, 300)
+    matrix, x = random_matrix(40, 300, scheme), inputs(41, 300)
     together = multiply(isa, matrix, x)
-    for tokens in range(1, 15):
+    for tokens in (*range(1, 15), 17, 24):
         assert torch.equal(multiply(isa, matrix, x[-tokens:], threads=1 + tokens % 3), together[-tokens:])
 
 
@@ -215,6 +217,13 @@ def test_superblocks_sum_whole_inputs_exactly_even_at_their_extremes(isa, name):
     x[:, 0], x[0], x[1], x[2] = 127, 127, -127, 0
     for rows in (x[:1], x[:4], x):
         assert_close(multiply(isa, matrix, rows), rows, matrix.dequantize(), 1e-5)
+
+
+@pytest.mark.parametrize("scheme", [FP8, DEFAULT_INT8, DEFAULT_INT4], ids=str)
+def test_a_long_batch_takes_several_panels_at_a_time_to_the_same_bits(scheme):
+    isa, matrix, x = library.supported_isas()[0], random_matrix(1099, 1100, scheme), inputs(130, 1100)
+    bias = torch.randn(1099)
+    assert torch.equal(multiply(isa, matrix, x, bias, threads=1)[-3:], multiply(isa, matrix, x[-3:], bias))
 
 
 @pytest.mark.slow

@@ -46,7 +46,7 @@ def rounds_inputs(loaded):
     """Whether its products round their inputs, to bf16 or to integers."""
     scheme = loaded.decision.scheme
     kernel = loaded.backend.kernel_name(scheme)
-    return kernel == "avx512-bf16" or (scheme.is_quantized and kernel not in ("neon", "portable"))
+    return kernel in ("amx", "avx512-bf16") or (scheme.is_quantized and kernel not in ("neon", "portable"))
 
 
 def random_tokens(count, seed=0):

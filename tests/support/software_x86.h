@@ -1,8 +1,9 @@
-/* The AVX-512 and VNNI instructions that the kernels use, in plain C, after Intel's descriptions of them.
+/* The AVX-512, VNNI and AMX instructions that the kernels use, in plain C, after Intel's descriptions of them.
    Included ahead of every source file, it lets an AVX2 processor run those kernels: qemu can't. */
 #include <cpuid.h>
 #include <immintrin.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* The compiler may use none of those instructions itself, and the processor claims them all. */
@@ -53,6 +54,7 @@ SOFT(from_i8, 16, r.i32[i] = a.i8[i])
 SOFT(from_i16, 16, r.i32[i] = a.i16[i])
 SOFT(from_u16, 16, r.i32[i] = a.u16[i])
 SOFT(repeat, 16, r.u32[i] = a.u32[0])
+SOFT(repeat_quarter, 4, r.quarter[i] = a.quarter[0])
 SOFT(repeat_byte, 64, r.u8[i] = a.u8[0])
 SOFT(vpdpbusd, 64, r.u32[i / 4] += b.u8[i] * c.i8[i] + (i % 4 ? 0 : a.u32[i / 4]))
 SOFT(vpdpwssd, 16, r.u32[i] = a.u32[i] + b.i16[2 * i] * c.i16[2 * i] + b.i16[2 * i + 1] * c.i16[2 * i + 1])
@@ -83,11 +85,44 @@ static inline void soft_store(void *target, soft value) { memcpy(target, &value,
 #define LEAVE_LOOP(sums) (void)0
 #define ADD_DOT_PRODUCTS(name, sums, weights, inputs) SET(sums, CALL(name, sums, weights, inputs))
 
+/* In place of tiles.h's assembly. Shapes that the processor would refuse stop the program. */
+static __thread __attribute__((unused)) struct {
+    struct { uint8_t head[16]; uint16_t row_bytes[16]; uint8_t rows[16]; } shapes;
+    soft rows[8][16];
+} soft_tiles;
+
+#define may_use_tiles() 1
+#define SHAPE_TILES(wanted) memcpy(&soft_tiles.shapes, &(wanted), 64)
+#define READ_SHAPES(present) memcpy(&(present), &soft_tiles.shapes, 64)
+#define ZERO_TILE(tile) memset(soft_tiles.rows[tile], 0, sizeof soft_tiles.rows[tile])
+#define EACH_ROW(tile) for (int row_ = 0; row_ < soft_tiles.shapes.rows[tile]; row_++)
+#define LOAD_TILE(tile, source, stride) \
+    EACH_ROW(tile) memcpy(&soft_tiles.rows[tile][row_], (const char *)(source) + row_ * (stride), soft_tiles.shapes.row_bytes[tile])
+#define STORE_TILE(tile, target, stride) \
+    EACH_ROW(tile) memcpy((char *)(target) + row_ * (stride), &soft_tiles.rows[tile][row_], soft_tiles.shapes.row_bytes[tile])
+#define MULTIPLY_TILES(name, sums, inputs, weights) multiply_soft_tiles(soft_##name, sums, inputs, weights)
+
+SOFT(tdpbssd, 64, r.u32[i / 4] += b.i8[i] * c.i8[i] + (i % 4 ? 0 : a.u32[i / 4]))
+#define soft_tdpbf16ps soft_dpbf16
+
+static inline void multiply_soft_tiles(soft (*add_products)(soft, soft, soft), int sums, int inputs, int weights) {
+    const uint8_t *rows = soft_tiles.shapes.rows;
+    const uint16_t *row_bytes = soft_tiles.shapes.row_bytes;
+    if (!rows[sums] || rows[sums] != rows[inputs] || row_bytes[inputs] != 4 * rows[weights] ||
+        row_bytes[sums] != row_bytes[weights])
+        abort();
+    EACH_ROW(sums) for (int k = 0; k < rows[weights]; k++) {
+        soft *sum = &soft_tiles.rows[sums][row_];
+        *sum = add_products(*sum, CALL(repeat, soft_tiles.rows[inputs][row_].u32[k], 0, 0), soft_tiles.rows[weights][k]);
+    }
+}
+
 /* The compiler's header may have made these macros. */
 #undef _mm512_cvtps_ph
 #undef _mm512_extracti64x4_epi64
 #undef _mm512_ternarylogic_epi32
 
+#define _mm512_broadcast_i32x4(a) CALL(repeat_quarter, a, 0, 0).whole
 #define _mm512_castsi512_si256(a) OPERAND(a).half[0]
 #define _mm512_cvtepi16_epi32(a) CALL(from_i16, a, 0, 0).whole
 #define _mm512_cvtepi8_epi32(a) CALL(from_i8, a, 0, 0).whole

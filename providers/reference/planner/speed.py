@@ -11,6 +11,7 @@ from llama_wizard.providers.reference.planner.machines import bandwidth_of
 
 # Weights that one core decodes in a second. A kernel that was never timed has the rate of the most similar one.
 _WEIGHTS_PER_CORE = {
+    "amx": 25e9,
     "avx512-bf16": 25e9,
     "avx512-vnni": 20e9,
     "avx512": 20e9,

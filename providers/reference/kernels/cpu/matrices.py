@@ -30,7 +30,7 @@ class PackedMatrix(ctypes.Structure):
 
 def fp8_layout(isa: str) -> Literal["floats", "interleaved", "integers"]:
     """The only part of the layout that depends on the instruction set."""
-    if isa == "avx512-bf16":
+    if isa in ("amx", "avx512-bf16"):
         return "interleaved"
     return "integers" if isa.startswith("avx") else "floats"
 
@@ -47,8 +47,8 @@ def kernel_name(isa: str, scheme: Scheme) -> str:
         return "neon-dotprod"
     if isa.startswith("neon") and (scheme.is_fp8 or not scheme.is_quantized):
         return "neon"
-    if not scheme.is_quantized:
-        return {"avx-vnni": "avx2", "avx512-vnni": "avx512"}.get(isa, isa)
+    if not scheme.is_quantized and (isa, scheme.format) != ("amx", "bf16"):
+        return {"avx-vnni": "avx2", "avx512-vnni": "avx512", "amx": "avx512"}.get(isa, isa)
     return isa
 
 

@@ -25,6 +25,17 @@ static int cpuid_bit(unsigned leaf, unsigned subleaf, int reg, int bit) {
            values[reg] >> bit & 1;
 }
 
+#if BUILDS_AMX && !defined(may_use_tiles) /* the tests' tiles are software, and need no permission */
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* Linux lets a process use the tile registers only once it has asked. Older headers lack these two numbers. */
+static int may_use_tiles(void) {
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 }; /* ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA */
+    return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+}
+#endif
+
 static void offer_vector_isas(void) {
     __builtin_cpu_init();
     /* The compiler's own checks also ask whether the operating system saves these registers. */
@@ -34,6 +45,10 @@ static void offer_vector_isas(void) {
     int avx512_vnni = avx512 && cpuid_bit(7, 0, ECX, 11);
 #if BUILDS_AVX512_BF16
     int vbmi = cpuid_bit(7, 0, ECX, 1), bf16 = cpuid_bit(7, 1, EAX, 5);
+#if BUILDS_AMX
+    int amx = cpuid_bit(7, 0, EDX, 22) && cpuid_bit(7, 0, EDX, 24) && cpuid_bit(7, 0, EDX, 25); /* bf16, tiles, int8 */
+    offer(&isa_amx, avx512_vnni && vbmi && bf16 && amx && may_use_tiles());
+#endif
     offer(&isa_avx512_bf16, avx512_vnni && vbmi && bf16);
 #endif
     offer(&isa_avx512_vnni, avx512_vnni);

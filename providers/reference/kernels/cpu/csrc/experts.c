@@ -101,7 +101,7 @@ static void prepare_input(const void *context, int64_t index, int thread) {
 }
 
 static void multiply_with_bias(const product *work, int64_t panel, float *restrict totals, void *scratch) {
-    multiply_panel(work, panel, totals, scratch);
+    multiply_panels(work, panel, 1, totals, scratch);
     const float *bias = work->matrix->bias;
     if (bias)
         for (int64_t row = 0; row < work->rows; row++)

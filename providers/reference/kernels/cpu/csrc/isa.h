@@ -25,6 +25,9 @@
 #if defined(__x86_64__) && __has_include(<avx512bf16intrin.h>)
 #define BUILDS_AVX512_BF16 1
 #endif
+#if BUILDS_AVX512_BF16 && defined(__linux__) && __has_include(<amxtileintrin.h>)
+#define BUILDS_AMX 1
+#endif
 #if defined(__aarch64__) && (__GNUC__ >= 10 || __clang_major__ >= 13)
 #define BUILDS_I8MM 1
 #endif
@@ -93,12 +96,15 @@ typedef struct {
     void *decoded;       /* scratch for CHUNK * PANEL_ROWS floats */
 } matmul_chunk;
 
-typedef struct {
+typedef struct matmul_kernel {
     int record_bytes; /* a multiple of 64 */
     /* Converts CHUNK inputs of one token, for weights of that format and span. */
     void (*prepare)(const float *source, int format, int span, void *record);
     void (*multiply)(const matmul_chunk *chunk);
     int subtracts_zeros;
+    /* Up to `few_tokens` go to this kernel instead, which must give the same bits. */
+    int few_tokens;
+    const struct matmul_kernel *for_few;
 } matmul_kernel;
 
 /* By the format of the weights. */
@@ -138,14 +144,14 @@ typedef struct {
 #define VECTOR_KERNELS norm, activate, scale, convolve, delta_rule, store, attend
 
 extern const isa_kernels isa_portable, isa_neon, isa_neon_dotprod, isa_neon_i8mm;
-extern const isa_kernels isa_avx2, isa_avx_vnni, isa_avx512, isa_avx512_vnni, isa_avx512_bf16;
+extern const isa_kernels isa_avx2, isa_avx_vnni, isa_avx512, isa_avx512_vnni, isa_avx512_bf16, isa_amx;
 
 /* The integer products take 16-bit inputs ("words") for 8-bit weights, and 8-bit ones for 4-bit weights. */
 extern const matmul_kernel words_avx2, words_avx_vnni, words_avx512, words_avx512_vnni, words_dotprod, words_i8mm;
 extern const matmul_kernel bytes_avx2, bytes_avx_vnni, bytes_avx512, bytes_avx512_vnni, bytes_dotprod, bytes_i8mm;
 extern const matmul_kernel superblocks_avx2, superblocks_avx_vnni, superblocks_avx512, superblocks_avx512_vnni;
 extern const matmul_kernel superblocks_dotprod;
-extern const matmul_kernel matmul_bf16;
+extern const matmul_kernel matmul_bf16, bf16_amx, words_amx, bytes_amx;
 
 /* NULL unless this processor runs the named instruction set. */
 const isa_kernels *find_isa(const char *name);

@@ -54,4 +54,12 @@ const isa_kernels isa_avx512_bf16 = {
     VECTOR_KERNELS,
 };
 #endif
+#if BUILDS_AMX
+const isa_kernels isa_amx = {
+    "amx", TILE_ROWS,
+    {.fp16 = &matmul_f32, .bf16 = &bf16_amx, .fp8 = &bf16_amx, .int8 = &words_amx, .four_bit = &bytes_amx,
+     .superblocks = &superblocks_avx512_vnni},
+    VECTOR_KERNELS,
+};
+#endif
 #endif

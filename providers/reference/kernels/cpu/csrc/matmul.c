@@ -1,11 +1,11 @@
-/* Drives a matrix product: prepares the input rows, then multiplies them by one panel at a time. */
+/* Drives a matrix product: prepares the input rows, then multiplies them by a few panels at a time. */
 #include "matmul.h"
 
 #include <string.h>
 
 #include "job.h"
 
-static const matmul_kernel *kernel_of(const product *work) {
+static const matmul_kernel *kernel_for_format(const product *work) {
     const matmul_kernels *kernels = &work->isa->matmul;
     if (has_superblocks(work->matrix->format)) return kernels->superblocks;
     switch (work->matrix->format) {
@@ -15,6 +15,11 @@ static const matmul_kernel *kernel_of(const product *work) {
     case FORMAT_INT4: case FORMAT_E2M1: return kernels->four_bit;
     default: return kernels->fp8;
     }
+}
+
+static const matmul_kernel *kernel_of(const product *work) {
+    const matmul_kernel *kernel = kernel_for_format(work);
+    return work->rows <= kernel->few_tokens ? kernel->for_few : kernel;
 }
 
 /* The prepared inputs are [chunk][row] records. */
@@ -106,7 +111,8 @@ static void add_offsets(const product *work, int64_t panel, float *restrict tota
     }
 }
 
-void multiply_panel(const product *work, int64_t panel, float *totals, void *scratch) {
+/* Each chunk of the inputs meets all of the panels in turn, so a long batch's inputs come from afar only once. */
+void multiply_panels(const product *work, int64_t first, int64_t count, float *totals, void *scratch) {
     const lw_matrix *matrix = work->matrix;
     int64_t columns = ROUND_UP(work->width, COLUMN_MULTIPLE), groups = scale_groups(work);
     const matmul_kernel *kernel = kernel_of(work);
@@ -117,24 +123,27 @@ void multiply_panel(const product *work, int64_t panel, float *totals, void *scr
         .tokens = work->rows,
         .span = span_of(work),
         .decoded = scratch,
-        .totals = totals,
     };
-    memset(totals, 0, work->rows * PANEL_ROWS * sizeof(float));
-    for (int64_t column = 0; column < columns; column += CHUNK) {
-        int64_t scale = (panel * groups + (uint32_t)column / (uint32_t)matrix->group) * PANEL_ROWS;
-        chunk.columns = MIN(CHUNK, columns - column);
-        chunk.weights = (const uint8_t *)matrix->codes + (panel * columns + column) * chunk_bytes / CHUNK;
-        chunk.scales = matrix->scales ? (const uint8_t *)matrix->scales + scale * scale_bytes(matrix->format) : NULL;
-        chunk.zeros = matrix->zeros && kernel->subtracts_zeros ? matrix->zeros + scale : NULL;
-        chunk.inputs = work->prepared + column / CHUNK * work->rows * kernel->record_bytes;
-        kernel->multiply(&chunk);
-    }
-    if (needs_group_sums(work)) add_offsets(work, panel, totals);
+    memset(totals, 0, count * work->rows * PANEL_ROWS * sizeof(float));
+    for (int64_t column = 0; column < columns; column += CHUNK)
+        for (int64_t panel = first; panel < first + count; panel++) {
+            int64_t scale = (panel * groups + (uint32_t)column / (uint32_t)matrix->group) * PANEL_ROWS;
+            chunk.columns = MIN(CHUNK, columns - column);
+            chunk.weights = (const uint8_t *)matrix->codes + (panel * columns + column) * chunk_bytes / CHUNK;
+            chunk.scales = matrix->scales ? (const uint8_t *)matrix->scales + scale * scale_bytes(matrix->format) : NULL;
+            chunk.zeros = matrix->zeros && kernel->subtracts_zeros ? matrix->zeros + scale : NULL;
+            chunk.inputs = work->prepared + column / CHUNK * work->rows * kernel->record_bytes;
+            chunk.totals = totals + (panel - first) * work->rows * PANEL_ROWS;
+            kernel->multiply(&chunk);
+        }
+    if (needs_group_sums(work))
+        for (int64_t i = 0; i < count; i++) add_offsets(work, first + i, totals + i * work->rows * PANEL_ROWS);
 }
 
 typedef struct {
     const lw_op *op;
     product product;
+    int64_t panels_per_task;
 } matmul_job;
 
 static void prepare_task(const void *context, int64_t row, int thread) {
@@ -142,32 +151,56 @@ static void prepare_task(const void *context, int64_t row, int thread) {
     prepare_row(&work->product, row, work->op->input + row * work->op->in_width, scratch_of(thread));
 }
 
-static void panel_task(const void *context, int64_t panel, int thread) {
+/* With constant `count`, this becomes a few vector instructions. */
+INLINE void write_outputs(const lw_op *op, float *restrict total, int64_t row, int64_t first, int count) {
+    int64_t at = row * op->out_width + first;
+    if (op->matrix.bias) for (int i = 0; i < count; i++) total[i] += op->matrix.bias[first + i];
+    if (op->residual) for (int i = 0; i < count; i++) total[i] += op->residual[at + i];
+    memcpy(op->output + at, total, count * sizeof(float));
+}
+
+static void panels_task(const void *context, int64_t index, int thread) {
+    enum { ROWS_AHEAD = 4 }; /* rows of the output lie far apart, so the processor can't foresee the next */
     const matmul_job *work = context;
     const lw_op *op = work->op;
+    int64_t rows = work->product.rows, first_panel = index * work->panels_per_task;
+    int64_t panels = MIN(work->panels_per_task, CEIL_DIV(op->out_width, PANEL_ROWS) - first_panel);
     float *totals = scratch_of(thread);
-    multiply_panel(&work->product, panel, totals, totals + work->product.rows * PANEL_ROWS);
+    multiply_panels(&work->product, first_panel, panels, totals, totals + panels * rows * PANEL_ROWS);
 
-    int64_t first = panel * PANEL_ROWS, count = MIN(PANEL_ROWS, op->out_width - first);
-    for (int64_t row = 0; row < work->product.rows; row++) {
-        float *restrict total = totals + row * PANEL_ROWS;
-        int64_t at = row * op->out_width + first;
-        if (op->matrix.bias) for (int i = 0; i < count; i++) total[i] += op->matrix.bias[first + i];
-        if (op->residual) for (int i = 0; i < count; i++) total[i] += op->residual[at + i];
-        memcpy(op->output + at, total, count * sizeof(float));
-    }
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t panel = 0; panel < panels; panel++) {
+            int64_t first = (first_panel + panel) * PANEL_ROWS, ahead = (row + ROWS_AHEAD) * op->out_width + first;
+            if (row + ROWS_AHEAD < rows)
+                for (int i = 0; i < PANEL_ROWS; i += 16) {
+                    __builtin_prefetch(op->output + ahead + i, 1);
+                    if (op->residual) __builtin_prefetch(op->residual + ahead + i);
+                }
+            float *total = totals + (panel * rows + row) * PANEL_ROWS;
+            if (op->out_width - first >= PANEL_ROWS) write_outputs(op, total, row, first, PANEL_ROWS);
+            else write_outputs(op, total, row, first, op->out_width - first);
+        }
+}
+
+/* Several, if the inputs would not stay in a core's cache, but few enough that the threads can even out their work. */
+static int64_t panels_per_task(const product *work, int64_t panels) {
+    enum { CACHED_BYTES = 256 * 1024, MOST_PANELS = 4, TASKS_PER_THREAD = 8 };
+    if (records_bytes(work) <= CACHED_BYTES) return 1;
+    return MAX(MIN(panels / (TASKS_PER_THREAD * pool_threads()), MOST_PANELS), 1);
 }
 
 int run_matmul(const job *given) {
     static buffer prepared;
     const lw_op *op = given->op;
     matmul_job work = {op, {.isa = given->isa, .matrix = &op->matrix, .rows = given->rows, .width = op->in_width}};
-    size_t totals = given->rows * PANEL_ROWS * sizeof(float);
+    int64_t panels = CEIL_DIV(op->out_width, PANEL_ROWS);
+    work.panels_per_task = panels_per_task(&work.product, panels);
+    size_t totals = work.panels_per_task * given->rows * PANEL_ROWS * sizeof(float);
     if (!reserve(&prepared, prepared_bytes(&work.product)) ||
         !reserve_scratch(totals + product_scratch_bytes(&work.product)))
         return 0;
     work.product.prepared = prepared.data;
     run_light(prepare_task, &work, given->rows, given->rows * op->in_width);
-    pool_run(panel_task, &work, CEIL_DIV(op->out_width, PANEL_ROWS));
+    pool_run(panels_task, &work, CEIL_DIV(panels, work.panels_per_task));
     return 1;
 }

@@ -14,5 +14,5 @@ size_t product_scratch_bytes(const product *work);
 
 /* Converts one row of the input to the form that the kernel multiplies. */
 void prepare_row(const product *work, int64_t row, const float *source, void *scratch);
-/* After every row is prepared: fills totals[rows][PANEL_ROWS], which is aligned to 64. The bias is not added. */
-void multiply_panel(const product *work, int64_t panel, float *totals, void *scratch);
+/* After every row is prepared: fills totals[count][rows][PANEL_ROWS], which is aligned to 64. The bias is not added. */
+void multiply_panels(const product *work, int64_t first, int64_t count, float *totals, void *scratch);

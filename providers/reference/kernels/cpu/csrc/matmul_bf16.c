@@ -1,6 +1,4 @@
-/* Matrix products on vdpbf16ps, for FP8 and bf16 weights. Every FP8 code is exactly a bf16, found by table
-   look-up; only the inputs are rounded. matrix.h has the layouts, except that the rows of an FP8 panel
-   are stored in the order that the byte interleave below undoes. */
+/* Matrix products on vdpbf16ps, for FP8 and bf16 weights. Only the inputs are rounded. */
 #include "isa.h"
 
 #if BUILDS_AVX512_BF16
@@ -12,8 +10,7 @@
 
 enum { TILE_TOKENS = 12 };
 
-/* The bf16 of each 7-bit magnitude, by format: low bytes, then high bytes. */
-static _Alignas(64) uint8_t byte_tables[2][2][128];
+_Alignas(64) uint8_t fp8_as_bf16[2][2][128];
 
 static uint16_t bf16_bits(float exact) {
     uint32_t bits;
@@ -30,38 +27,15 @@ __attribute__((constructor)) static void fill_tables(void) {
     for (int code = 0; code < 128; code++) {
         float values[2] = {fp8_value(code, 3, 7), fp8_value(code, 2, 15)};
         for (int format = 0; format < 2; format++) {
-            byte_tables[format][0][code] = bf16_bits(values[format]) & 0xFF;
-            byte_tables[format][1][code] = bf16_bits(values[format]) >> 8;
+            fp8_as_bf16[format][0][code] = bf16_bits(values[format]) & 0xFF;
+            fp8_as_bf16[format][1][code] = bf16_bits(values[format]) >> 8;
         }
     }
 }
 
 BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vbmi,avx512bf16")
 
-typedef struct { __m512i part[2]; } row_pairs; /* rows 0-15 and 16-31, two columns of each */
-typedef struct { __m512i part[4]; } table;
-
-INLINE table load_table(int format) {
-    table loaded = {{{0}}};
-    if (format != FORMAT_BF16) UNROLL for (int i = 0; i < 4; i++)
-        loaded.part[i] = _mm512_load_si512((const uint8_t *)byte_tables[format] + 64 * i);
-    return loaded;
-}
-
-/* Column pair `pair` (0 or 1) of the four columns at `source`. */
-INLINE row_pairs decode(int format, const table *values, const uint8_t *source, int pair) {
-    if (format == FORMAT_BF16)
-        return (row_pairs){{_mm512_loadu_si512(source + 128 * pair), _mm512_loadu_si512(source + 128 * pair + 64)}};
-    __m512i codes = _mm512_loadu_si512(source + 64 * pair);
-    __m512i low = _mm512_permutex2var_epi8(values->part[0], codes, values->part[1]);
-    __m512i high = _mm512_permutex2var_epi8(values->part[2], codes, values->part[3]);
-    high = _mm512_ternarylogic_epi32(high, codes, _mm512_set1_epi8((char)0x80), 0xF8); /* high | codes & sign */
-    return (row_pairs){{_mm512_unpacklo_epi8(low, high), _mm512_unpackhi_epi8(low, high)}};
-}
-
-INLINE __m512 load_scales(int format, const uint8_t *scales, int at) {
-    return format == FORMAT_BF16 ? _mm512_set1_ps(1) : _mm512_loadu_ps(scales + at * 4);
-}
+#include "bf16_weights.h"
 
 /* Streams the chunk's own weights, or else reads them decoded, from `source`. */
 INLINE void multiply_tile(const matmul_chunk *chunk, int streaming, int source_format, const uint8_t *source,
@@ -148,13 +122,7 @@ static void multiply(const matmul_chunk *chunk) {
     }
 }
 
-static void prepare(const float *source, int format, int span, void *record) {
-    for (int i = 0; i < CHUNK; i += 32)
-        _mm512_storeu_si512((uint16_t *)record + i,
-                            (__m512i)_mm512_cvtne2ps_pbh(_mm512_loadu_ps(source + i + 16), _mm512_loadu_ps(source + i)));
-}
-
 END_TARGET
 
-const matmul_kernel matmul_bf16 = {CHUNK * sizeof(uint16_t), prepare, multiply, 0};
+const matmul_kernel matmul_bf16 = {CHUNK * sizeof(uint16_t), prepare_bf16, multiply, 0};
 #endif

@@ -131,6 +131,8 @@ void pool_release(void) {
     pthread_mutex_unlock(&owner);
 }
 
+int pool_threads(void) { return atomic_load(&active_threads); }
+
 void pool_run(pool_task task, const void *context, int64_t count) {
     int threads = atomic_load(&active_threads);
     if (threads == 1 || count <= 1) {
