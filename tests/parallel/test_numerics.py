@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from llama_wizard import weight_cache
 from llama_wizard.providers.reference.engine.loop import Engine
@@ -130,8 +131,10 @@ def test_each_rank_caches_half_of_the_weights_in_a_file_of_its_own(model_of):
         written = [file.path.stat().st_mtime_ns for file in files.values()]
         assert torch.equal(logprobs(split(ranks, folder, FP8)), logprobs(first))
     assert written == [file.path.stat().st_mtime_ns for file in files.values()]
+    table = load_file(folder / "model.safetensors")["model.embed_tokens.weight"].nbytes  # every file has all of it
     for rank in (0, 1):
-        assert files[f"{FP8}, rank {rank} of 2"].size / files[str(FP8)].size == pytest.approx(0.5, abs=0.02)
+        share = (files[f"{FP8}, rank {rank} of 2"].size - table) / (files[str(FP8)].size - table)
+        assert share == pytest.approx(0.5, abs=0.02)
     assert first.weights_bytes == pytest.approx(whole.weights_bytes, rel=0.01)
     assert first.kv_cache_bytes == whole.kv_cache_bytes
 

@@ -82,7 +82,8 @@ def test_a_dead_engine_fails_running_and_waiting_requests_and_health(tiny_llama,
 @pytest.mark.slow
 def test_answers_that_outlast_the_drain_end_with_an_error(smol_folder, tmp_path):
     impatient = patched("from llama_wizard.server import listener\nlistener.DRAIN_SECONDS = 0.2")
-    with serving(tmp_path, SMOL, "--max-seq-len", "8k", program=impatient) as server, server.client() as client:
+    one_at_a_time = ("--max-seq-len", "8k", "--max-batch-size", "1")
+    with serving(tmp_path, SMOL, *one_at_a_time, program=impatient) as server, server.client() as client:
         stream = client.completions.create(**ENDLESS, extra_body=IGNORE_END, stream=True)
         with closing(server.send("/v1/completions", ENDLESS)) as queued:
             server.wait_for(requests_waiting=1)

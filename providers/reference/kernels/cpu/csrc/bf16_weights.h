@@ -31,7 +31,8 @@ INLINE __m512 load_scales(int format, const uint8_t *scales, int at) {
 }
 
 static void prepare_bf16(const float *source, int format, int span, void *record) {
-    for (int i = 0; i < CHUNK; i += 32)
-        _mm512_storeu_si512((uint16_t *)record + i,
-                            (__m512i)_mm512_cvtne2ps_pbh(_mm512_loadu_ps(source + i + 16), _mm512_loadu_ps(source + i)));
+    for (int i = 0; i < CHUNK; i += 32) {
+        __m512 low = _mm512_loadu_ps(source + i), high = _mm512_loadu_ps(source + i + 16);
+        _mm512_storeu_si512((uint16_t *)record + i, (__m512i)_mm512_cvtne2ps_pbh(high, low));
+    }
 }

@@ -130,7 +130,7 @@ void multiply_panels(const product *work, int64_t first, int64_t count, float *t
             int64_t scale = (panel * groups + (uint32_t)column / (uint32_t)matrix->group) * PANEL_ROWS;
             chunk.columns = MIN(CHUNK, columns - column);
             chunk.weights = (const uint8_t *)matrix->codes + (panel * columns + column) * chunk_bytes / CHUNK;
-            chunk.scales = matrix->scales ? (const uint8_t *)matrix->scales + scale * scale_bytes(matrix->format) : NULL;
+            if (matrix->scales) chunk.scales = (const uint8_t *)matrix->scales + scale * scale_bytes(matrix->format);
             chunk.zeros = matrix->zeros && kernel->subtracts_zeros ? matrix->zeros + scale : NULL;
             chunk.inputs = work->prepared + column / CHUNK * work->rows * kernel->record_bytes;
             chunk.totals = totals + (panel - first) * work->rows * PANEL_ROWS;
