@@ -9,6 +9,8 @@
 #include <sys/mman.h>
 #include <time.h>
 
+#include "../providers/reference/kernels/cpu/csrc/prefetch.h"
+
 #if defined(__AVX512F__)
 #define VECTOR_BYTES 64
 #elif defined(__AVX2__)
@@ -20,6 +22,7 @@
 #define HUGE_PAGE ((size_t)2 << 20)
 #define TOTAL_BYTES ((size_t)2 << 30)
 #define REPEATS 4
+#define AS_KERNELS 1 /* in place of a distance: prefetch as our own kernels do */
 
 typedef uint64_t vector __attribute__((vector_size(VECTOR_BYTES), may_alias));
 
@@ -28,7 +31,7 @@ typedef struct {
     const char *data;
     size_t bytes;
     size_t streams; /* places read side by side */
-    size_t ahead;   /* the distance of software prefetch, or 0 for none */
+    size_t ahead;   /* the distance of software prefetch, 0 for none, or AS_KERNELS */
     uint64_t sum;   /* keeps the loads from being optimized away */
 } share;
 
@@ -41,7 +44,8 @@ static void *read_share(void *argument) {
     for (size_t at = 0; at < length; at += LINE_BYTES)
         for (size_t place = at; place < end; place += length) {
             const char *line = work->data + place;
-            if (ahead) __builtin_prefetch(line + ahead);
+            if (ahead > AS_KERNELS) __builtin_prefetch(line + ahead);
+            else if (ahead && at % FETCH_BYTES == 0) fetch_ahead((const uint8_t *)line, 1);
             for (int part = 0; part < LINE_BYTES; part += VECTOR_BYTES) sum ^= *(const vector *)(line + part);
         }
     for (int lane = 0; lane < VECTOR_BYTES / 8; lane++) work->sum ^= sum[lane];
@@ -80,7 +84,7 @@ int main(int count, char **arguments) {
 #endif
     memset(data, 1, TOTAL_BYTES);
 
-    const size_t distances[] = {0, 1024, 4096};
+    const size_t distances[] = {0, AS_KERNELS, 1024, 4096};
     double best = 0;
     for (int repeat = 0; repeat < REPEATS; repeat++)
         for (size_t streams = 1; streams <= 8; streams *= 2)

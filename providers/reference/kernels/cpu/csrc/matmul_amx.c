@@ -5,6 +5,7 @@
 #if BUILDS_AMX
 #include <immintrin.h>
 
+#include "prefetch.h"
 #include "target.h"
 #include "tiles.h"
 
@@ -38,7 +39,6 @@ static void decode_four_bit(const matmul_chunk *chunk) {
     const uint8_t *source = chunk->weights;
     for (int column = 0; column < chunk->columns; column += 8, source += LINE_BYTES, target += 4)
         UNROLL for (int part = 0; part < 2; part++) {
-            __builtin_prefetch(source + PREFETCH_BYTES + TILE_BYTES * part);
             uvec codes = LOAD(uvec, source + TILE_BYTES * part);
             target[part] = _mm512_shuffle_epi8(values, (__m512i)(codes & 0x0F0F0F0F));
             target[2 + part] = _mm512_shuffle_epi8(values, (__m512i)(codes >> 4 & 0x0F0F0F0F));
@@ -125,16 +125,14 @@ INLINE void multiply_tiles(int four_bit, int has_zeros, const matmul_chunk *give
     shape_tiles(work.tokens * planes, work.step);
     if (four_bit) decode_four_bit(&chunk);
 
-    /* Between them, the tiles fetch the next chunk's weights. */
-    int chunk_bytes = chunk.columns * PANEL_ROWS / (four_bit ? 2 : 1), fetched = 0;
-    int share = ROUND_UP(CEIL_DIV(chunk_bytes, CEIL_DIV(chunk.tokens, work.tokens)), 64);
+    /* Between them, the tiles fetch the weights that follow this chunk. */
+    const uint8_t *fetched = chunk.weights, *due = fetched;
+    int share = CEIL_DIV(chunk.columns * PANEL_ROWS / (four_bit ? 2 : 1), CEIL_DIV(chunk.tokens, work.tokens));
     for (int done = 0; done < chunk.tokens; done += work.tokens) {
         /* A last tile that would be short steps back, since all tiles have one shape. */
         work.first_token = MIN(done, chunk.tokens - work.tokens);
         work.skipped = done - work.first_token;
-        if (!four_bit)
-            for (int end = fetched + share; fetched < end; fetched += 64)
-                __builtin_prefetch(chunk.weights + chunk_bytes + fetched, 0, 2);
+        fetched = fetch_ahead_until(fetched, due += share, 0);
         for (work.first_column = 0; work.first_column < chunk.columns; work.first_column += SPANS_AT_ONCE * span) {
             work.spans = MIN(SPANS_AT_ONCE, (chunk.columns - work.first_column + span - 1) >> __builtin_ctz(span));
             sum_spans(four_bit, &chunk, &work, sums);

@@ -5,6 +5,7 @@
 #if BUILDS_AMX
 #include <immintrin.h>
 
+#include "prefetch.h"
 #include "target.h"
 #include "tiles.h"
 
@@ -13,23 +14,24 @@ BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vbmi,avx512bf16")
 
 enum { RECORD_BYTES = CHUNK * 2, COLUMN_BYTES = PANEL_ROWS * 2 /* of decoded weights */ };
 
-/* Between them, a chunk's passes fetch the next chunk's weights: a few cache lines at each step. */
+/* Between them, a chunk's passes fetch the weights that follow it: a share at each step. */
 typedef struct {
-    const uint8_t *next;
-    int lines;
+    const uint8_t *fetched, *due;
+    int share;
 } lookahead;
 
 /* With `streams`, it also fetches the weights that it will decode soon. */
 INLINE void decode_columns(const matmul_chunk *chunk, const table *values, int first, int count, int streams) {
     const uint8_t *source = chunk->weights + first * PANEL_ROWS;
     __m512i *target = (__m512i *)chunk->decoded + first;
-    for (int column = 0; column < count; column += 4, source += 4 * PANEL_ROWS)
+    for (int column = 0; column < count; column += 4, source += 4 * PANEL_ROWS) {
+        if (streams && column % 8 == 0) fetch_ahead(source, 1);
         UNROLL for (int pair = 0; pair < 2; pair++) {
-            if (streams) __builtin_prefetch(source + PREFETCH_BYTES + 64 * pair, 0, 2);
             row_pairs weights = decode(FORMAT_E4M3, values, source, pair);
             *target++ = weights.part[0];
             *target++ = weights.part[1];
         }
+    }
 }
 
 /* Adds the scaled sums of a tile's tokens to the totals, but for the first `skipped`. */
@@ -63,7 +65,7 @@ INLINE void multiply_pass(const matmul_chunk *chunk, int decodes, int tiles, int
         for (int k = start, end = MIN(start + chunk->span, chunk->columns); k < end; k += step) {
             if (decodes && k + step < chunk->columns) decode_columns(chunk, &values, k + step, step, tiles == 1);
             if (!decodes || tiles == 2)
-                for (int i = 0; i < ahead->lines; i++, ahead->next += 64) __builtin_prefetch(ahead->next, 0, 2);
+                ahead->fetched = fetch_ahead_until(ahead->fetched, ahead->due += ahead->share, 0);
             LOAD_TILE(4, inputs + firsts[0] * RECORD_BYTES + 2 * k, RECORD_BYTES);
             LOAD_TILE(6, weights + k * COLUMN_BYTES, LINE_BYTES);
             MULTIPLY_TILES(tdpbf16ps, 0, 4, 6);
@@ -93,7 +95,7 @@ static void multiply(const matmul_chunk *given) {
     const matmul_chunk chunk = *given;
     int height = MIN(chunk.tokens, TILE_HEIGHT), step = MIN(chunk.span, TILE_BYTES / 2);
     int column_bytes = PANEL_ROWS * format_bits(chunk.format) / 8, passes = CEIL_DIV(chunk.tokens, 2 * height);
-    lookahead ahead = {chunk.weights + chunk.columns * column_bytes, CEIL_DIV(step * column_bytes / 64, passes)};
+    lookahead ahead = {chunk.weights, chunk.weights, CEIL_DIV(step * column_bytes, passes)};
     shape_tiles(height, 2 * step);
     for (int done = 0; done < chunk.tokens; done += 2 * height) {
         int decodes = !done && chunk.format != FORMAT_BF16, has_two = chunk.tokens - done > height;

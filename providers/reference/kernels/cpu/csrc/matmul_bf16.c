@@ -6,6 +6,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "prefetch.h"
 #include "target.h"
 
 enum { TILE_TOKENS = 12 };
@@ -49,7 +50,7 @@ INLINE void multiply_tile(const matmul_chunk *chunk, int streaming, int source_f
         UNROLL for (int t = 0; t < tokens; t++) sums[t][0] = sums[t][1] = _mm512_setzero_ps();
         for (int k = start, end = MIN(start + chunk->span, chunk->columns); k < end; k += 4, source += step) {
             if (streaming) {
-                UNROLL for (int line = 0; line < step; line += 64) __builtin_prefetch(source + PREFETCH_BYTES + line);
+                if (!first_token && (step == FETCH_BYTES || k & 4)) fetch_ahead(source, 1);
             } else {
                 __builtin_prefetch(ahead + k * 16, 0, 2);
                 __builtin_prefetch(next_inputs + k * TILE_TOKENS);
