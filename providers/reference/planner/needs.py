@@ -15,7 +15,7 @@ from llama_wizard.schemes import BITS, Scheme
 
 # Resident sizes measured on Linux. benchmarks/planner.py shows how well they hold.
 _PROCESS_BYTES = {"cpu": 268 * 2**20, "cuda": 548 * 2**20, "rocm": 548 * 2**20}  # by torch's build; rocm is assumed
-_WARM_PROCESS_BYTES = 80 * 2**20  # a start from the weight cache loads no torch
+_WARM_PROCESS_BYTES = 60 * 2**20  # a start from the weight cache loads no torch
 _TRANSFORMERS_BYTES = 320 * 2**20
 RAY_CLUSTER_BYTES = 750 * 2**20  # the processes of a cluster that we start, and our server
 _TOKENIZER_BYTES_PER_TOKEN = 500
