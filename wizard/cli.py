@@ -42,7 +42,7 @@ def print_help(
 ) -> None:
     """List the commands, or explain one."""
     arguments = [*(words or ()), "--help"]
-    _program_for(arguments)(arguments)
+    _dispatch(arguments)
 
 
 def print_version() -> None:
@@ -72,6 +72,10 @@ def root(
         home.open_home()
 
 
+def _is_completing() -> bool:
+    return any(name.startswith("_") and name.endswith("_COMPLETE") for name in os.environ)
+
+
 def _program_for(arguments: list[str]) -> typer.Typer:
     """Has only the commands and options that these arguments need, since building them all would delay every start."""
     program = typer.Typer(
@@ -82,9 +86,7 @@ def _program_for(arguments: list[str]) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     program.callback(invoke_without_command=True)(root)
-    is_completing = any(name.startswith("_") and name.endswith("_COMPLETE") for name in os.environ)
-    if not is_completing and not arguments:
-        return program
+    is_completing = _is_completing()
     if not is_completing and arguments[0] in COMMANDS:
         program.command(arguments[0], cls=SectionedCommand)(with_options(COMMANDS[arguments[0]], arguments[1:]))
         return program
@@ -101,6 +103,16 @@ def _program_for(arguments: list[str]) -> typer.Typer:
         service_app.command(name, cls=SectionedCommand)(with_options(command, words))
     program.add_typer(service_app, name="service")
     return program
+
+
+def _dispatch(arguments: list[str]) -> None:
+    """Typer imports pydantic to parse anything, which would double the wait for the wizard's first question."""
+    if arguments not in ([], ["setup"]) or _is_completing():
+        _program_for(arguments)(arguments)
+    elif arguments:
+        setup.start_wizard(None, {})
+    else:
+        home.open_home()
 
 
 def _as_user_error(error: Exception) -> UserError:
@@ -149,7 +161,7 @@ def _skip_last_collection() -> None:
 def _run_command() -> None:
     try:
         try:
-            _program_for(sys.argv[1:])()
+            _dispatch(sys.argv[1:])
         finally:
             _flush_results()
     except KeyboardInterrupt:

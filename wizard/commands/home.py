@@ -77,8 +77,8 @@ def _menu() -> None:
 
 def open_home() -> None:
     """Piped answers always meet the wizard's questions, whatever is saved."""
-    # Looking for the folder first spares a newcomer the import of every config before the first question.
-    if sys.stdin.isatty() and sys.stderr.isatty() and (home() / "distributions").exists():
+    # Looking in the folder first spares a newcomer the import of every config before the first question.
+    if sys.stdin.isatty() and sys.stderr.isatty() and any(home().glob("distributions/*")):
         from llama_wizard.distributions import store
 
         if store.names():
