@@ -111,6 +111,15 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
+def fits(rows: Sequence[Sequence[str]], console: "Console | None" = None) -> bool:
+    """Whether each row of a table can have one line. A pipe has no width to fit."""
+    from rich.cells import cell_len
+
+    console = console or _console(stderr=False)
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return not console.is_terminal or sum(widths) + 2 * len(widths) - 2 <= console.width
+
+
 def print_table(rows: Iterable[Sequence[str]], headers: Sequence[str] = (), console: "Console | None" = None) -> None:
     from rich.cells import cell_len, set_cell_size
     from rich.padding import Padding
@@ -120,8 +129,7 @@ def print_table(rows: Iterable[Sequence[str]], headers: Sequence[str] = (), cons
     console = console or _console(stderr=False)
     cells = [[printable(cell) for cell in row] for row in ([headers] if headers else []) + list(rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    # A pipe has no width to fit, and wants each row on one line.
-    if not console.is_terminal or sum(widths) + 2 * len(widths) - 2 <= console.width:
+    if fits(cells, console):
         for index, row in enumerate(cells):
             line = "  ".join(map(set_cell_size, row, widths)).rstrip()
             console.print(Text(line, "bold" if headers and not index else ""), soft_wrap=True)

@@ -64,7 +64,7 @@ def test_another_model_gets_the_turns_once_the_first_is_freed(tiny_llama, tiny_n
     assert [model for model, _ in prompts] == [str(tiny_llama), str(tiny_neox), str(tiny_llama)]
     assert "apple" in prompts[1][1] and "pear" in prompts[2][1]
     assert re.findall(r"Running in (\w+)", shown) == ["int8", "fp8", "int8"]
-    assert "On this machine: other" in shown and "counted with the next answer" in shown
+    assert "on this machine:\n  other\n" in shown and "counted with the next answer" in shown
 
 
 def test_a_switch_that_fails_costs_nothing(tiny_llama, tmp_path, prompts):
@@ -91,7 +91,7 @@ def test_a_model_that_always_thinks_or_never_does_says_so(tiny_llama, tmp_path):
     folder = with_template(tiny_llama, tmp_path / "thinker", TURNS + "<think>{# </think> #}")
     shown = llama("chat", folder, "--no-think", *SHORT, stdin=lines("a")).err
     assert "always reasons" in shown and "`/think default`" in shown
-    assert "not something that this model does" in llama("chat", tiny_llama, stdin=lines("/think on")).err
+    assert "this model can't think" in llama("chat", tiny_llama, stdin=lines("/think on")).err
 
 
 def test_stats_count_an_answer_that_was_stopped(tiny_llama, monkeypatch):

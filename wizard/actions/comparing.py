@@ -126,7 +126,8 @@ def _print_advice(results: list[Result], target: str) -> None:
     smallest = min(results, key=lambda each: each.weights_bytes)
     if (saving := 1 - smallest.weights_bytes / best.weights_bytes) > _SPEED_NOISE:
         speed = f"{smallest.decode / best.decode:.1f} times the speed"
-        say(f"If memory is short, {smallest.quantization} is {saving:.0%} smaller, at {speed}.")
+        cost = f", but its KL is {smallest.quality.kl:.2g}" if smallest.quality else ""
+        say(f"If memory is short, {smallest.quantization} is {saving:.0%} smaller at {speed}{cost}.")
     flag = ["--quantization", best.quantization]
     command = ["configure", target, *flag, "--yes"] if store.exists(target) else ["run", target, *flag]
     say(f"To use it: `{shlex.join(['llama', *command])}`")

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from llama_wizard.distributions import store
 from llama_wizard.distributions.config import Distribution
@@ -31,6 +32,11 @@ class SavedState:
     @property
     def shown_port(self) -> str:
         return str(self.port or "any")
+
+    @property
+    def short_model(self) -> str:
+        """Without its owner on the Hub, or the folders above it."""
+        return PurePath(self.distribution.provider.model).name
 
     @property
     def quantization(self) -> str:

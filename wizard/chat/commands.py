@@ -152,7 +152,7 @@ class Session:
 
     def _thinking(self) -> str:
         if self.chat.model.info.thinks is False:
-            return "not something that this model does"
+            return "off, since this model can't think before it answers"
         word = next(word for word, value in _THINKING.items() if value == self.chat.think)
         return "left to the model" if word == DEFAULT else word
 
@@ -166,13 +166,12 @@ class Session:
     def model(self, target: str) -> None:
         chat = self.chat
         if not target:
-            others = ", ".join(_ready_models()) or "none yet"
-            _note(f"This is {chat.model.info.model}. `/model NAME` switches to another. On this machine: {others}.")
+            _note(f"This is {chat.model.info.model}. `/model NAME` takes any other. These are on this machine:")
+            _table([(name, "") for name in _ready_models() or ["none yet"]])
             return
         chat.switch_model(target)
         opening(chat.model.info, None)
-        kept = f", with the {counted(len(chat.turns), 'turn')} so far" if chat.turns else ""
-        _note(f"The chat goes on with {chat.model.info.model}{kept}.")
+        _note(f"Switched to {target}.{' The chat so far is kept.' if chat.turns else ''}")
 
     def clear(self, _: str) -> None:
         self.chat.start_from([])

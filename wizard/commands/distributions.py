@@ -11,6 +11,7 @@ from llama_wizard.wizard.flags import AsJson, Commands, Flags, Name, NewName, Te
 
 if TYPE_CHECKING:
     from llama_wizard.distributions.config import Distribution
+    from llama_wizard.wizard.actions.states import SavedState
 
 
 def _print(distribution: "Distribution", as_json: bool) -> None:
@@ -91,6 +92,25 @@ def _print_templates(as_json: bool) -> None:
         output.print_table(rows, ("TEMPLATE", "FOR"))
 
 
+def _print_states(saved: "list[SavedState]") -> None:
+    """A narrow window gets short model names, and no environments if none is built."""
+    from llama_wizard.wizard import output
+
+    columns = {
+        "NAME": [each.name for each in saved],
+        "MODEL": [each.distribution.provider.model for each in saved],
+        "QUANTIZATION": [each.quantization for each in saved],
+        "ENVIRONMENT": [each.distribution.environment.type for each in saved],
+        "PORT": [each.shown_port for each in saved],
+        "STATE": [each.state for each in saved],
+    }
+    if not output.fits([list(columns), *zip(*columns.values(), strict=True)]):
+        columns["MODEL"] = [each.short_model for each in saved]
+        if set(columns["ENVIRONMENT"]) == {"current"}:
+            del columns["ENVIRONMENT"]
+    output.print_table(zip(*columns.values(), strict=True), list(columns))
+
+
 def list_distributions(
     as_json: AsJson = False,
     templates: Annotated[bool, typer.Option("--templates", help="List the starters for `--template`.")] = False,
@@ -104,11 +124,7 @@ def list_distributions(
     elif as_json:
         output.print_json([each.model_dump(mode="json") for each in states.readable_distributions()])
     elif saved := states.saved_states():
-        rows = []
-        for each in saved:
-            model, environment = each.distribution.provider.model, each.distribution.environment.type
-            rows.append((each.name, model, each.quantization, environment, each.shown_port, each.state))
-        output.print_table(rows, ("NAME", "MODEL", "QUANTIZATION", "ENVIRONMENT", "PORT", "STATE"))
+        _print_states(saved)
         states.warn_of_shared_ports(saved)
     else:
         output.say("No distributions yet. Run `llama setup` to make one.")

@@ -1,7 +1,6 @@
 """Bare `llama`: a menu of the saved set-ups at a terminal, and otherwise the wizard."""
 
 import sys
-from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from llama_wizard.errors import UserError
@@ -16,8 +15,8 @@ if TYPE_CHECKING:
 
 
 def option_of(saved: "SavedState") -> Option:
-    model = PurePath(saved.distribution.provider.model).name
-    return Option(saved.name, f"{saved.state}, port {saved.shown_port}, {model} {saved.quantization}".strip())
+    model = f"{saved.short_model} {saved.quantization}".strip()
+    return Option(saved.name, f"{saved.state}, port {saved.shown_port}, {model}")
 
 
 def _actions(saved: "SavedState") -> list[Option]:
