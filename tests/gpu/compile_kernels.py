@@ -5,6 +5,7 @@ Arguments: a card of support/gpu.py, then any of the names in GROUPS, and `--eve
 `busiest` is a group that runs only when named. `--machine-code` adds facts from the assembler's output.
 """
 
+import itertools
 import json
 import re
 import subprocess
@@ -21,7 +22,9 @@ from llama_wizard import gpu_kernels
 from llama_wizard.architecture.feed_forward import ExpertsSpec
 from llama_wizard.architecture.mixers import AttentionSpec, DeltaNetSpec
 from llama_wizard.architecture.rope import Rope
+from llama_wizard.ggml_types import BY_NAME
 from llama_wizard.memory import ceil_div
+from llama_wizard.providers.reference.kernels import torch_linear
 from llama_wizard.providers.reference.kernels.gpu import attention, experts, inputs, products, recurrent, tiles
 from llama_wizard.providers.reference.kernels.gpu.step import Shape, Step
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
@@ -30,6 +33,7 @@ from llama_wizard.providers.reference.model.operations import Convolution, Delta
 from llama_wizard.providers.reference.model.weights import Linear, Norm
 from llama_wizard.schemes import BITS, DEFAULT_INT4, DEFAULT_INT8, Scheme
 from support import gpu as cards
+from support.ggml import OWN_KERNEL_TYPES
 from support.layers import attention_for, state_for
 
 gpu, everything = getattr(cards, sys.argv[1]), "--everything" in sys.argv
@@ -86,6 +90,10 @@ def empty(*shape, dtype=torch.float32):
 
 
 def linear(scheme, rows, columns):
+    if scheme.superblock or scheme.has_offsets:
+        one_row = torch_linear.pack(cards.random_matrix(torch.empty(1, columns), scheme), False)
+        arrays = {name: empty(rows, array.shape[1], dtype=array.dtype) for name, array in one_row.items()}
+        return Linear(scheme, rows, columns, arrays, empty(rows))
     dtype = torch.uint8 if scheme.is_fp8 else torch.int8 if scheme.is_quantized else DTYPES[scheme.format]
     arrays = {"codes": empty(rows, ceil_div(columns, 2) if BITS[scheme.format] == 4 else columns, dtype=dtype)}
     grid = rows, ceil_div(columns, scheme.columns_per_scale(columns))
@@ -130,6 +138,15 @@ def compile_products():
     product(Scheme("e4m3"), 70, tiles.candidates(gpu, Scheme("e4m3"), 70)[0][0], 263, 301)
     product(DEFAULT_INT4, 5, tiles.candidates(gpu, DEFAULT_INT4, 5)[0][0]._replace(splits=4))
     product(DEFAULT_INT4, 70, tiles.Tile(0, 0, 0, 0, 0, library=True))
+
+
+def compile_gguf():
+    """Between them, these few take every branch of the decoding."""
+    few = [("Q4_K", 1), ("Q6_K", 5), ("IQ4_XS", 1), ("Q4_1", 1)]
+    for name, tokens in itertools.product(OWN_KERNEL_TYPES, tiles.TOKEN_RANGES) if everything else few:
+        scheme = BY_NAME[name].scheme
+        for tile in tiles.candidates(gpu, scheme, tokens)[0][: None if everything else 1]:
+            product(scheme, tokens, tile)
 
 
 def compile_rowwise():
@@ -179,6 +196,7 @@ def compile_busiest():
 
 GROUPS = {
     "products": compile_products,
+    "gguf": compile_gguf,
     "rowwise": compile_rowwise,
     "attention": compile_attention,
     "experts": compile_experts,

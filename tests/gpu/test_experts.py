@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from llama_wizard.architecture.feed_forward import ExpertsSpec
+from llama_wizard.ggml_types import BY_NAME
+from llama_wizard.memory import round_up
 from llama_wizard.providers.reference.kernels import torch_ops
 from llama_wizard.providers.reference.kernels.gpu import experts as mixture
 from llama_wizard.providers.reference.kernels.gpu.inputs import Deferred
@@ -19,19 +21,21 @@ HIDDEN = 72  # padded to 96 rows, as the experts' width of 20 is to 32
 SPEC = ExpertsSpec(count=3, active=2, width=20)
 
 
-def experts_for(card, spec, scheme):
+def experts_for(card, spec, scheme, hidden=HIDDEN):
     def stack(rows, columns):
         matrix = random_matrix(torch.randn(spec.count * rows, columns) / columns**0.5, scheme)
         arrays = {name: array.contiguous() for name, array in TorchBackend(card.device).pack(matrix).items()}
         bias = torch.randn(spec.count * rows, device=card.device) if spec.has_bias else None
         return Linear(scheme, spec.count * rows, columns, arrays, bias)
 
-    return Experts(spec=spec, up=stack(64, HIDDEN), down=stack(96, spec.width))
+    return Experts(
+        spec=spec, up=stack(2 * round_up(spec.width, 32), hidden), down=stack(round_up(hidden, 32), spec.width)
+    )
 
 
 def assert_matches_torch(card, experts, scores, tile, padding=0):
     tokens, backend = len(scores) - padding, TorchBackend(card.device)
-    x, residual = torch.randn(2, len(scores), HIDDEN, device=card.device)
+    x, residual = torch.randn(2, len(scores), experts.up.columns, device=card.device)
     slots = torch.tensor([0] * tokens + [-1] * padding, dtype=torch.int32, device=card.device)
     plain = torch_ops.TorchOps(card.device, lambda x, layer, _: backend.multiply(x, layer), None, Batch([]))
     expected = plain.experts(x[:tokens], scores[:tokens], experts)
@@ -57,6 +61,12 @@ def test_experts_match_torch_alone_and_grouped(card, scheme, settings):
         tile = mixture.candidates(card.gpu, experts, tokens)[0]
         assert (tile.tokens == 1) == (tokens == 1)
         assert_matches_torch(card, experts, torch.randn(tokens, 3, device=card.device), tile._replace(rows=64))
+
+
+def test_experts_in_superblocks_match_torch(card):
+    experts = experts_for(card, dataclasses.replace(SPEC, width=256), BY_NAME["Q4_K"].scheme, hidden=256)
+    tile = mixture.candidates(card.gpu, experts, 3)[0]._replace(rows=256 if card.device.type == "cpu" else 32)
+    assert_matches_torch(card, experts, torch.randn(3, 3, device=card.device), tile)
 
 
 def test_an_expert_may_have_several_tiles_or_none_and_padding_may_be_nan(card, monkeypatch):

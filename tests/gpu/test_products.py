@@ -3,6 +3,7 @@ import dataclasses
 import pytest
 import torch
 
+from llama_wizard.ggml_types import BY_NAME
 from llama_wizard.memory import matrix_bytes
 from llama_wizard.providers.reference.kernels import torch_linear
 from llama_wizard.providers.reference.kernels.gpu import inputs, products, tiles
@@ -12,6 +13,7 @@ from llama_wizard.providers.reference.model.matrix import DTYPES, Matrix
 from llama_wizard.providers.reference.model.weights import Linear, Norm
 from llama_wizard.schemes import DEFAULT_INT4, Scheme
 from support.engine import FP8, QUANTIZED
+from support.ggml import OWN_KERNEL_TYPES
 from support.gpu import random_matrix
 
 SCHEMES = [
@@ -96,6 +98,14 @@ def test_a_matrix_of_few_rows_is_split_by_columns(card, scheme, columns, splits)
 )
 def test_a_lone_token_reads_4_bit_codes_by_the_word(card, scheme):
     assert_product(card, scheme, *first_tiles(card, scheme, 1), 1, 11, 1096)
+
+
+@pytest.mark.parametrize("name", OWN_KERNEL_TYPES)
+def test_gguf_types_match_float64_in_tiles_wider_and_narrower_than_their_blocks(card, name):
+    scheme = BY_NAME[name].scheme
+    assert_product(card, scheme, *first_tiles(card, scheme, 1), 1, 5, 768)
+    assert_product(card, scheme, tiles.Tile(16, 16, 128 if scheme.superblock else 32, 4, 2), 3, 5, 512)
+    assert_product(card, scheme, *rivals_of(scheme, 5, 256, 64), 3, 5, 256)
 
 
 def test_a_long_row_keeps_its_precision(card):

@@ -9,10 +9,12 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from llama_wizard.ggml_types import BY_NAME
 from llama_wizard.hardware import Gpu
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.kernels.gpu.card import Card, describe
 from llama_wizard.providers.reference.model.matrix import Matrix, quantize
+from support.ggml import random_ggml_matrix
 
 T4 = Gpu("Tesla T4", (7, 5), 2**34, driver="470.57")
 A100 = Gpu("A100", (8, 0), 2**36)
@@ -107,7 +109,9 @@ def real_or_simulated(gpu=H100):
 
 
 def random_matrix(values, scheme):
-    """`values` in that scheme. Nothing quantizes to e2m1, so that gets random codes with scales of about their size."""
+    """`values` in that scheme. Nothing quantizes to e2m1 or to GGUF's own types, so those get random codes."""
+    if scheme.superblock or scheme.has_offsets:
+        return random_ggml_matrix(next(name for name in BY_NAME if BY_NAME[name].scheme == scheme), *values.shape)
     if scheme.format != "e2m1":
         return quantize(values, scheme)
     rows, columns = values.shape

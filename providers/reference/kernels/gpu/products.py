@@ -14,9 +14,8 @@ from llama_wizard.providers.reference.kernels.gpu.triton_kernels import matmul
 from llama_wizard.providers.reference.kernels.torch_linear import FP8_CORE_MULTIPLE
 from llama_wizard.providers.reference.model.matrix import DTYPES
 from llama_wizard.providers.reference.model.weights import Linear
-from llama_wizard.schemes import BITS, Scheme
+from llama_wizard.schemes import Scheme
 
-_WIDENED_FORMATS = ("e4m3", "e5m2", "int8", "int4", "e2m1")
 _WIDENED_TILE = {"ROWS": 8, "COLUMNS": 256}
 _FINISHED_ROWS = 1024
 _FEWEST_STEPS_IN_A_SPLIT = 2
@@ -36,11 +35,6 @@ def input_format(scheme: Scheme, tile: Tile) -> InputFormat:
     return "e4m3" if tile.fp8_cores else "bf16" if scheme.format == "bf16" else "fp16"
 
 
-def _is_plain(layer: Linear) -> bool:
-    """Whether codes, scales and zero points are all that its weights are made of."""
-    return layer.scheme.format in _WIDENED_FORMATS and "offsets" not in layer.arrays
-
-
 def _suits_library(layer: Linear, tokens: int, fp8_cores: bool) -> bool:
     if fp8_cores:
         is_aligned = layer.rows % FP8_CORE_MULTIPLE == 0 and layer.columns % FP8_CORE_MULTIPLE == 0
@@ -49,7 +43,7 @@ def _suits_library(layer: Linear, tokens: int, fp8_cores: bool) -> bool:
         return True
     # Widening writes the whole matrix and reads it again, which only many tokens can repay.
     fits = layer.rows * layer.columns <= gpu_kernels.MOST_WIDENED_WEIGHTS
-    return _is_plain(layer) and fits and tokens >= gpu_kernels.FP8_CORES_FROM_TOKENS
+    return fits and tokens >= gpu_kernels.FP8_CORES_FROM_TOKENS
 
 
 def with_rivals(choices: list[Tile], layer: Linear, tokens: int, processors: int) -> list[Tile]:
@@ -101,7 +95,7 @@ def _multiply_in_library(inputs: Prepared, layer: Linear, tile: Tile, residual: 
 
 def _reads_words(layer: Linear, tile: Tile) -> bool:
     is_whole = layer.columns % 8 == 0 and group_of(layer.scheme) % 8 == 0
-    return tile.tokens == 1 and _is_plain(layer) and BITS[layer.scheme.format] == 4 and is_whole
+    return tile.tokens == 1 and layer.scheme.format in ("int4", "e2m1") and not layer.scheme.has_offsets and is_whole
 
 
 def weight_arguments(layer: Linear, tile: Tile) -> dict[str, Any]:
@@ -112,7 +106,7 @@ def weight_arguments(layer: Linear, tile: Tile) -> dict[str, Any]:
     return {
         "codes": codes.view(DTYPES[layer.scheme.format]) if tile.fp8_type and layer.scheme.is_fp8 else codes,
         "scales": scales.view(torch.int16) if scales is not None and scales.dtype == torch.bfloat16 else scales,
-        "zeros": layer.arrays.get("zeros"),
+        "zeros": layer.arrays.get("offsets" if layer.scheme.has_offsets else "zeros"),
         "bias": layer.bias,
         "columns": layer.columns,
         "stride": codes.shape[1],

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from llama_wizard.providers.reference.kernels.gpu.triton_kernels.fp8 import E4M3_FACTOR, decode_e4m3, decode_e5m2
+from llama_wizard.providers.reference.kernels.gpu.triton_kernels.superblocks import superblock_weights
 
 _INT4_SHORTFALL = tl.constexpr(2.0**37)  # of the sums that `_word_product` makes
 
@@ -93,6 +94,41 @@ def _by_column(
 
 
 @triton.jit
+def _group_weights(
+    starts: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,  # zero points if they are integers, and otherwise offsets
+    read_row: tl.tensor,
+    first: tl.tensor,
+    columns: tl.tensor,
+    groups: tl.tensor,
+    FORMAT: tl.constexpr,
+    FP8_CORES: tl.constexpr,
+    GROUP: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EVEN: tl.constexpr,
+    SCALED: tl.constexpr,  # it must be, for weights with offsets or in superblocks
+) -> tl.tensor:
+    """A tile of weights less their zero points. If SCALED, their whole values in float32."""
+    if starts.dtype.element_ty == tl.uint8 and FORMAT != "e4m3" and FORMAT != "e5m2":
+        weights = superblock_weights(starts, scales, zeros, read_row, first, columns, FORMAT, COLUMNS)
+    else:
+        weights = _weights(starts, first, columns, FORMAT, FP8_CORES, COLUMNS, EVEN)
+        if zeros is not None:
+            shifts = _by_column(zeros + read_row[:, None] * groups, first, groups, GROUP, COLUMNS)
+            if zeros.dtype.element_ty == tl.int8:
+                weights -= shifts.to(tl.float16)
+        if SCALED:
+            factors = _by_column(scales + read_row[:, None] * groups, first, groups, GROUP, COLUMNS)
+            if FORMAT == "e4m3" and starts.dtype.element_ty == tl.uint8:
+                factors *= E4M3_FACTOR
+            weights = weights.to(tl.float32) * factors
+        if zeros is not None and zeros.dtype.element_ty != tl.int8:
+            weights += shifts
+    return weights
+
+
+@triton.jit
 def _lone_by_words(
     input_starts: tl.tensor,
     weight_starts: tl.tensor,
@@ -157,20 +193,18 @@ def _sum_steps(
 ) -> tl.tensor:
     """The sums over those steps of COLUMNS columns, with the scales of groups."""
     IS_REDUCED: tl.constexpr = FORMAT == "e4m3" and weight_starts.dtype.element_ty == tl.uint8  # by E4M3_FACTOR
-    SCALE_WEIGHTS: tl.constexpr = GROUP > 0 and (GROUP < COLUMNS or TOKENS == 1)
+    HAS_OFFSETS: tl.constexpr = zeros is not None and zeros.dtype.element_ty != tl.int8
+    IS_COMPOUND: tl.constexpr = HAS_OFFSETS or FORMAT == "q3_k" or FORMAT == "q6_k" or FORMAT == "iq4_xs"
+    SCALE_WEIGHTS: tl.constexpr = GROUP > 0 and (GROUP < COLUMNS or TOKENS == 1 or IS_COMPOUND)
     # A lone token is multiplied element by element: a tensor core would pad it to 16, and a T4 has none for Triton.
     total = tl.zeros((ROWS, COLUMNS if TOKENS == 1 else TOKENS), tl.float32)
 
     for step in range(first_step, last_step):
         first = step * COLUMNS
-        weights = _weights(weight_starts, first, columns, FORMAT, FP8_CORES, COLUMNS, EVEN)
-        if zeros is not None:
-            weights -= _by_column(zeros + read_row[:, None] * groups, first, groups, GROUP, COLUMNS).to(tl.float16)
-        if SCALE_WEIGHTS:
-            factors = _by_column(scales + read_row[:, None] * groups, first, groups, GROUP, COLUMNS)
-            if IS_REDUCED:
-                factors *= E4M3_FACTOR
-            weights = weights.to(tl.float32) * factors
+        weights = _group_weights(
+            weight_starts, scales, zeros, read_row, first, columns, groups,
+            FORMAT, FP8_CORES, GROUP, COLUMNS, EVEN, SCALE_WEIGHTS,
+        )  # fmt: skip
         at = first + tl.arange(0, COLUMNS)
         if TOKENS == 1:
             # Read again for each row, so that threads need not trade values through shared memory.
@@ -298,17 +332,16 @@ def widen(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Weights in fp16, for the library's product. A scale for a whole row is left to `finish`."""
-    row, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * COLUMNS
+    row, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS
     read_row = tl.minimum(row, rows - 1).to(tl.int64)
-    weights = _weights(codes + read_row * stride, first, columns, FORMAT, False, COLUMNS, False).to(tl.float32)
-    if FORMAT == "e4m3" and codes.dtype.element_ty == tl.uint8:
-        weights *= E4M3_FACTOR
-    if zeros is not None:
-        weights -= _by_column(zeros + read_row * groups, first, groups, GROUP, COLUMNS)
-    if GROUP > 0:
-        weights *= _by_column(scales + read_row * groups, first, groups, GROUP, COLUMNS)
+    weights = _group_weights(
+        codes + read_row[:, None] * stride, scales, zeros, read_row, first, columns, groups,
+        FORMAT, False, GROUP, COLUMNS, False, GROUP > 0,
+    )  # fmt: skip
+    if FORMAT == "e4m3" and codes.dtype.element_ty == tl.uint8 and GROUP == 0:
+        weights = weights.to(tl.float32) * E4M3_FACTOR
     at = first + tl.arange(0, COLUMNS)[None, :]
-    tl.store(target + read_row * columns + at, weights, (row < rows) & (at < columns))
+    tl.store(target + read_row[:, None] * columns + at, weights, (row[:, None] < rows) & (at < columns))
 
 
 @triton.jit(do_not_specialize=["tokens"])
