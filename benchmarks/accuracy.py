@@ -16,7 +16,8 @@ from benchmarks.engines.base import Setup
 from benchmarks.names import Contender
 from benchmarks.processes import say
 from benchmarks.workspace import LLAMA_CPP_PYTHON_VERSION, slug
-from llama_wizard.providers.reference.loading.load import Settings, load_model
+from llama_wizard.gguf.view import view_of
+from llama_wizard.providers.reference.loading.load import LoadedModel, Settings, load_model
 from llama_wizard.providers.reference.model.batch import Batch, Span
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.schemes import DEFAULT_INT4, DEFAULT_INT8, Scheme
@@ -25,11 +26,19 @@ TOKENS = 1024
 SCHEMES = {"fp8": Scheme("e4m3"), "int8": DEFAULT_INT8, "int4": DEFAULT_INT4}
 
 
+def load_ours(setup: Setup, weights: str, limits: Limits) -> LoadedModel:
+    """Weights that are not one of our schemes come from the peers' GGUF file."""
+    settings = Settings(limits=limits, scheme=SCHEMES.get(weights), device="cpu", threads=setup.threads)
+    with patch.dict(os.environ, LLAMA_WIZARD_HOME=str(setup.workspace.home)):
+        if weights in SCHEMES:
+            return load_model(setup.model, setup.folder, settings, say)
+        file = setup.workspace.gguf(setup.model, weights)
+        return load_model(str(file), view_of(file), settings, say)
+
+
 def _our_logits(setup: Setup, weights: str, tokens: list[int]) -> Tensor:
     limits = Limits(len(tokens), 1, len(tokens))
-    settings = Settings(limits=limits, scheme=SCHEMES[weights], device="cpu", threads=setup.threads)
-    with patch.dict(os.environ, LLAMA_WIZARD_HOME=str(setup.workspace.home)):
-        loaded = load_model(setup.model, setup.folder, settings, say)
+    loaded = load_ours(setup, weights, limits)
     return torch.tensor(loaded.forward(Batch([Span(tokens, 0, list(range(limits.blocks)), len(tokens))])))
 
 

@@ -8,8 +8,12 @@ class Contender(NamedTuple):
     family: str
     weights: str
 
+    @property
+    def reads_gguf(self) -> bool:
+        return self.weights.startswith("Q")
 
-FP8, INT8, INT4 = "ours-fp8", "ours-int8", "ours-int4"
+
+FP8, INT8, INT4, GGUF = "ours-fp8", "ours-int8", "ours-int4", "ours-q4"
 OLLAMA, LLAMA_Q8, BENCH_Q8 = "ollama-q8", "llama.cpp-q8", "bench-q8"
 OLLAMA_Q4, LLAMA_Q4, BENCH_Q4 = "ollama-q4", "llama.cpp-q4", "bench-q4"
 TRANSFORMERS = "transformers"
@@ -24,12 +28,13 @@ ENGINES = {
     INT8: Contender("llama-wizard int8", "ours", "int8"),
     BENCH_Q4: Contender("llama-bench Q4_K_M", "llama-bench", "Q4_K_M"),
     INT4: Contender("llama-wizard int4", "ours", "int4"),
+    GGUF: Contender("llama-wizard Q4_K_M", "ours", "Q4_K_M"),
     LLAMA_Q4: Contender("llama.cpp Q4_K_M", "llama.cpp", "Q4_K_M"),
     OLLAMA_Q4: Contender("Ollama Q4_K_M", "ollama", "Q4_K_M"),
 }
 EIGHT_BIT_PEERS = (BENCH_Q8, LLAMA_Q8, OLLAMA)
 FOUR_BIT_PEERS = (BENCH_Q4, LLAMA_Q4, OLLAMA_Q4)
-REPORT_ORDER = (FP8, INT8, *EIGHT_BIT_PEERS, INT4, *FOUR_BIT_PEERS, TRANSFORMERS)
+REPORT_ORDER = (FP8, INT8, *EIGHT_BIT_PEERS, INT4, GGUF, *FOUR_BIT_PEERS, TRANSFORMERS)
 
 MEASURES = ("limits", "decode", "batch", "prefill", "long", "speculation", "start", "memory", "accuracy")
 

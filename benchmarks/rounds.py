@@ -10,7 +10,7 @@ from benchmarks import accuracy, limits
 from benchmarks.engines import llama_bench, ollama, ours
 from benchmarks.engines.base import FULL_CONTEXT, SHORT_CONTEXT, STREAMS, Engine, Setup
 from benchmarks.engines.launch import HAVE_FLASH_ATTENTION, flash_attention_is_faster, launch
-from benchmarks.names import DRAFT, ENGINES, FP8, INT8, LOOKUP, MACHINE, OLLAMA, PLAIN, SMALL_MODEL, TRANSFORMERS
+from benchmarks.names import DRAFT, ENGINES, FP8, GGUF, INT8, LOOKUP, MACHINE, OLLAMA, PLAIN, SMALL_MODEL, TRANSFORMERS
 from benchmarks.processes import BenchmarkError, peak_resident_bytes, say
 from benchmarks.results import Results
 from benchmarks.timing import Stream, decode_rate
@@ -18,6 +18,7 @@ from benchmarks.workload import EDIT, QUESTIONS, Prompts
 from llama_wizard import footprint, hub
 from llama_wizard.architecture import read_spec
 from llama_wizard.architecture.parts import ExpertsPart
+from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.schemes import QUANTIZED_HEAD
 
 _SHORT_PROMPT, _PREFILL_PROMPT, _LONG_PROMPT = 8, 256, 3000
@@ -98,6 +99,8 @@ class Comparison:
         for name in plan.engines:
             if scheme := accuracy.SCHEMES.get(ENGINES[name].weights):
                 self._results.weights_bytes[name] = footprint.weights_bytes(spec, scheme, QUANTIZED_HEAD)
+            elif name == GGUF and (model := accuracy.load_ours(self._setup, ENGINES[name].weights, Limits(1, 1)).model):
+                self._results.weights_bytes[name] = model.weights.matrix_bytes
         self._results.reads_all_weights = not any(isinstance(part, ExpertsPart) for _, part in spec.products)
         notes = {
             "long": f"Rounds at 3,000 tokens: {min(plan.long_rounds, plan.rounds)}.",

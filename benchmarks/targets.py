@@ -8,6 +8,7 @@ from benchmarks.names import (
     EIGHT_BIT_PEERS,
     FOUR_BIT_PEERS,
     FP8,
+    GGUF,
     INT4,
     INT8,
     LLAMA_Q4,
@@ -68,13 +69,15 @@ def judge(results: Results) -> Iterator[Verdict]:
         ("FP8", FP8, EIGHT_BIT_PEERS, _EIGHT_BIT_GOALS),
         ("int8", INT8, EIGHT_BIT_PEERS, _EIGHT_BIT_GOALS),
         ("int4", INT4, FOUR_BIT_PEERS, _FOUR_BIT_GOALS),
+        ("Q4_K_M", GGUF, FOUR_BIT_PEERS, dict.fromkeys(PHASES, 1.0)),
     ):
         for metric, goal in goals.items():
             yield from _versus(results, f"{name}: {_SPEEDS[metric]}", metric, engine, peers, goal)
-        if engine != INT4 and (share := bandwidth_share(results, engine)) is not None:
+        if engine in (FP8, INT8) and (share := bandwidth_share(results, engine)) is not None:
             yield Verdict(f"{name}: {PHASES['decode']}", "the read limit", share, 0.9, style="{:.1%}")
     yield from _versus(results, "int4: KL", "kl", INT4, (LLAMA_Q4,), 1, at_most=True)
     yield from _versus(results, "int4: bytes of weights", "weights", INT4, (LLAMA_Q4,), 1, at_most=True)
+    yield from _versus(results, "Q4_K_M: bytes of weights", "weights", GGUF, (LLAMA_Q4,), 1.05, at_most=True)
     yield from _versus(results, "Look-up, editing a text", "edit", LOOKUP, (PLAIN,), 2)
     yield from _versus(results, "Draft model, chat", "chat", DRAFT, (PLAIN,), 1.3)
     yield from _versus(results, "Look-up, chat", "chat", LOOKUP, (PLAIN,), 0.95)

@@ -12,7 +12,7 @@ sys.path.append(str(REPOSITORY))  # benchmarks/ is not installed
 
 from benchmarks import chart, report  # noqa: E402
 from benchmarks.engines import llama_bench  # noqa: E402
-from benchmarks.names import BENCH_Q4, BENCH_Q8, FP8, INT4, LLAMA_Q4, LLAMA_Q8, MACHINE, OLLAMA  # noqa: E402
+from benchmarks.names import BENCH_Q4, BENCH_Q8, FP8, GGUF, INT4, LLAMA_Q4, LLAMA_Q8, MACHINE, OLLAMA  # noqa: E402
 from benchmarks.processes import BenchmarkError  # noqa: E402
 from benchmarks.results import Results  # noqa: E402
 from benchmarks.targets import judge  # noqa: E402
@@ -80,6 +80,11 @@ def test_bars_are_proportional() -> None:
     drawing = ElementTree.fromstring(chart.svg(results_of(decode={FP8: [30], OLLAMA: [15]})))
     ours, peer = (float(bar.attrib["width"]) for bar in drawing.findall("{*}rect"))
     assert ours == 2 * peer
+
+
+def test_on_the_peers_own_file_we_must_be_ahead_and_no_larger() -> None:
+    results = results_of(batch={GGUF: [45], LLAMA_Q4: [40], BENCH_Q4: [50]}, weights={GGUF: [104], LLAMA_Q4: [100]})
+    assert [(verdict.value, verdict.met) for verdict in judge(results)] == [(0.9, False), (1.04, True)]
 
 
 def test_int4_is_judged_against_four_bit_peers_under_the_name_given_to_a_llama_bench() -> None:

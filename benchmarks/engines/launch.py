@@ -2,6 +2,7 @@
 
 import time
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 
 from benchmarks.engines import libraries, ollama, ours
 from benchmarks.engines.base import SHORT_CONTEXT, STREAMS, Engine, Setup
@@ -14,6 +15,8 @@ HAVE_FLASH_ATTENTION = ("ollama", "llama.cpp")
 def launch(setup: Setup, contender: Contender, *, context: int, flash: bool) -> AbstractContextManager[Engine]:
     """Only Ollama takes `context`: it fills every stream's whole cache with zeros as it loads."""
     match contender.family:
+        case "ours" if contender.reads_gguf:
+            return ours.serve(replace(setup, model=str(setup.workspace.gguf(setup.model, contender.weights))), "auto")
         case "ours":
             return ours.serve(setup, contender.weights)
         case "ollama":

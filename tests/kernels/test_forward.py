@@ -19,6 +19,7 @@ from llama_wizard.providers.reference.model.operations import Convolution, Delta
 from llama_wizard.providers.reference.model.weights import Linear, Norm
 from llama_wizard.schemes import Scheme
 from support.engine import FP32, SIXTEEN_BIT, load, logits_of, mean_kl, random_tokens
+from support.ggml import random_ggml_matrix
 from support.layers import attention_for, state_for
 
 
@@ -213,6 +214,21 @@ def test_experts_match_whatever_the_batch(isa, settings):
     assert torch.equal(paths.run(mixture, x[20:21])[0], ours[20:21])
     x[0, 70:] = torch.nan
     assert torch.equal(paths.run(mixture, x)[0][1:], ours[1:])
+
+
+def test_experts_in_superblocks_match_whatever_the_batch(isa):
+    def experts(backend):
+        stacks = random_ggml_matrix("Q4_K", 3 * 512, 256), random_ggml_matrix("Q6_K", 3 * 256, 256)
+        up, down = (Linear(each.scheme, *each.codes.shape, backend.pack(each), None) for each in stacks)
+        return Experts(spec=ExpertsSpec(count=3, active=2, width=256), up=up, down=down)
+
+    def mixture(ops, x, experts):
+        return ops.experts(ops.columns(x, 0, 256), ops.columns(x, 256, 3), experts)
+
+    paths, x = BothPaths(isa, experts), torch.randn(4, 259)
+    ours, expected = paths.run(mixture, x)
+    assert ((ours - expected).norm(dim=1) < 0.04 * expected.norm(dim=1)).all()
+    assert torch.equal(paths.run(mixture, x[2:3])[0], ours[2:3])
 
 
 @pytest.mark.parametrize("family", ["tiny_llama", "tiny_neox"])
