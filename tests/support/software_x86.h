@@ -103,6 +103,7 @@ static __thread __attribute__((unused)) struct {
 #define MULTIPLY_TILES(name, sums, inputs, weights) multiply_soft_tiles(soft_##name, sums, inputs, weights)
 
 SOFT(tdpbssd, 64, r.u32[i / 4] += b.i8[i] * c.i8[i] + (i % 4 ? 0 : a.u32[i / 4]))
+SOFT(tdpbsud, 64, r.u32[i / 4] += b.i8[i] * c.u8[i] + (i % 4 ? 0 : a.u32[i / 4]))
 #define soft_tdpbf16ps soft_dpbf16
 
 static inline void multiply_soft_tiles(soft (*add_products)(soft, soft, soft), int sums, int inputs, int weights) {

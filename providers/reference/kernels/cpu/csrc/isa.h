@@ -150,7 +150,7 @@ extern const isa_kernels isa_avx2, isa_avx_vnni, isa_avx512, isa_avx512_vnni, is
 extern const matmul_kernel words_avx2, words_avx_vnni, words_avx512, words_avx512_vnni, words_dotprod, words_i8mm;
 extern const matmul_kernel bytes_avx2, bytes_avx_vnni, bytes_avx512, bytes_avx512_vnni, bytes_dotprod, bytes_i8mm;
 extern const matmul_kernel superblocks_avx2, superblocks_avx_vnni, superblocks_avx512, superblocks_avx512_vnni;
-extern const matmul_kernel superblocks_dotprod;
+extern const matmul_kernel superblocks_amx, superblocks_dotprod;
 extern const matmul_kernel matmul_bf16, bf16_amx, words_amx, bytes_amx;
 
 /* NULL unless this processor runs the named instruction set. */

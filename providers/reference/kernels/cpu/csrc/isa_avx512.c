@@ -58,7 +58,7 @@ const isa_kernels isa_avx512_bf16 = {
 const isa_kernels isa_amx = {
     "amx", TILE_ROWS,
     {.fp16 = &matmul_f32, .bf16 = &bf16_amx, .fp8 = &bf16_amx, .int8 = &words_amx, .four_bit = &bytes_amx,
-     .superblocks = &superblocks_avx512_vnni},
+     .superblocks = &superblocks_amx},
     VECTOR_KERNELS,
 };
 #endif

@@ -21,10 +21,7 @@ def _plane_tile(
     ROWS: tl.constexpr = plane.shape[0]
     BYTES: tl.constexpr = COLUMNS * WIDTH // 8
     at = first // (8 // WIDTH) + tl.arange(0, BYTES)[None, :]
-    if COLUMNS > _SIZE:
-        packed = tl.load(plane + at, at < columns // (8 // WIDTH), 0)
-    else:
-        packed = tl.load(plane + at)
+    packed = tl.load(plane + at, at < columns // (8 // WIDTH), 0) if COLUMNS > _SIZE else tl.load(plane + at)
     shifts = (tl.arange(0, 8 // WIDTH) * WIDTH)[None, None, :, None]
     runs = (packed.to(tl.int32).reshape(ROWS, BYTES // 4, 1, 4) >> shifts) & ((1 << WIDTH) - 1)
     return runs.reshape(ROWS, COLUMNS)
