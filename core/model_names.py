@@ -1,4 +1,4 @@
-"""The catalogue, and the one reading of a model's name: folder, alias or Hub id."""
+"""The catalogue, and the one reading of a model's name: path, alias or Hub id."""
 
 import functools
 import os
@@ -8,15 +8,23 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
-from llama_wizard import checkpoint
+from llama_wizard import checkpoint, other_apps
 from llama_wizard.errors import BadInputError
 from llama_wizard.files import expand, is_file, is_folder
+from llama_wizard.gguf import names as gguf_names
+from llama_wizard.gguf.header import is_gguf, part_names
 from llama_wizard.schemes import FloatFormat
 from llama_wizard.suggest import nearest
 
-_HUB_PART = r"(?!.*(?:--|\.\.))\w(?:[\w.-]{0,94}\w)?"
-_HUB_ID = re.compile(rf"(?:https://huggingface\.co/|hf\.co/)?({_HUB_PART}/{_HUB_PART})/?", re.ASCII)
+_HUB_PART = r"(?![^/:]*(?:--|\.\.))\w(?:[\w.-]{0,94}\w)?"
+_HUB_ADDRESS = r"(?:https://)?(?:huggingface|hf)\.co/"
+_HUB_ID = re.compile(rf"(?:{_HUB_ADDRESS})?({_HUB_PART}/{_HUB_PART})/?(?::([^:]{{1,300}}))?", re.ASCII)
+# The address of a file's page, or of its download.
+_HUB_FILE = re.compile(
+    rf"{_HUB_ADDRESS}({_HUB_PART}/{_HUB_PART})/(?:blob|resolve)/main/([^?]+\.gguf)(?:\?download=true)?", re.ASCII
+)
 _PATH_START = re.compile(r"[/\\~.]|[A-Za-z]:[/\\]")
 _WORD_OR_NUMBER = re.compile(r"[a-z]+|\d+")
 # These are models of their own, though they are spelled nearly as one in the catalogue is.
@@ -72,8 +80,19 @@ def _short_names() -> dict[str, str]:
 
 
 def is_local(model: str) -> bool:
-    """Whether a resolved name is a folder."""
+    """Whether a resolved name is a path."""
     return Path(model).is_absolute()
+
+
+def split_tag(model: str) -> tuple[str, str]:
+    """A resolved name's repository, and what it says after a colon of a GGUF file there, if anything."""
+    repository, _, tag = (model, "", "") if is_local(model) else model.partition(":")
+    return repository, tag
+
+
+def shown_name(model: str) -> str:
+    """A name that resolves to the same model. For one of Ollama's or LM Studio's, it is shorter than the path."""
+    return (is_local(model) and other_apps.name_of(Path(model))) or model
 
 
 def _words(name: str) -> list[str]:
@@ -109,42 +128,82 @@ def is_one_line(text: str) -> bool:
     return all(unicodedata.category(character) not in ("Cc", "Cs", "Zl", "Zp") for character in text)
 
 
-def _real_folder(path: str) -> str:
-    real = os.path.realpath(path)
-    if any(unicodedata.category(character) == "Cs" for character in real):
+def _in_utf8(path: str) -> str:
+    if any(unicodedata.category(character) == "Cs" for character in path):
         raise BadInputError(
-            f"The path {real!r} is not valid UTF-8, which the libraries that read models require.",
-            "Rename that folder.",
+            f"The path {path!r} is not valid UTF-8, which the libraries that read models require.",
+            "Rename it.",
         )
-    return real
+    return path
+
+
+def _gguf_file(path: Path) -> str:
+    """A split one goes by its first part. A link is not followed: in the Hub's cache only links name the parts."""
+    return _in_utf8(os.path.join(os.path.realpath(path.parent), part_names(path.name)[0]))  # noqa: PTH118
+
+
+def _folder(path: str) -> str:
+    """A folder that holds one GGUF model stands for that file."""
+    variants = gguf_names.variants_in_folder(Path(path))
+    return _gguf_file(Path(path, variants[0].parts[0])) if len(variants) == 1 else _in_utf8(os.path.realpath(path))
+
+
+def _file(name: str, path: Path) -> str:
+    if other_apps.ollama.is_manifest(path):
+        return _in_utf8(os.path.abspath(path))  # noqa: PTH100
+    if is_gguf(path) or gguf_names.has_suffix(name):  # reading a damaged one says what is wrong with it
+        return _gguf_file(path)
+    raise BadInputError(
+        f"{name} is not a GGUF file, and any other model is a folder.",
+        "Give the folder that holds config.json and model.safetensors.",
+    )
+
+
+def _hub_model(name: str) -> str | None:
+    if match := _HUB_FILE.fullmatch(name):
+        return f"{match[1]}:{part_names(unquote(match[2]))[0]}"
+    if not (match := _HUB_ID.fullmatch(name)):
+        return None
+    entry, tag = catalogue_entry(match[1]), match[2]
+    repository = entry.id if entry else match[1]
+    if not tag or tag.lower() == "latest":  # Ollama's clients add that
+        return repository
+    return f"{repository}:{part_names(tag)[0] if gguf_names.has_suffix(tag) else tag.upper()}"
 
 
 def resolve_model(name: str, relative_to: Path | None = None) -> str:
-    """A Hub id or an absolute folder. Whether the model is really there is checked on use."""
-    advice = "Give a Hub id such as owner/model, a model's folder, or a name from `llama models`."
+    """A Hub id, with the tag of a GGUF file if it has one, or an absolute path. Whether it exists is checked on use.
+
+    The path is of a folder, of a GGUF file, or of the manifest of one of Ollama's models.
+    """
+    advice = "Give a Hub id such as owner/model, a model's folder, a GGUF file, or a name from `llama models`."
     start = relative_to or Path.cwd()
-    # A folder's name may have any character, even a space at its end. Elsewhere those are slips of the keyboard.
-    if not name or not is_folder(str(start / expand(name))):
+    # A file's name may have any character, even a space at its end. Elsewhere those are slips of the keyboard.
+    if not name or not (is_folder(str(start / expand(name))) or is_file(str(start / expand(name)))):
         name = name.strip()
         if not name or not is_one_line(name):
             raise BadInputError(f"{name!r} is not a model's name.", advice)
     path = str(start / expand(name))
-    if is_file(path) and name.lower().endswith(".gguf"):
-        raise checkpoint.gguf_error(name)
     if is_file(path):
-        raise BadInputError(
-            f"{name} is a file, and a model is a folder.",
-            "Give the folder that holds config.json and model.safetensors.",
-        )
+        return _file(name, Path(path))
     # A folder that only shares a model's name, such as an output folder, must not hide that model.
     if _PATH_START.match(name) or checkpoint.is_model_folder(Path(path)):
-        return _real_folder(path)
+        return _folder(path)
     for short_name, hub_id in _short_names().items():
         if _spelling(short_name) == _spelling(name):
             return hub_id
-    if match := _HUB_ID.fullmatch(name):
-        entry = catalogue_entry(match[1])
-        return entry.id if entry else match[1]
+    if gguf_names.variants_in_folder(Path(path)):
+        return _folder(path)
+    hub_model = _hub_model(name)
+    # Ollama's own owner/model:tag is spelled as a Hub id with a tag is.
+    if (hub_model is None or (":" in name and not gguf_names.is_tag(name.rpartition(":")[2]))) and (
+        found := other_apps.find(name)
+    ):
+        return str(found.path)
+    if gguf_names.has_suffix(name) and ":" not in name and not re.match(_HUB_ADDRESS, name):
+        return _gguf_file(Path(path))
+    if hub_model:
+        return hub_model
     if is_folder(path):
-        return _real_folder(path)
+        return _folder(path)
     raise BadInputError(f"No model is called {name!r}.", did_you_mean(name) + advice)

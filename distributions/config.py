@@ -18,6 +18,8 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from llama_wizard.distributions.environment_config import ENVIRONMENTS, AnyEnvironment, Environment
 from llama_wizard.errors import UserError
+from llama_wizard.gguf.names import without_ending
+from llama_wizard.model_names import is_local, shown_name
 from llama_wizard.providers.coercion import WHOLE, Config, Text, coerce, read_tagged
 from llama_wizard.providers.defaults import Defaults
 from llama_wizard.providers.protocol import ProviderConfig
@@ -39,7 +41,8 @@ def is_name(text: str) -> bool:
 
 
 def name_for(model: str) -> str:
-    last_part = re.split(r"[/\\]", model.rstrip("/\\"))[-1]
+    shown = shown_name(model).removeprefix("ollama:").removesuffix(":latest") if is_local(model) else model
+    last_part = without_ending(re.split(r"[/\\]", shown.rstrip("/\\"))[-1])
     return re.sub(r"[^a-z0-9._]+", "-", last_part.lower())[:60].strip("-._") or "model"
 
 

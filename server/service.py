@@ -3,7 +3,7 @@
 import re
 
 from llama_wizard.errors import BadInputError
-from llama_wizard.model_names import resolve_model
+from llama_wizard.model_names import resolve_model, shown_name, split_tag
 from llama_wizard.providers.protocol import Provider, Tokenizing
 from llama_wizard.server import threads
 from llama_wizard.server.config import ServerConfig
@@ -11,16 +11,18 @@ from llama_wizard.server.dispatch import Dispatcher
 from llama_wizard.server.failures import ApiError
 
 # Only a short name or a Hub id is looked up, so that a client can't probe this machine's paths.
-_ALIAS = re.compile(r"\w[\w.: -]{0,99}(/\w[\w.-]{0,99})?")
+_ALIAS = re.compile(r"\w[\w.: -]{0,99}(/\w[\w.-]{0,99}(:\w[\w.-]{0,199})?)?")
 
 
 def is_name_of(asked: str, name: str, model: str) -> bool:
     """Whether a client means the distribution `name`, which runs `model`."""
     bare = asked.removesuffix(":latest")  # Ollama's clients add it
-    if {asked, bare} & {name, model}:
+    if {asked, bare} & {name, model, split_tag(model)[0] if "/" in model else model}:
         return True
+    if (shown := shown_name(model)) != model:  # it is Ollama's or LM Studio's, whose clients write no prefix
+        return bool({asked.lower(), f"{asked}:latest".lower()} & {shown.lower(), shown.lower().partition(":")[2]})
     try:
-        return bool(_ALIAS.fullmatch(bare)) and resolve_model(bare) == model
+        return bool(_ALIAS.fullmatch(bare.removeprefix("hf.co/"))) and resolve_model(bare) == model
     except BadInputError:
         return False
 

@@ -3,7 +3,6 @@
 from llama_wizard.checkpoint.containers import (
     INDEX_FILE,
     WHOLE_FILE,
-    gguf_error,
     is_model_folder,
     read_config,
     read_headers,
@@ -19,7 +18,6 @@ __all__ = [
     "INDEX_FILE",
     "WHOLE_FILE",
     "StoredTensor",
-    "gguf_error",
     "is_model_folder",
     "parse_header",
     "read_config",

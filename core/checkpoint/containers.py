@@ -24,18 +24,14 @@ _NOT_A_WHOLE_MODEL = re.compile(r"-\d+-of-\d+\.|^adapter_|^consolidated")
 _META_SHARD = re.compile(r"consolidated\.(\d{2,3})\.pth")
 
 
-def gguf_error(name: str) -> BadInputError:
-    return BadInputError(
-        f"{name} is in the GGUF format, which the bundled engine does not read.",
-        "Serve it with Ollama or llama.cpp, and use `--provider remote --base-url URL`. Or give the original model.",
-    )
-
-
 def no_weights_error(model: str, filenames: Collection[str]) -> BadInputError:
-    if any(name.lower().endswith(".gguf") for name in filenames):
-        return gguf_error(model)
     if ADAPTER_CONFIG_FILE in filenames:
         return BadInputError(f"{model} is an adapter, not a model.", f"Give its base model, with `--adapter {model}`.")
+    if any(name.lower().endswith(".gguf") for name in filenames):
+        return BadInputError(
+            f"The GGUF files of {model} are no whole language model.",
+            "Choose a copy that has the model's own file, with all its parts.",
+        )
     return BadInputError(
         f"{model} has no {WHOLE_FILE}, pytorch_model.bin or consolidated.00.pth, and no index of shards.",
         "Give a model in the transformers format or in Meta's original one.",

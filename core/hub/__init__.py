@@ -3,7 +3,7 @@
 huggingface_hub is slow to import, so it is imported only where the network is used.
 """
 
-from llama_wizard.hub.cache import cache_folder, cached_configs, delete_download, downloaded_bytes, mark_complete
+from llama_wizard.hub.cache import cache_folder, cached_configs, mark_complete
 from llama_wizard.hub.failures import (
     ModelGatedError,
     ModelNotFoundError,
@@ -23,7 +23,11 @@ from llama_wizard.hub.fetching import (
     find_task,
     list_files,
 )
+from llama_wizard.hub.freeing import delete_download, downloaded_bytes
+from llama_wizard.hub.gguf_cache import find_download, find_gguf, ggufs_on_disk
+from llama_wizard.hub.gguf_fetching import gguf_choices
 from llama_wizard.hub.progress import Progress, ignore_progress
+from llama_wizard.hub.ranges import read_range
 from llama_wizard.hub.repairing import repair
 
 __all__ = [
@@ -42,11 +46,16 @@ __all__ = [
     "fetch_file",
     "fetch_task",
     "find_adapter",
+    "find_download",
+    "find_gguf",
     "find_on_disk",
     "find_task",
+    "gguf_choices",
+    "ggufs_on_disk",
     "ignore_progress",
     "list_files",
     "mark_complete",
+    "read_range",
     "repair",
     "retrying",
     "talking_to_hub",

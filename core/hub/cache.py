@@ -5,19 +5,18 @@ branch's commit, and `.no_exist/COMMIT/` has an empty file for each name that th
 """
 
 import os
-import shutil
 import sys
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
+from llama_wizard.checkpoint.containers import INDEX_FILE, WHOLE_FILE
 from llama_wizard.errors import UserError
 from llama_wizard.files import expand
-from llama_wizard.model_names import is_local
 from llama_wizard.text_files import GENERATION_CONFIG, TEMPLATE_FILE, TOKENIZER_CONFIG, TextFiles
 
 # A model loads without these, but answers differently. Programs that fetch only what they read leave them out.
 _EASILY_MISSED = (GENERATION_CONFIG, TOKENIZER_CONFIG, TEMPLATE_FILE)
+_OTHER_WEIGHTS = (WHOLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 def cache_folder() -> Path:
@@ -33,6 +32,10 @@ def repository_folder(model: str) -> Path:
     return cache_folder() / f"models--{model.replace('/', '--')}"
 
 
+def repository_name(folder: Path) -> str:
+    return folder.name.removeprefix("models--").replace("--", "/")
+
+
 def find_snapshot(model: str, revision: str | None) -> Path | None:
     """The folder of a revision of which anything has been downloaded."""
     repository, commit = repository_folder(model), revision or "main"
@@ -45,13 +48,26 @@ def _absence_mark(snapshot: Path, filename: str) -> Path:
     return snapshot.parents[1] / ".no_exist" / snapshot.name / filename
 
 
-def mark_complete(snapshot: Path) -> None:
-    """Records that the repository has no text file that this snapshot lacks, so that a start need not ask."""
-    for name in _EASILY_MISSED:
+def _mark_absent(snapshot: Path, filenames: tuple[str, ...]) -> None:
+    for name in filenames:
         if not (snapshot / name).exists():
             with suppress(OSError):  # the cache may be read-only
                 _absence_mark(snapshot, name).parent.mkdir(parents=True, exist_ok=True)
                 _absence_mark(snapshot, name).touch()
+
+
+def mark_complete(snapshot: Path) -> None:
+    """Records that the repository has no text file that this snapshot lacks, so that a start need not ask."""
+    _mark_absent(snapshot, _EASILY_MISSED)
+
+
+def mark_only_gguf(snapshot: Path) -> None:
+    """Records that the repository has no other weights, so that its name alone finds its GGUF files offline."""
+    _mark_absent(snapshot, _OTHER_WEIGHTS)
+
+
+def holds_only_gguf(snapshot: Path) -> bool:
+    return all(_absence_mark(snapshot, name).exists() for name in _OTHER_WEIGHTS)
 
 
 def looks_complete(snapshot: Path) -> bool:
@@ -68,24 +84,4 @@ def looks_complete(snapshot: Path) -> bool:
 def cached_configs() -> dict[str, Path]:
     """Each model in the cache, whoever put it there, with a folder that holds its config.json."""
     configs = sorted(cache_folder().glob("models--*--*/snapshots/*/config.json"))
-    return {path.parents[2].name.removeprefix("models--").replace("--", "/"): path.parent for path in configs}
-
-
-def downloaded_bytes(model: str) -> int:
-    """What a Hub model takes in the cache, over all of its revisions."""
-    if is_local(model):
-        return 0
-    files = {path.resolve() for path in repository_folder(model).rglob("*") if path.is_file()}
-    return sum(file.stat().st_size for file in files)
-
-
-def delete_download(model: str) -> None:
-    from huggingface_hub import scan_cache_dir
-
-    cache = scan_cache_dir()
-    ours = frozenset(repo for repo in cache.repos if repo.repo_type == "model" and repo.repo_id == model)
-    commits = [revision.commit_hash for repo in ours for revision in repo.revisions]
-    # A duplicate of a repository has the same commits, and would be deleted with it.
-    replace(cache, repos=ours).delete_revisions(*commits).execute()
-    if repository_folder(model).exists():  # a download that was cut short belongs to no revision
-        shutil.rmtree(repository_folder(model))
+    return {repository_name(path.parents[2]): path.parent for path in configs if not holds_only_gguf(path.parent)}

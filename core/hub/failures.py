@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from llama_wizard.errors import BadInputError, MachineError, UserError
-from llama_wizard.model_names import catalogue_entry, did_you_mean
+from llama_wizard.model_names import catalogue_entry, did_you_mean, split_tag
 
 _Result = TypeVar("_Result")
 
@@ -40,6 +40,7 @@ def _hub_failure(error: Exception, model: str, revision: str | None) -> UserErro
     if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
         error = error.__cause__
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    named, model = model, split_tag(model)[0]
     entry = catalogue_entry(model)
     if isinstance(error, errors.GatedRepoError) or (status in (401, 403) and entry and entry.gated):
         return ModelGatedError(
@@ -71,7 +72,7 @@ def _hub_failure(error: Exception, model: str, revision: str | None) -> UserErro
         )
     if constants.HF_HUB_OFFLINE:
         return ModelUnreachableError(
-            f"{model} is not on disk, and HF_HUB_OFFLINE forbids downloading it.",
+            f"{named} is not on disk, and HF_HUB_OFFLINE forbids downloading it.",
             "Unset HF_HUB_OFFLINE, or give a folder that holds the model.",
         )
     if (isinstance(error, OSError) and error.errno and error.filename) or getattr(error, "errno", None) == errno.ENOSPC:

@@ -3,7 +3,6 @@
 import functools
 import logging
 import os
-import shutil
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -13,27 +12,31 @@ from llama_wizard.checkpoint import containers
 from llama_wizard.checkpoint.containers import ADAPTER_CONFIG_FILE, ADAPTER_FILES, CONFIG_FILE, ORIGINAL
 from llama_wizard.checkpoint.meta import PARAMS_FILE
 from llama_wizard.checkpoint.quantization import SIDE_FILES
-from llama_wizard.errors import BadInputError, MachineError, UserError
-from llama_wizard.files import is_folder
-from llama_wizard.hub.cache import find_snapshot, looks_complete, mark_complete
+from llama_wizard.errors import BadInputError, UserError
+from llama_wizard.files import is_file, is_folder
+from llama_wizard.gguf import names as gguf_names
+from llama_wizard.gguf.view import view_of
+from llama_wizard.hub.cache import find_snapshot, holds_only_gguf, looks_complete, mark_complete
 from llama_wizard.hub.failures import talking_to_hub
-from llama_wizard.hub.listing import HubFile, Listing, read_listing, read_listing_once
+from llama_wizard.hub.gguf_cache import find_gguf
+from llama_wizard.hub.gguf_fetching import download_variant, variant_meant, view_on_hub
+from llama_wizard.hub.listing import QUICK_TIMEOUT_SECONDS, HubFile, Listing, read_listing, read_listing_once
 from llama_wizard.hub.progress import Progress, ignore_progress
-from llama_wizard.hub.transfer import download, partial_bytes, remove_partials
-from llama_wizard.model_names import catalogue_entry, is_local
-from llama_wizard.units import format_bytes
+from llama_wizard.hub.transfer import download, remove_partials, require_disk
+from llama_wizard.model_names import catalogue_entry, is_local, split_tag
 
 _CONFIG_FILES = (CONFIG_FILE, PARAMS_FILE, f"{ORIGINAL}/{PARAMS_FILE}")
-_QUICK_TIMEOUT_SECONDS = 3
 
 
 def _local_folder(model: str, filenames: tuple[str, ...]) -> Path:
+    if not is_folder(model) and (gguf_names.has_suffix(model) or "manifests" in Path(model).parts):
+        raise BadInputError(f"There is no file {model}.", "Check the path. `llama models` lists what is on disk.")
     if not is_folder(model):
         raise BadInputError(f"There is no folder {model}.", f"Give the folder that holds {filenames[0]}.")
     found = containers.list_folder(Path(model))
     if not set(found).isdisjoint(filenames):
         return Path(model)
-    if CONFIG_FILE in filenames and any(name.lower().endswith((".gguf", ADAPTER_CONFIG_FILE)) for name in found):
+    if CONFIG_FILE in filenames and (ADAPTER_CONFIG_FILE in found or any(map(gguf_names.has_suffix, found))):
         raise containers.no_weights_error(model, found)
     raise BadInputError(f"{model} has no {filenames[0]}.", "Give the folder that holds it, beside the weights.")
 
@@ -46,10 +49,21 @@ def _folder_with(filenames: tuple[str, ...], model: str, revision: str | None) -
     return snapshot if snapshot and any((snapshot / name).is_file() for name in filenames) else None
 
 
+def _folder_with_config(model: str, revision: str | None) -> Path | None:
+    """For a GGUF model, that is its view."""
+    if file := find_gguf(model, revision):
+        return view_of(file)
+    if split_tag(model)[1]:
+        return None
+    folder = _folder_with(_CONFIG_FILES, model, revision)
+    # A config.json that lies beside GGUF files does not describe them.
+    return None if folder and not is_local(model) and holds_only_gguf(folder) else folder
+
+
 def find_on_disk(model: str, revision: str | None = None) -> Path | None:
     """The model's folder if it has a config, a tokenizer and all the weights. Never uses the network."""
-    folder = _folder_with(_CONFIG_FILES, model, revision)
-    if folder is None or is_local(model):
+    folder = _folder_with_config(model, revision)
+    if folder is None or is_local(model) or containers.is_gguf_view(folder):
         return folder
     has_tokenizer = text_files.has_vocabulary(
         [name for name in containers.list_folder(folder) if (folder / name).exists()]
@@ -59,8 +73,7 @@ def find_on_disk(model: str, revision: str | None = None) -> Path | None:
     return folder if all(file.exists() for file in checkpoint.weight_files(folder)) else None
 
 
-def _model_listing(model: str, revision: str | None) -> Listing:
-    listing = read_listing(model, revision)
+def _holding_a_model(model: str, listing: Listing) -> Listing:
     if not checkpoint.weight_names(listing):
         raise containers.no_weights_error(model, listing)
     if (config := _config_names(listing)[-1]) not in listing:
@@ -74,7 +87,7 @@ def _model_listing(model: str, revision: str | None) -> Listing:
 
 def list_files(model: str, revision: str | None) -> dict[str, int | None]:
     """The size of each file in a repository. Refuses one that holds no model. Call it while `talking_to_hub`."""
-    return {name: file.size for name, file in _model_listing(model, revision).items()}
+    return {name: file.size for name, file in _holding_a_model(model, read_listing(model, revision)).items()}
 
 
 def _config_names(filenames: Collection[str]) -> list[str]:
@@ -112,7 +125,7 @@ def _try_to_complete(model: str, snapshot: Path) -> None:
     if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
         return
     with suppress(UserError), talking_to_hub(model, snapshot.name):
-        listing = read_listing_once(model, snapshot.name, _QUICK_TIMEOUT_SECONDS)
+        listing = read_listing_once(model, snapshot.name, QUICK_TIMEOUT_SECONDS)
         try:
             with talking_to_hub(model, snapshot.name):
                 add_small_files(model, snapshot, listing, ignore_progress)
@@ -121,7 +134,7 @@ def _try_to_complete(model: str, snapshot: Path) -> None:
 
 
 def _completed(model: str, folder: Path) -> Path:
-    if not is_local(model) and not looks_complete(folder):
+    if not is_local(model) and not containers.is_gguf_view(folder) and not looks_complete(folder):
         _try_to_complete(model, folder)
     return folder
 
@@ -134,27 +147,21 @@ def _download_configs(model: str, revision: str | None, listing: Listing, progre
     return download(model, revision, main, listing[main], progress).parents[main.count("/")]
 
 
-def _require_disk(model: str, folder: Path, files: list[HubFile]) -> None:
-    needed = sum((file.size or 0) - partial_bytes(model, file) for file in files)
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise MachineError(
-            f"{model} needs {format_bytes(needed)} of disk, and {format_bytes(free)} is free.",
-            "Free some space, or set HF_HOME to a folder on a larger disk.",
-        )
-
-
 def fetch_config(model: str, revision: str | None = None) -> Path:
     """A folder that has at least the model's config."""
-    if folder := _folder_with(_CONFIG_FILES, model, revision):
+    if folder := _folder_with_config(model, revision):
         return folder
     with talking_to_hub(model, revision):
-        return _download_configs(model, revision, _model_listing(model, revision), ignore_progress)
+        listing = read_listing(split_tag(model)[0], revision)
+        if variant := variant_meant(model, revision, listing):
+            return view_on_hub(model, revision, listing, variant)
+        return _download_configs(model, revision, _holding_a_model(model, listing), ignore_progress)
 
 
 def find_task(model: str, revision: str | None = None) -> encoder_files.Task | None:
     """Whether a model embeds or reranks, as far as the disk tells. Loading a damaged model says what is wrong."""
     with suppress(UserError):
-        if folder := _folder_with(_CONFIG_FILES, model, revision):
+        if not find_gguf(model, revision) and (folder := _folder_with_config(model, revision)):
             return encoder_files.task_in(folder)
     return None
 
@@ -163,7 +170,8 @@ def fetch_task(model: str, revision: str | None = None) -> encoder_files.Task | 
     """As `find_task`, after downloading the settings that tell."""
     if catalogue_entry(model):  # it lists only models that generate text
         return None
-    folder = fetch_config(model, revision)
+    if containers.is_gguf_view(folder := fetch_config(model, revision)):
+        return None
     if not is_local(model) and encoder_files.may_lack_modules(folder):
         _try_to_complete(model, folder)
     return encoder_files.task_in(folder)
@@ -174,14 +182,16 @@ def fetch(model: str, revision: str | None = None, progress: Progress = ignore_p
     if folder := find_on_disk(model, revision):
         return _completed(model, folder)
     with talking_to_hub(model, revision):
-        listing = _model_listing(model, revision)
-        folder = _download_configs(model, revision, listing, progress)
+        listing = read_listing(split_tag(model)[0], revision)
+        if variant := variant_meant(model, revision, listing):
+            return download_variant(model, revision, listing, variant, progress)
+        folder = _download_configs(model, revision, _holding_a_model(model, listing), progress)
         add_small_files(model, folder, listing, progress)
         # The weights come last, so that having them means having everything.
         files = checkpoint.weight_files(folder, checkpoint.weight_names(listing))
         missing = [file.relative_to(folder).as_posix() for file in files if not file.exists()]
         remove_partials(model, listing)
-        _require_disk(model, folder, [listing[name] for name in missing if name in listing])
+        require_disk(model, [listing[name] for name in missing if name in listing])
         # Meta's shards have no index, so only the last one's name tells how many there are.
         _add(model, folder, reversed(missing) if files[0].suffix == ".pth" else missing, listing, progress)
     return folder
@@ -205,6 +215,8 @@ def fetch_code(model: str, folder: Path, progress: Progress = ignore_progress) -
 
 def find_adapter(adapter: str) -> Path | None:
     """The adapter's folder if it has the config and the weights. Never uses the network."""
+    if is_file(adapter) if is_local(adapter) else split_tag(adapter)[1]:
+        raise BadInputError(f"{adapter} is in the GGUF format.", "As an adapter, give the folder that PEFT saved.")
     folder = _folder_with((ADAPTER_CONFIG_FILE,), adapter, None)
     return folder if folder and (is_local(adapter) or any((folder / name).exists() for name in ADAPTER_FILES)) else None
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from llama_wizard.hub.failures import retrying
 from llama_wizard.hub.progress import Progress
 
+QUICK_TIMEOUT_SECONDS = 3  # for a question that a start can do without
+
 _TIMEOUT_SECONDS = 15
 _BLOCK_BYTES = 2**22
 _HASH = re.compile(r"(?!0+$)([0-9a-f]{40}|[0-9a-f]{64})")  # all zeros is Git's way of giving none

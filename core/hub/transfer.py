@@ -6,16 +6,19 @@ with its transfer functions, under its lock, and then let it link the blob into 
 
 import importlib
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
+from llama_wizard.errors import MachineError
 from llama_wizard.hub.cache import cache_folder, repository_folder
 from llama_wizard.hub.failures import ModelUnreachableError, has_socks_proxy, retrying
 from llama_wizard.hub.listing import HubFile, Listing
 from llama_wizard.hub.progress import Progress
+from llama_wizard.units import format_bytes
 
 if TYPE_CHECKING:
     from huggingface_hub import HfFileMetadata
@@ -145,11 +148,22 @@ def download(model: str, revision: str | None, filename: str, listed: HubFile, p
     return Path(hf_hub_download(model, filename, revision=revision))
 
 
-def partial_bytes(model: str, listed: HubFile) -> int:
-    """How much of a file an interrupted download has left."""
-    with suppress(OSError):
-        return (repository_folder(model) / "blobs" / f"{listed.hash}{_PARTIAL}").stat().st_size
+def _arrived_bytes(model: str, listed: HubFile) -> int:
+    """How much of a file an earlier download has left."""
+    for ending in (_PARTIAL, ""):
+        with suppress(OSError):
+            return (repository_folder(model) / "blobs" / f"{listed.hash}{ending}").stat().st_size
     return 0
+
+
+def require_disk(model: str, files: list[HubFile]) -> None:
+    (folder := repository_folder(model)).mkdir(parents=True, exist_ok=True)
+    needed = sum((file.size or 0) - _arrived_bytes(model, file) for file in files)
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise MachineError(
+            f"{model} needs {format_bytes(needed)} of disk, and {format_bytes(free)} is free.",
+            "Free some space, or set HF_HOME to a folder on a larger disk.",
+        )
 
 
 def remove_partials(model: str, listing: Listing) -> None:

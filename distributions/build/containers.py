@@ -82,10 +82,10 @@ def check(distribution: Distribution, fix: str = _SHARE_NETWORK) -> None:
 def check_weights_are_readable(engine: Engine, distribution: Distribution) -> None:
     if not engine.remaps_users or "--userns" in " ".join(getattr(distribution.environment, "run_args", ())):
         return
-    for folder, _ in own_folders(distribution).values():
-        if any(not file.stat().st_mode & stat.S_IROTH for file in model_files.files_in(folder)):
+    for contents, _ in _own_models(distribution).values():
+        if any(file.exists() and not file.stat().st_mode & stat.S_IROTH for file in contents.files):
             raise MachineError(
-                f"This Docker remaps user ids, so a container can't read the private files in {folder}.",
+                f"This Docker remaps user ids, so a container can't read the private files in {contents.folder}.",
                 "Make them readable with `chmod -R o+rX`, or add `run_args: [--userns=host]` to `environment`.",
             )
 
@@ -101,26 +101,28 @@ def key_references(distribution: Distribution) -> list[re.Match[str]]:
     return [match for key in keys if (match := REFERENCE.fullmatch(key or ""))]
 
 
-def own_folders(distribution: Distribution) -> dict[str, tuple[Path, str]]:
-    """For each field that names a folder: that folder, and its place in a container."""
-    folders = {files.field: files.own_folder() for files in model_files.named_by(distribution)}
-    return {field: (folder, f"/models/{field}/{folder.name}") for field, folder in folders.items() if folder}
+def _own_models(distribution: Distribution) -> dict[str, tuple[model_files.Contents, str]]:
+    """For each field that names a path: its files, and the place of their folder in a container."""
+    own = {files.field: files.contents() for files in model_files.named_by(distribution) if files.is_own}
+    return {field: (each, f"/models/{field}/{each.folder.name}".rstrip("/")) for field, each in own.items()}
 
 
 def folder_mounts(distribution: Distribution) -> dict[str, Path]:
     """What to mount at each place in the container. Links would dangle there, so their files are mounted singly."""
     mounts: dict[str, Path] = {}
-    for folder, place in own_folders(distribution).values():
-        files = model_files.files_in(folder)
-        if any(file.is_symlink() for file in files):
-            mounts |= {f"{place}/{file.relative_to(folder).as_posix()}": file.resolve() for file in files}
+    for contents, place in _own_models(distribution).values():
+        if contents.entry or any(file.is_symlink() for file in contents.files):
+            mounts |= {f"{place}/{name}": file.resolve() for name, file in contents.by_place().items()}
         else:
-            mounts[place] = folder
+            mounts[place] = contents.folder
     return mounts
 
 
 def seen_inside(distribution: Distribution, server: ServerConfig) -> Distribution:
-    places = {field: place for field, (_, place) in own_folders(distribution).items()}
+    places = {
+        field: f"{place}/{contents.entry}" if contents.entry else place
+        for field, (contents, place) in _own_models(distribution).items()
+    }
     provider = distribution.provider.model_copy(update=places)
     return distribution.model_copy(update={"environment": Environment(), "provider": provider, "server": server})
 
@@ -170,7 +172,7 @@ def run_options(image: Image, distribution: Distribution, is_for_gpu: bool) -> l
     options += [word for name in settings_to_pass() for word in ("--env", name)]
     if image.engine.is_podman:  # SELinux would hide the mounts, and relabelling them would change the user's files
         options += ["--security-opt", "label=disable"]
-    if len(own_folders(distribution)) < len(model_files.named_by(distribution)):
+    if not all(files.is_own for files in model_files.named_by(distribution)):
         options += [*_mount(model_files.hub_cache(), _HUB_MOUNT), "--env", f"HF_HUB_CACHE={_HUB_MOUNT}"]
     for place, source in folder_mounts(distribution).items():
         options += _mount(source, place)

@@ -26,6 +26,7 @@ from llama_wizard.errors import BadInputError, MachineError
 from llama_wizard.files import home, is_file, replacing, write_text
 from llama_wizard.hub import Progress
 from llama_wizard.installation.systems import require_disk
+from llama_wizard.model_names import split_tag
 
 MANIFEST = "bundle.json"
 
@@ -48,6 +49,7 @@ class _Model(BaseModel):
     name: _RelativePath
     commit: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")] | None = None
     revision: _RelativePath | None = None
+    entry: _RelativePath | None = None  # a GGUF model's first file, or Ollama's manifest
 
 
 class _Manifest(BaseModel):
@@ -69,17 +71,19 @@ def write_bundle(output: Path, distribution: Distribution, wheels: Path, progres
     paths = {name if (name := path.name) == LOCK_FILE else f"wheels/{name}": path for path in sorted(wheels.iterdir())}
     models, places = {}, {}
     for files in model_files.named_by(distribution):
-        if folder := files.own_folder():
-            models[files.field] = _Model(name=folder.name.lstrip(".").replace(":", "-") or "model")
-            places[files.field] = f"./models/{files.field}"
-        else:
-            folder = files.snapshot()
-            models[files.field] = _Model(name=files.name, commit=folder.name, revision=files.revision)
-        for path in model_files.files_in(folder):
-            inner = path.relative_to(folder).as_posix()
+        contents = files.contents()
+        for inner, path in contents.by_place().items():
             if not re.fullmatch(rf"{_PART}(/{_PART})*", inner):
                 raise BadInputError(f"A bundle can't hold {path}.", "Remove it, or give it a name with no : or \\.")
             paths[f"models/{files.field}/{inner}"] = path
+        folder, entry = contents.folder.name, contents.entry
+        if files.is_own:
+            models[files.field] = _Model(name=folder.lstrip(".").replace(":", "-") or "model", entry=entry)
+            places[files.field] = f"./models/{files.field}" + (f"/{entry}" if entry else "")
+        else:
+            repository = split_tag(files.name)[0]
+            models[files.field] = _Model(name=repository, commit=folder, revision=files.revision, entry=entry)
+            places |= {files.field: f"{repository}:{entry}"} if entry and repository == files.name else {}
     total, done = sum(path.stat().st_size for path in paths.values()), 0
     require_disk(output.parent, total, "Free some space, or choose another `--output`.")
     described = {}
@@ -171,7 +175,8 @@ class Bundle:
             # This machine's cache may have the branch at another commit, and keeps it there.
             if not model.commit or (known.exists() and known.name != model.commit):
                 pins_commit = model.commit and field == "model"
-                changes |= {"revision": model.commit} if pins_commit else {field: str(self._model_folder(field))}
+                path = self._model_folder(field) / (model.entry or "")
+                changes |= {"revision": model.commit} if pins_commit else {field: str(path)}
         if self._manifest.python != RUNNING_PYTHON:
             changes["environment"] = distribution.environment.model_dump() | {"python": self._manifest.python}
         return with_answers(with_answers(distribution, changes), flags)
@@ -210,7 +215,7 @@ class Bundle:
                 for path in model_files.files_in(source):
                     if not (target / path.relative_to(source)).exists():
                         _move(path, target / path.relative_to(source))
-                if model.commit:
+                if model.commit and not model.entry:
                     hub.mark_complete(target)
                 files = model_files.ModelFiles(field, model.name, model.revision)
                 if model.commit and not files.snapshot().exists():

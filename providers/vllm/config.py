@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sysconfig
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,7 +15,7 @@ from llama_wizard import hub
 from llama_wizard.architecture import ModelSpec, read_spec
 from llama_wizard.checkpoint import read_config
 from llama_wizard.checkpoint.adapter import initialization, read_adapter_config
-from llama_wizard.checkpoint.containers import CONFIG_FILE
+from llama_wizard.checkpoint.containers import CONFIG_FILE, is_gguf_view
 from llama_wizard.checkpoint.quantization import is_quantized
 from llama_wizard.checkpoint.values import Values
 from llama_wizard.errors import BadInputError, MachineError
@@ -79,6 +80,14 @@ def read_lora_config(folder: Path) -> Values:
             "Merge it with `llama quantize MODEL --adapter ADAPTER --output DIR`, and serve that folder.",
         )
     return config
+
+
+def _refuse_gguf(model: str, folder: Path) -> None:
+    if is_gguf_view(folder):
+        raise BadInputError(
+            f"{model} is in the GGUF format, which the vllm provider does not serve.",
+            "Use `--provider reference`, or give the original model.",
+        )
 
 
 def _extra_args(text: str) -> str:
@@ -193,6 +202,10 @@ class VllmConfig(LocalModelConfig):
     def check(self) -> None:
         """vLLM reads more architectures and quantizations than our engine, so those are left for it to check."""
         folder = hub.fetch_config(self.model, self.revision)
+        _refuse_gguf(self.model, folder)
+        if self.draft_model:
+            with suppress(hub.ModelUnreachableError):
+                _refuse_gguf(self.draft_model, hub.fetch_config(self.draft_model))
         if not (folder / CONFIG_FILE).exists():
             fix = "Use the model's Hugging Face form, or the reference provider."
             raise BadInputError(f"vLLM needs a {CONFIG_FILE}, and {self.model} is in Meta's layout.", fix)

@@ -106,8 +106,3 @@ def test_pickles_metas_layout_and_adapters_are_fetched_too(fake_hub, tiny_llama,
     assert fetched("acme/meta") == {"original/consolidated.00.pth"}
     assert {file.name for file in fake_hub.cache.glob("*meta/snapshots/*/*/*")} == {name[9:] for name in files}
     assert fetched("acme/meta") == set()
-
-
-def test_a_gguf_repository_points_to_the_remote_provider(fake_hub):
-    fake_hub.models["acme/gguf"] = {"model-Q4_0.gguf": b"GGUF"}
-    assert "--provider remote" in llama("pull", "acme/gguf", code=2).err

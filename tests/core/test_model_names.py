@@ -72,11 +72,26 @@ def test_a_folder_hides_an_alias_only_if_it_holds_a_model(tmp_path):
     assert resolve_model("smollm2", tmp_path) == str(tmp_path / "smollm2")
 
 
-@pytest.mark.parametrize(("name", "advice"), [("model.bin", "a model is a folder"), ("m.GGUF", "--provider remote")])
-def test_a_weights_file_is_not_a_model(tmp_path, name, advice):
-    (tmp_path / name).touch()
-    with pytest.raises(BadInputError, match=advice):
-        resolve_model(name, tmp_path)
+def test_only_a_gguf_file_is_a_model(tmp_path):
+    (tmp_path / "model.bin").touch()
+    with pytest.raises(BadInputError, match="any other model is a folder"):
+        resolve_model("model.bin", tmp_path)
+    (tmp_path / "model.bin").write_bytes(b"GGUF")
+    assert resolve_model("model.bin", tmp_path) == str(tmp_path / "model.bin")
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("Acme/M-GGUF:q4_k_m", "Acme/M-GGUF:Q4_K_M"),
+        ("hf.co/Acme/M-GGUF:UD-Q4_K_XL", "Acme/M-GGUF:UD-Q4_K_XL"),
+        ("huggingface.co/Acme/M-GGUF:latest", "Acme/M-GGUF"),
+        ("Acme/M-GGUF:Q8_0/m-00002-of-00002.gguf", "Acme/M-GGUF:Q8_0/m-00001-of-00002.gguf"),
+        ("https://huggingface.co/Acme/M-GGUF/resolve/main/m%2B.gguf?download=true", "Acme/M-GGUF:m+.gguf"),
+    ],
+)
+def test_a_gguf_on_the_hub_has_one_spelling(name, model):
+    assert resolve_model(name) == resolve_model(model) == model
 
 
 @pytest.mark.parametrize("name", ["", "a/b/c", "a/b--c", "a/..", "a\0b", "a/\x1b[2J", "x" * 5000], ids=range(7))

@@ -111,17 +111,6 @@ def test_a_pickle_runs_no_code(tiny, tmp_path):
     assert not (tmp_path / "mark").exists()
 
 
-def test_gguf_gets_advice_to_use_the_remote_provider(tiny, tmp_path):
-    folder = tmp_path / "gguf"
-    folder.mkdir()
-    (folder / "model-Q4_0.gguf").write_bytes(b"GGUF")
-    for target in (folder / "model-Q4_0.gguf", folder):
-        assert "--provider remote" in llama("run", target, "Hi", code=2).err
-    for name in ("config.json", "tokenizer.json"):
-        shutil.copy(tiny("llama") / name, folder)
-    assert "--provider remote" in llama("run", folder, "Hi", code=2).err
-
-
 @pytest.mark.slow
 def test_a_real_model_is_the_same_in_every_container(smol_folder, tmp_path):
     expected = logits(smol_folder, None)

@@ -28,7 +28,7 @@ def unreachable_hub(folder):
 
 def hash_of(name, data):
     """As on the Hub, weights are kept in LFS and the rest in Git."""
-    if name.endswith((".safetensors", ".bin", ".pth")):
+    if name.endswith((".safetensors", ".bin", ".pth", ".gguf")):
         return hashlib.sha256(data).hexdigest()
     return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
 
@@ -93,11 +93,12 @@ class _Handler(BaseHTTPRequestHandler):
             if hub.garbled.get(name):
                 hub.garbled[name] -= 1
                 data = data[::-1]
-            start = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0]) if hub.takes_ranges else 0
-            if start:
-                headers["Content_Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
-            hub.sent_bytes += len(data) - start
-            self._reply(206 if start else 200, data[start:], **headers)
+            first, _, last = self.headers.get("Range", "")[6:].partition("-") if hub.takes_ranges else ("", "", "")
+            part = data[int(first or 0) : int(last) + 1 if last else None]
+            if first:
+                headers["Content_Range"] = f"bytes {first}-{int(first) + len(part) - 1}/{len(data)}"
+            hub.sent_bytes += len(part)
+            self._reply(206 if first else 200, part, **headers)
 
 
 class FakeHub(ThreadingHTTPServer):

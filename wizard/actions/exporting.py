@@ -62,7 +62,7 @@ def _triton(distribution: Distribution, path: Path) -> None:
         distribution.provider.check()
     source = export_triton(distribution, path)
     for files in model_files.named_by(distribution):
-        if files.own_folder():
+        if files.is_own:
             output.say(f"{files.name} is not copied: Triton must find it at that path.")
     output.say(f"Wrote {path}. Install llama-wizard into Triton's Python, then serve it:")
     output.say_command(["pip", "install", str(source.absolute())])

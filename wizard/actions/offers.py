@@ -13,7 +13,7 @@ from llama_wizard.distributions.file.answers import Answers, location_of, with_a
 from llama_wizard.distributions.targets import resolve_target
 from llama_wizard.distributions.yaml_file import Notify
 from llama_wizard.errors import BadInputError, UserError
-from llama_wizard.model_names import is_local
+from llama_wizard.model_names import is_local, shown_name
 from llama_wizard.providers.coercion import coerce
 from llama_wizard.server.config import ServerConfig
 
@@ -43,10 +43,10 @@ def _with_flags(distribution: Distribution, flags: Answers) -> Distribution:
 
 
 def named(target: str, flags: Answers) -> tuple[str, Distribution]:
-    """A Hub model goes by its id. All else goes by its distribution's name, so that no path is listed."""
+    """A Hub model goes by its id, and another app's by its name there. No path is listed: a distribution's name is."""
     distribution = resolve_target(target, {}, notify=lambda note: None)
-    model = distribution.provider.model
-    is_bare = not store.exists(target) and not is_local(target) and not is_local(model)
+    model = shown_name(distribution.provider.model)
+    is_bare = not store.exists(target) and not is_local(shown_name(target)) and not is_local(model)
     return model if is_bare else distribution.name, _with_flags(distribution, flags)
 
 
@@ -64,9 +64,9 @@ def _add(offers: dict[str, Distribution], name: str, distribution: Distribution,
 
 
 def _models_on_disk() -> Iterator[str]:
-    """The whole downloads that we can run, and the folders that have been run before."""
+    """The whole downloads and other apps' models that we can run, and the paths that have been run before."""
     folders = sorted({file.model for file in weight_cache.cached_files() if is_local(file.model)})
-    for model in (*hub.cached_configs(), *folders):
+    for model in dict.fromkeys((*hub.cached_configs(), *hub.ggufs_on_disk(), *folders)):
         with suppress(UserError):
             if folder := hub.find_on_disk(model):
                 if not encoder_files.task_in(folder):
@@ -77,7 +77,7 @@ def _models_on_disk() -> Iterator[str]:
 def _everything(flags: Answers, notify: Notify) -> dict[str, Distribution]:
     offers: dict[str, Distribution] = {}
     for target in (*store.names(), *_models_on_disk()):
-        if is_local(target) and any(each.provider.model == target for each in offers.values()):
+        if is_local(shown_name(target)) and any(each.provider.model == target for each in offers.values()):
             continue
         try:
             name, distribution = named(target, flags)

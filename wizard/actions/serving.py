@@ -24,6 +24,7 @@ from llama_wizard.model_names import is_local, resolve_model
 from llama_wizard.providers.defaults import with_defaults
 from llama_wizard.server import listener
 from llama_wizard.wizard import output
+from llama_wizard.wizard.actions.choosing import target_to_run
 from llama_wizard.wizard.actions.running import running
 from llama_wizard.wizard.actions.sizing import sized
 
@@ -54,7 +55,7 @@ def distribution_of(origin: Origin) -> Distribution:
     """For an origin with one target."""
     if "keep_alive" in origin.flags:
         output.warn("A server of one model never unloads it, so --keep-alive has no effect.")
-    return resolve_target(origin.targets[0], origin.flags)
+    return target_to_run(origin.targets[0], origin.flags)
 
 
 @contextmanager
@@ -249,7 +250,11 @@ def server_name(target: str | None) -> str:
         return target
     with suppress(BadInputError):
         meant = resolve_target(target, {}, notify=lambda note: None)
-        if _model_called(meant.name) in (None, meant.provider.model):  # two models can lead to one name
+        # Two models can lead to one name. And a server may run a GGUF file that was chosen for its target.
+        origin = server.origin if (server := servers.recorded(meant.name)) else None
+        if _model_called(meant.name) in (None, meant.provider.model) or (
+            origin and _absolute(target) in origin.targets
+        ):
             return meant.name
     return store.require(target).parent.name  # raises, with the nearest name
 

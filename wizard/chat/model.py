@@ -8,10 +8,10 @@ from typing import Self
 
 from llama_wizard.distributions import proofs
 from llama_wizard.distributions.config import Distribution
-from llama_wizard.distributions.targets import resolve_target
 from llama_wizard.providers.embeddings import wrong_task
 from llama_wizard.providers.protocol import Provider
 from llama_wizard.wizard import output
+from llama_wizard.wizard.actions.choosing import target_to_run
 from llama_wizard.wizard.actions.running import ready_to_chat
 
 Load = Callable[[], AbstractContextManager[Provider]]
@@ -58,7 +58,7 @@ class ChatModel:
         return self._take(self._load)
 
     def switch(self, target: str) -> None:
-        distribution, first = resolve_target(target, {}), self._first
+        distribution, first = target_to_run(target, {}), self._first
         if first and (first.name, first.provider.model) == (distribution.name, distribution.provider.model):
             distribution = first  # with the flags that the chat was started with
         self.close()

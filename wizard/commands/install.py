@@ -48,12 +48,14 @@ def install(
     from llama_wizard.distributions.build import environments
     from llama_wizard.distributions.export import bundles
     from llama_wizard.wizard import output
-    from llama_wizard.wizard.actions import building, installing
+    from llama_wizard.wizard.actions import building, choosing, installing
     from llama_wizard.wizard.plan import fit
 
     flags = flags if name is None else {**flags, "name": name}
     bundle = bundles.Bundle(Path(file)) if file and not template and bundles.is_bundle(file) else None
-    distribution = bundle.distribution(flags) if bundle else read_source(file, template, flags)
+    distribution = (
+        bundle.distribution(flags) if bundle else choosing.with_files_chosen(read_source(file, template, flags))
+    )
     if bundle and distribution.environment.type not in ("venv", "current"):
         raise BadInputError("A bundle holds only wheels.", "Use `--environment venv` or `--environment current`.")
     if not bundle:  # a bundle's model can be checked only once it is unpacked
@@ -87,13 +89,14 @@ def export(
     from llama_wizard.distributions.targets import resolve_target
     from llama_wizard.files import expand
     from llama_wizard.providers.coercion import pick
+    from llama_wizard.wizard.actions.choosing import with_files_chosen
     from llama_wizard.wizard.actions.exporting import FORMATS
 
     try:
         write = FORMATS[pick(format, list(FORMATS))]
     except ValueError as error:
         raise BadInputError(f"--format: {error}") from None
-    write(resolve_target(target, flags), expand(str(output)))
+    write(with_files_chosen(resolve_target(target, flags)), expand(str(output)))
 
 
 COMMANDS: Commands = {"install": install, "export": export}

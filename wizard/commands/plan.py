@@ -19,21 +19,21 @@ Hardware = Annotated[
 @with_field_flags
 def plan(flags: Flags, target: Target, hardware: Hardware = None, as_json: AsJson = False) -> None:
     """Say whether a model fits, before downloading it."""
-    from llama_wizard.distributions.targets import resolve_target
     from llama_wizard.providers.engines import engine_here, engine_of
     from llama_wizard.providers.reference.config import ReferenceConfig
     from llama_wizard.providers.reference.planner.alternatives import find_alternatives
     from llama_wizard.providers.reference.planner.machines import read_hardware
     from llama_wizard.wizard import output
+    from llama_wizard.wizard.actions.choosing import target_to_run
     from llama_wizard.wizard.actions.sizing import sized
     from llama_wizard.wizard.plan import encoders, fit, report
 
-    distribution = resolve_target(target, flags)
+    machine = None if hardware is None else read_hardware(hardware)
+    distribution = target_to_run(target, flags, machine)
     kind = distribution.provider.type
     if kind == "vllm":
         fix = "With `--provider reference`, this sizes the same model on the bundled engine."
         raise BadInputError("vLLM takes a fixed share of each GPU, and plans within it by itself.", fix)
-    machine = None if hardware is None else read_hardware(hardware)
     if isinstance(distribution.provider, ReferenceConfig) and (description := distribution.provider.encoder()):
         machine = fit.planner_for(distribution, machine).machine
         estimate = encoders.plan_encoder(distribution.provider, description, machine)
@@ -71,11 +71,11 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Check this machine, or a model against its plan."""
-    from llama_wizard.distributions.targets import resolve_target
+    from llama_wizard.wizard.actions.choosing import target_to_run
     from llama_wizard.wizard.doctor import findings, machine, model
 
     if target is not None:
-        examined = model.examine(resolve_target(target, flags), fill_cache)
+        examined = model.examine(target_to_run(target, flags), fill_cache)
     elif flags or fill_cache is not None:
         raise BadInputError("Those options are for a model, and none was given.", "Use `llama doctor TARGET`.")
     else:

@@ -57,14 +57,14 @@ def run(
     if prompt is None and sys.stdin.isatty():
         chat(flags, target, temperature, max_tokens, system, seed, think)
         return
-    from llama_wizard.distributions.targets import resolve_target
     from llama_wizard.generation import Message, Sampling
+    from llama_wizard.wizard.actions.choosing import target_to_run
     from llama_wizard.wizard.chat.answers import chat_request, opening, stream_answer
     from llama_wizard.wizard.chat.model import answering
     from llama_wizard.wizard.chat.pictures import note_pictures
 
     sampling = Sampling(temperature=temperature, max_tokens=max_tokens, seed=seed)
-    distribution = resolve_target(target, flags)
+    distribution = target_to_run(target, flags)
     text = "\n\n".join(filter(None, (prompt, _piped_text())))
     if not text.strip():
         raise BadInputError("The prompt is empty.", "Give one as an argument or on standard input.")
@@ -108,13 +108,13 @@ def chat(
     think: Think = None,
 ) -> None:
     """Chat with a model."""
-    from llama_wizard.distributions.targets import resolve_target
     from llama_wizard.generation import Sampling
+    from llama_wizard.wizard.actions.choosing import target_to_run
     from llama_wizard.wizard.chat import chat_with
 
     sampling = Sampling(temperature=temperature, max_tokens=max_tokens, seed=seed)
     _require_unicode(system or "")
-    chat_with(resolve_target(_only_distribution() if target is None else target, flags), sampling, system, think)
+    chat_with(target_to_run(_only_distribution() if target is None else target, flags), sampling, system, think)
 
 
 @with_field_flags
@@ -139,15 +139,15 @@ def bench(
 
     With a list, as in --quantization fp8,int8,int4, it compares them and recommends one.
     """
-    from llama_wizard.distributions.targets import resolve_target
     from llama_wizard.wizard.actions import benchmark, comparing
+    from llama_wizard.wizard.actions.choosing import target_to_run
 
     quantizations = comparing.listed(str(flags.get("quantization", "")))
     if len(quantizations) > 1:
-        distribution = resolve_target(target, {**flags, "quantization": quantizations[0]})
+        distribution = target_to_run(target, {**flags, "quantization": quantizations[0]})
         comparing.compare(distribution, quantizations, rounds, quality, as_json, target)
     else:
-        benchmark.run_benchmark(resolve_target(target, flags), rounds, quality, as_json)
+        benchmark.run_benchmark(target_to_run(target, flags), rounds, quality, as_json)
 
 
 COMMANDS: Commands = {"chat": chat, "run": run, "serve": serve, "bench": bench}

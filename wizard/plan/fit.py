@@ -10,6 +10,7 @@ from llama_wizard.providers.engines import engine_here, replicas_of
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.kernels.machine import Machine, this_machine
 from llama_wizard.providers.reference.planner.alternatives import Alternative, find_alternatives
+from llama_wizard.providers.reference.planner.copies import smaller_download
 from llama_wizard.providers.reference.planner.plan import Plan, Planner
 from llama_wizard.units import counted, format_bytes, format_speed
 from llama_wizard.wizard import output
@@ -92,6 +93,8 @@ def require_fit(distribution: Distribution, force: bool) -> None:
         return
     if missing := plan.missing_files:
         raise BadInputError(f"{config.model} has no {missing}.", "Copy the rest of the model's files into it.")
+    if offer := smaller_download(plan):
+        output.say(offer, "yellow")
     if plan.fits:
         show_memory(plan)
     elif force:

@@ -10,6 +10,7 @@ from llama_wizard.files import home
 from llama_wizard.model_names import catalogue_entry
 from llama_wizard.providers.reference.fallback.estimate import unquantized_experts_note
 from llama_wizard.providers.reference.planner.alternatives import Alternative
+from llama_wizard.providers.reference.planner.copies import smaller_download
 from llama_wizard.providers.reference.planner.needs import Need
 from llama_wizard.providers.reference.planner.plan import Plan, free_disk
 from llama_wizard.units import counted, format_bytes, format_parameters, format_speed
@@ -41,6 +42,7 @@ def _notes(plan: Plan) -> list[str]:
         notes.append(unquantized_experts_note(plan.config.model, plan.decision))
     if missing := plan.missing_files:
         notes.append(f"The folder has no {missing}, so the model can't start until you copy its files there.")
+    notes += filter(None, [smaller_download(plan)])
     entry = catalogue_entry(plan.config.model)
     if entry and entry.copies and plan.download_bytes:
         notes.append(f"Its publisher's quantized copies are smaller downloads: {', '.join(entry.copies)}.")

@@ -42,7 +42,10 @@ def _is_whole(folder: Path) -> bool:
 
 def offers(planner: Planner, folders: tuple[str, ...] = ()) -> list[Offer]:
     """Those on disk first, and then the catalogue in its order."""
-    on_disk = {**hub.cached_configs(), **{folder: Path(folder) for folder in folders}}
+    on_disk = hub.cached_configs()
+    for model in (*hub.ggufs_on_disk(), *folders):
+        with suppress(UserError):
+            on_disk |= {model: folder} if (folder := hub.find_on_disk(model)) else {}
     on_disk = {model: folder for model, folder in on_disk.items() if _is_whole(folder)}
     found = []
     for model in dict.fromkeys([*(entry.id for entry in catalogue()), *on_disk]):

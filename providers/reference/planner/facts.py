@@ -12,7 +12,7 @@ from llama_wizard.architecture import ModelSpec, spec_from
 from llama_wizard.architecture.foreign import has_own_code
 from llama_wizard.checkpoint import StoredTensor
 from llama_wizard.checkpoint.adapter import read_adapter_config
-from llama_wizard.checkpoint.containers import list_folder
+from llama_wizard.checkpoint.containers import is_gguf_view, list_folder
 from llama_wizard.checkpoint.quantization import read_quantization
 from llama_wizard.errors import BadInputError
 from llama_wizard.footprint import WeightSizes
@@ -25,7 +25,6 @@ from llama_wizard.providers.reference.model.decision import Decision
 from llama_wizard.schemes import BITS, Scheme
 
 _LARGEST_HEADER = 100_000_000
-_TIMEOUT_SECONDS = 30
 _SHARDS_AT_ONCE = 8
 _NO_FOLDER = Path(os.devnull)  # an entry of the catalogue has no files beside its config
 
@@ -98,7 +97,7 @@ def from_folder(folder: Path, model: str) -> Facts:
     """The folder need not have the weights."""
     files = [file for file in checkpoint.weight_files(folder) if file.exists()]
     if not files:
-        if any(name.lower().endswith((".gguf", ".safetensors")) for name in list_folder(folder)):
+        if any(name.lower().endswith(".safetensors") for name in list_folder(folder)):
             checkpoint.read_headers(folder)  # says what is wrong with those files
         inventory = take_inventory(folder, model, {})
         return Facts(inventory, _stored_bytes(inventory), is_on_disk=True, folder=folder, lacks_weights=True)
@@ -106,25 +105,9 @@ def from_folder(folder: Path, model: str) -> Facts:
     return Facts(inventory, sum(file.stat().st_size for file in files), is_on_disk=True, folder=folder)
 
 
-def _read_remotely(model: str, commit: str, name: str, first: int, count: int) -> bytes:
-    """Stops reading by itself, since a mirror may ignore the range and send the whole file."""
-    from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-    headers = {**build_hf_headers(), "Range": f"bytes=0-{first + count - 1}"}
-    url, data = hf_hub_url(model, name, revision=commit), bytearray()
-    with get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT_SECONDS, follow_redirects=True) as reply:
-        hf_raise_for_status(reply)
-        for piece in reply.iter_bytes():
-            data += piece
-            if len(data) >= first + count:
-                break
-    return bytes(data[first : first + count])
-
-
 def _remote_header(model: str, folder: Path, name: str, size: int | None) -> list[StoredTensor]:
     def read(first: int, count: int) -> bytes:
-        return hub.retrying(lambda: _read_remotely(model, folder.name, name, first, count))
+        return hub.read_range(model, folder.name, name, first, count)
 
     length = int.from_bytes(read(0, 8), "little")
     if length > _LARGEST_HEADER:
@@ -134,6 +117,10 @@ def _remote_header(model: str, folder: Path, name: str, size: int | None) -> lis
 
 def _from_hub(model: str, revision: str | None) -> Facts:
     folder = hub.fetch_config(model, revision)
+    if is_gguf_view(folder):
+        tensors = checkpoint.read_headers(folder)
+        ends = {tensor.file: tensor.offset + tensor.size for tensor in sorted(tensors.values(), key=lambda t: t.offset)}
+        return Facts(take_inventory(folder, model, tensors), sum(ends.values()), folder=folder)
     with hub.talking_to_hub(model, revision):
         sizes = hub.list_files(model, revision)
         names = checkpoint.weight_names(list(sizes))
@@ -198,6 +185,11 @@ def missing_files(facts: Facts, model: str, has_adapter: bool) -> str | None:
     """What a start would miss in a local folder. An adapter may bring the tokenizer."""
     if facts.lacks_weights:
         return "weights"
-    if is_local(model) and not has_adapter and not text_files.has_vocabulary(list_folder(Path(model))):
+    if (
+        is_local(model)
+        and not has_adapter
+        and facts.folder
+        and not text_files.has_vocabulary(list_folder(facts.folder))
+    ):
         return "tokenizer"
     return None
