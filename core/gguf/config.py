@@ -30,7 +30,7 @@ def _sizes(settings: Settings, model_type: str) -> Config:
         "model_type": model_type,
         "vocab_size": settings.rows("token_embd.weight"),
         "hidden_size": settings.count("embedding_length"),
-        "intermediate_size": settings.width("ffn_down") or settings.width("ffn_down_exps"),
+        "intermediate_size": settings.width("ffn_down") or settings.columns("blk.0.ffn_down_exps.weight"),
         "num_hidden_layers": len(settings.layers),
         "num_attention_heads": settings.alike("attention.head_count"),
         "max_position_embeddings": settings.count("context_length"),
@@ -243,14 +243,13 @@ def _delta_net(settings: Settings, model_type: str) -> Config:
     }
 
 
-def _delta_net_mixture(settings: Settings, model_type: str) -> Config:
-    shared = {"shared_expert_intermediate_size": settings.width("ffn_down_shexp")}
-    return _delta_net(settings, model_type) | _experts(settings) | shared
-
-
-def _qwen3_next(settings: Settings) -> Config:
-    """Its first files kept q, k, v and the gate in one tensor, as transformers does."""
-    return _delta_net_mixture(settings, "qwen3_next") | {SPLIT_PROJECTIONS: not settings.layers_with("ssm_in.weight")}
+def _delta_net_mixture(settings: Settings) -> Config:
+    """Ollama gives Qwen3-Next the architecture of Qwen3.5, so only their tensors tell them apart."""
+    model_type = "qwen3_next" if settings.layers_with("ssm_ba.weight") else "qwen3_5_moe_text"
+    return (_delta_net(settings, model_type) | _experts(settings)) | {
+        "shared_expert_intermediate_size": settings.width("ffn_down_shexp"),
+        SPLIT_PROJECTIONS: not settings.layers_with("ssm_in.weight"),  # the first files of Qwen3-Next were not split
+    }
 
 
 # By `general.architecture`. Only Ollama's converter writes `gptoss` and `qwen25vl`.
@@ -266,9 +265,9 @@ ARCHITECTURES: dict[str, Callable[[Settings], Config]] = {
     "qwen3vl": _plain("qwen3_vl_text"),
     "qwen3moe": _mixture("qwen3_moe"),
     "qwen3vlmoe": _mixture("qwen3_vl_moe_text"),
-    "qwen3next": _qwen3_next,
+    "qwen3next": _delta_net_mixture,
     "qwen35": lambda settings: _delta_net(settings, "qwen3_5_text"),
-    "qwen35moe": lambda settings: _delta_net_mixture(settings, "qwen3_5_moe_text"),
+    "qwen35moe": _delta_net_mixture,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "gpt-oss": _gpt_oss,

@@ -9,7 +9,7 @@ from llama_wizard.architecture.feed_forward import ExpertsSpec
 from llama_wizard.architecture.mixers import AttentionSpec, DeltaNetSpec, ShortConvSpec
 from llama_wizard.architecture.parts import MatrixPart, NormPart, Part, VectorPart
 from llama_wizard.architecture.spec import LayerSpec
-from llama_wizard.checkpoint.gguf_tensors import EACH_EXPERT, GgufTensor, Swap
+from llama_wizard.checkpoint.gguf_tensors import EACH_EXPERT, Change, GgufTensor, Swap
 from llama_wizard.checkpoint.stored import FLOAT_FORMATS
 from llama_wizard.errors import BadInputError
 from llama_wizard.gguf.settings import ROTARY_TENSORS, USE_ANOTHER_PROGRAM, Settings, missing_tensor
@@ -52,8 +52,8 @@ _VECTORS = {
 _WHOLE_PRODUCTS = {
     "qkv": ("attn_qkv",),
     "output": ("attn_output", "attn_out", "ssm_out", "shortconv.out_proj"),
-    "mixer_in": ("attn_qkv_gate", "ssm_in", "shortconv.in_proj"),
-    "rates": ("ssm_beta_alpha", "ssm_ba"),
+    "mixer_in": ("attn_qkv_gate",),
+    "rates": ("ssm_beta_alpha",),
     "down": ("ffn_down", "ffn_down_shexp"),
     "mlp_gate": ("ffn_gate_inp_shexp",),
     "router": ("ffn_gate_inp",),
@@ -61,6 +61,8 @@ _WHOLE_PRODUCTS = {
     "input_projection": ("proj",),
     "inputs": ("per_layer_model_proj",),
 }
+# Those that are one module in transformers too, and keep its order of rows.
+_FUSED_MODULES = {"up": ("ffn_up",), "mixer_in": ("ssm_in", "shortconv.in_proj"), "rates": ("ssm_ba",)}
 # And those of each module, where the file keeps them apart.
 _MODULES = {
     "qkv": (("attn_q",), ("attn_k",), ("attn_v",)),
@@ -87,10 +89,12 @@ class _Mapper:
 
     def __init__(self, settings: Settings, spec: ModelSpec) -> None:
         self._header, self._spec = settings.header, spec
+        self._tiles_values = settings.flag("ssm.v_head_reordered", settings.header.architecture in _TILED_VALUE_HEADS)
         self.left = dict(settings.header.tensors)
 
-    def _spelling(self, prefix: str, names: Sequence[str], ending: str = "") -> str | None:
-        return next((prefix + name for name in names if prefix + name + ending in self.left), None)
+    def _spelling(self, prefix: str, names: Sequence[str], ending: str = "") -> str:
+        """The one that the file has, or else the first, which `take` will refuse as missing."""
+        return prefix + next((name for name in names if prefix + name + ending in self.left), names[0])
 
     def take(self, in_file: str, name: str, shape: tuple[int, ...], is_matrix: bool = False) -> GgufTensor:
         if (tensor := self.left.pop(in_file, None)) is None:
@@ -112,28 +116,24 @@ class _Mapper:
     def _product(self, block: str, prefix: str, part: MatrixPart) -> list[list[GgufTensor]]:
         """The tensors of each module."""
         names, rows = [prefix + module.name for module in part.modules], [module.rows for module in part.modules]
-        wholes = ("ffn_up",) if part.role == "up" and len(names) == 1 else _WHOLE_PRODUCTS.get(part.role, ())
-        whole = self._spelling(block, wholes, ".weight")
-        if whole is None and part.role in _MODULES:
+        is_one_module = len(names) == 1 and part.role in _FUSED_MODULES
+        wholes = _FUSED_MODULES[part.role] if is_one_module else _WHOLE_PRODUCTS.get(part.role, ())
+        has_whole = any(f"{block}{name}.weight" in self.left for name in wholes)
+        if part.role in _MODULES and not is_one_module and not has_whole:
             return [
-                self.linear(
-                    self._spelling(block, spellings, ".weight") or block + spellings[0],
-                    name,
-                    (count, part.columns),
-                    part.has_bias,
-                )
+                self.linear(self._spelling(block, spellings, ".weight"), name, (count, part.columns), part.has_bias)
                 for spellings, name, count in zip(_MODULES[part.role], names, rows, strict=False)
             ]
-        tensors = self.linear(whole or block + wholes[0], "", (part.rows, part.columns), part.has_bias)
+        tensors = self.linear(self._spelling(block, wholes, ".weight"), "", (part.rows, part.columns), part.has_bias)
         pieces = [_split(tensor, [name + tensor.name for name in names], rows) for tensor in tensors]
         return [list(module) for module in zip(*pieces, strict=True)]
 
     def _value_heads(self, layer: LayerSpec | None, role: str, module: int = 0) -> Swap | None:
         """The order of the rows or columns that belong to DeltaNet's value heads."""
         mixer = layer and layer.mixer
-        if not isinstance(mixer, DeltaNetSpec) or self._header.architecture not in _TILED_VALUE_HEADS:
+        if not isinstance(mixer, DeltaNetSpec) or not self._tiles_values:
             return None
-        if mixer.value_heads == mixer.key_heads:
+        if mixer.fuses_rates or mixer.value_heads == mixer.key_heads:  # Qwen3-Next's are never reordered
             return None
         heads = Swap(mixer.value_heads // mixer.key_heads, mixer.key_heads)
         if role in ("rates", "decay_log", "decay_bias"):
@@ -153,20 +153,17 @@ class _Mapper:
         return replace(tensor, row_swap=self._value_heads(layer, role, module))
 
     def _norm(self, block: str, prefix: str, part: NormPart) -> Iterator[GgufTensor]:
-        in_file = self._spelling(block, _NORMS[part.role]) or block + _NORMS[part.role][0]
+        in_file = self._spelling(block, _NORMS[part.role])
         weight = self.take(in_file, prefix + part.tensor, (part.width,))
         from_zero = self._spec.norms_from_zero if part.from_zero is None else part.from_zero
         yield replace(weight, change="plus_one") if from_zero else weight
         if self._spec.norm == "layer":
-            names = (f"{name.removesuffix('weight')}bias" for name in (in_file, weight.name))
-            yield self.take(next(names), next(names), (part.width,))
+            bias_in_file, bias = (f"{name.removesuffix('weight')}bias" for name in (in_file, weight.name))
+            yield self.take(bias_in_file, bias, (part.width,))
 
     def _vector(self, block: str, prefix: str, part: VectorPart, layer: LayerSpec | None) -> GgufTensor:
-        spellings = _VECTORS[part.role]
-        if part.role == "taps" and layer and isinstance(layer.mixer, ShortConvSpec):
-            spellings = spellings[1:]
-        tensor = self.take(self._spelling(block, spellings) or block + spellings[0], prefix + part.tensor, part.shape)
-        change = "negative_exp" if part.role == "decay_log" else None
+        tensor = self.take(self._spelling(block, _VECTORS[part.role]), prefix + part.tensor, part.shape)
+        change: Change | None = "negative_exp" if part.role == "decay_log" else None
         return replace(tensor, row_swap=self._value_heads(layer, part.role), change=change)
 
     def experts(self, block: str, prefix: str, experts: ExpertsSpec) -> Iterator[GgufTensor]:
