@@ -19,7 +19,6 @@ FP8_CORES_FROM_TOKENS = 64
 PREFILL_TOKENS = 2048
 PREFILL_TOKENS_BESIDE_DECODING = 512
 MOST_WIDENED_WEIGHTS = 2**27  # of a matrix that is decoded to fp16 for cuBLAS: Llama 3.1 8B's largest has 7/8 of this
-MOST_SPLIT_TOKENS = 256  # in a larger step, attention has no room to keep partial results for every token
 
 _GRAPH_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _SCORED_ROWS = 256  # the most prompt tokens that get logits in one step, and about as many as the self-check tries
@@ -61,15 +60,21 @@ def kernel_names(gpu: Gpu, scheme: Scheme, has_triton: bool = True) -> tuple[str
     return name, name
 
 
-def graph_buckets(max_batch_size: int) -> list[int]:
-    """The token counts that get a CUDA graph: every batch, with room for some draft tokens."""
+def decoding_bucket(max_batch_size: int) -> int:
+    """The largest graph in which every token may want logits: a full batch, with room for some draft tokens."""
     wanted = max(2 * max_batch_size, 16)
-    return list(_GRAPH_BUCKETS[: sum(bucket < wanted for bucket in _GRAPH_BUCKETS) + 1])
+    return next((bucket for bucket in _GRAPH_BUCKETS if bucket >= wanted), _GRAPH_BUCKETS[-1])
+
+
+def graph_buckets(max_batch_size: int) -> list[int]:
+    """The token counts that get a CUDA graph. Those for prompts are fewer, since a prompt is read only once."""
+    largest = decoding_bucket(max_batch_size)
+    return [bucket for bucket in _GRAPH_BUCKETS if bucket <= largest or bucket not in (48, 96)]
 
 
 def workspace_bytes(spec: ModelSpec, max_batch_size: int) -> int:
     """An estimate of what a card holds besides weights and the KV cache."""
-    bucket = graph_buckets(max_batch_size)[-1]
+    bucket = decoding_bucket(max_batch_size)
     activations = (PREFILL_TOKENS + 2 * bucket) * 8 * sum(written for written, _ in token_widths(spec))
     # The graphs' own rows, and then a step's: a prompt's log-probabilities, beside the copies that sampling makes.
     scored_rows = _SCORED_ROWS * (2 if spec.logit_cap or spec.logit_scale != 1 else 1)

@@ -38,6 +38,8 @@ class Worker:
         self._engine = engine
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._jobs: dict[Sequence, Job] = {}
+        self._unsent: list[Output] = []
+        self._ended_during_step: list[Sequence] | None = None  # the engine can let go of them only afterwards
         self._closing = threading.Lock()  # no job may enter the inbox after it was emptied for good
         self._thread = threading.Thread(target=self._run, name="llama-wizard-engine", daemon=True)
         self._thread.start()
@@ -63,11 +65,8 @@ class Worker:
             while self._take_jobs():
                 for sequence in [sequence for sequence, job in self._jobs.items() if job.cancelled]:
                     self._drop(sequence)
-                # All are decoded before any is sent, so that a reader's thread wakes once for the whole step.
-                events = [(output.sequence, self._decode(output)) for output in self._engine.step()]
-                for sequence, event in events:
-                    if event:
-                        self._deliver(sequence, event)
+                self._step()
+            self._send()
         except UserError as error:
             logger.error("%s", error)
             fault = error.problem
@@ -97,9 +96,31 @@ class Worker:
                 self._fail(job, error)
         return True
 
+    def _step(self) -> None:
+        """Where a card does the work, a step's outputs are decoded and sent while it runs the next."""
+        self._ended_during_step = ended = []
+        outputs = self._engine.step(self._send)
+        self._ended_during_step = None
+        for sequence in ended:
+            self._engine.remove(sequence)
+        self._send()  # in case the step had no pass to run
+        self._unsent = outputs
+        if not (self._engine.waits_for_device and self._engine.has_work):
+            self._send()
+
+    def _send(self) -> None:
+        outputs, self._unsent = self._unsent, []
+        # All are decoded before any is sent, so that a reader's thread wakes once for the whole step.
+        events = [(output.sequence, self._decode(output)) for output in outputs]
+        for sequence, event in events:
+            if event:
+                self._deliver(sequence, event)
+
     def _decode(self, output: Output) -> Chunk | Exception | None:
+        if not (job := self._jobs.get(output.sequence)):
+            return None
         try:
-            return output.error or self._jobs[output.sequence].answer.advance(output)
+            return output.error or job.answer.advance(output)
         except Exception as error:  # fails this request, and no other
             return error
 
@@ -115,8 +136,11 @@ class Worker:
             self._fail(job, error)
 
     def _drop(self, sequence: Sequence) -> None:
-        self._engine.remove(sequence)
         self._jobs.pop(sequence, None)
+        if self._ended_during_step is None:
+            self._engine.remove(sequence)
+        else:
+            self._ended_during_step.append(sequence)
 
     @staticmethod
     def _fail(job: Job, error: Exception) -> None:

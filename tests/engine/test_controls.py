@@ -168,7 +168,7 @@ class SamplingDevice:
         self.calls.append("logits")
         return self.forward(batch)
 
-    def sample(self, batch, draws):
+    def sample(self, batch, draws, meanwhile):
         self.calls.append("sample")
         return [pick(row, draw) for row, draw in zip(self.forward(batch), draws, strict=True)]
 
@@ -218,7 +218,7 @@ def test_logits_come_to_the_host_only_while_a_request_needs_them(loaded, setting
 
 def test_a_row_that_the_device_finds_not_finite_fails_alone(loaded):
     device = SamplingDevice(loaded.forward)
-    device.sample = lambda batch, draws: [-1, 7]
+    device.sample = lambda batch, draws, meanwhile: [-1, 7]
     engine = Engine(
         dataclasses.replace(loaded, forward=device, sample=lambda *arguments: device.sample(*arguments)), WIDE
     )

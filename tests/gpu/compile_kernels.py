@@ -25,9 +25,18 @@ from llama_wizard.architecture.rope import Rope
 from llama_wizard.ggml_types import BY_NAME
 from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.kernels import torch_linear
-from llama_wizard.providers.reference.kernels.gpu import attention, experts, inputs, products, recurrent, tiles
+from llama_wizard.providers.reference.kernels.gpu import (
+    attention,
+    experts,
+    inputs,
+    products,
+    recurrent,
+    sampling,
+    tiles,
+)
 from llama_wizard.providers.reference.kernels.gpu.step import Shape, Step
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
+from llama_wizard.providers.reference.model.batch import Draw
 from llama_wizard.providers.reference.model.matrix import DTYPES
 from llama_wizard.providers.reference.model.operations import Convolution, DeltaRule, Experts
 from llama_wizard.providers.reference.model.weights import Linear, Norm
@@ -115,7 +124,9 @@ def attend(head_dim, format, for_prefill, extras):
     spec = AttentionSpec(
         heads=32, kv_heads=8, head_dim=head_dim, rope=Rope(head_dim, 1e4), window=512 if extras else None
     )
-    shape = Shape(*[500 if for_prefill else 1] * 3, attention.tile_tokens([spec], gpu, for_prefill), extras)
+    shape = Shape(
+        *[500 if for_prefill else 1] * 3, attention.tile_tokens([spec], gpu, for_prefill), spec.window or 0, spare=66
+    )
     vectors = {"query_norm": torch.ones(head_dim), "key_norm": torch.ones(head_dim)} if extras else {}
     if head_dim == 512:
         vectors |= {"value_norm": torch.ones(head_dim), "query_scales": torch.ones(128), "sinks": torch.ones(32)}
@@ -123,8 +134,7 @@ def attend(head_dim, format, for_prefill, extras):
         vectors |= {"key_scales": torch.ones(8), "value_scales": torch.ones(8)}
     settings = attention_for(TorchBackend("meta"), spec, format, vectors)
     step = Step(empty(9999, dtype=torch.int32), shape)
-    splits = attention.splits_for(settings, step, processors=132)
-    attention.attend(empty(shape.tokens, (40 if head_dim == 512 else 48) * head_dim), settings, step, gpu, splits)
+    attention.attend(empty(shape.tokens, (40 if head_dim == 512 else 48) * head_dim), settings, step, gpu)
 
 
 def compile_products():
@@ -187,11 +197,17 @@ def compile_recurrent():
     recurrent.delta_rule(x, empty(2, 64), rule, step)
 
 
+def compile_sampling():
+    sampling.sample(empty(1, 128256), [Draw(1, 0, 1, 0, 0)], lambda settings: settings.to("meta"))
+
+
 def compile_busiest():
     """The kernels that take most of a Llama's time."""
     for scheme, tokens in ((Scheme("e4m3"), 257), (Scheme("e4m3"), 1), (DEFAULT_INT4, 1)):
         for tile in tiles.candidates(gpu, scheme, tokens)[0][: 2 if tokens > 1 else 1]:
             product(scheme, tokens, tile)
+    attend(128, half, for_prefill=False, extras=False)
+    compile_sampling()
 
 
 GROUPS = {
@@ -201,6 +217,7 @@ GROUPS = {
     "attention": compile_attention,
     "experts": compile_experts,
     "recurrent": compile_recurrent,
+    "sampling": compile_sampling,
 }
 for name in [argument for argument in sys.argv[2:] if not argument.startswith("--")] or GROUPS:
     {**GROUPS, "busiest": compile_busiest}[name]()

@@ -1,11 +1,14 @@
 import dataclasses
+import random
 
+import numpy as np
 import pytest
 import torch
 
 from llama_wizard.architecture.mixers import AttentionSpec
 from llama_wizard.architecture.rope import Rope
 from llama_wizard.providers.reference.kernels.gpu import attention as paged
+from llama_wizard.providers.reference.kernels.gpu import work_items
 from llama_wizard.providers.reference.kernels.gpu.step import Shape, Step, encode
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
 from llama_wizard.providers.reference.kernels.torch_ops import TorchOps
@@ -18,8 +21,7 @@ STEPS = [
     [Span([0] * 25, 40, FIRST, 1), Span([0] * 31, 1, SECOND, 1)],
     [Span([0], 32, SECOND, 1), Span([0] * 3, 65, FIRST, 3)],
 ]
-# In the last step, the longer context takes three programs for its length, and the shorter leaves one idle.
-SPLITS = [paged.Splits(1, 1), paged.Splits(2, 2), paged.Splits(1, 3, longest_share=32)]
+SPARE = [1, 1, 6]  # work items, with which the last step splits the longer context
 
 
 @pytest.mark.parametrize(
@@ -45,7 +47,7 @@ def test_attention_matches_torch_through_prefill_and_decoding(card, heads, kv_he
         head_dim=head_dim,
         rope=Rope(rotated, 30),
         score_scale=1.3 * head_dim**-0.5,
-        window=7 if "window" in extras else None,
+        window=66 if "sinks" in extras else 7 if "window" in extras else None,
         values_from_keys="values from keys" in extras,
     )
     vectors = {f"{name}_norm": 0.5 + torch.rand(head_dim) for name in ("query", "key") if "norms" in extras}
@@ -59,28 +61,47 @@ def test_attention_matches_torch_through_prefill_and_decoding(card, heads, kv_he
     for storage in (ours.keys, ours.values):
         storage.view(torch.uint8).fill_(255)  # the NaN that a failed request may leave
 
-    for splits, spans in zip(SPLITS, STEPS, strict=True):
+    for spare, spans in zip(SPARE, STEPS, strict=True):
         is_last = spans is STEPS[-1]
         batch = Batch([dataclasses.replace(span, window_blocks=[block + 6 for block in span.blocks]) for span in spans])
-        shape = Shape.of(batch, paged.tile_tokens([spec], card.gpu, for_prefill=not is_last), bool(spec.window))
+        tile_tokens = paged.tile_tokens([spec], card.gpu, for_prefill=not is_last)
+        shape = Shape.of(batch, tile_tokens, spec.window or 0, spare=spare)
         if is_last:  # padded, as in a graph
             shape = dataclasses.replace(shape, tokens=6, tiles=5)
         qkv, tokens = torch.randn(shape.tokens, spec.value_column + spec.kv_width, device=device), len(batch.tokens)
         step = Step(card.upload(encode(batch, shape)), shape)
-        result = paged.attend(qkv, ours, step, card.gpu, splits)
+        assert step.pages.merges.any() or not is_last
+        result = paged.attend(qkv, ours, step, card.gpu)
         expected = TorchOps(backend.device, None, None, batch).attend(qkv[:tokens], theirs)
         torch.testing.assert_close(result[:tokens], expected, rtol=0, atol=0.004 if format == "fp16" else 0.04)
     # A layer that shares this cache has only queries, and must leave it as it is.
     reader = dataclasses.replace(ours, spec=dataclasses.replace(spec, kv_source=0), key_norm=None, value_norm=None)
-    shared = paged.attend(qkv[:, : spec.query_width].contiguous(), reader, step, card.gpu, splits)
+    shared = paged.attend(qkv[:, : spec.query_width].contiguous(), reader, step, card.gpu)
     torch.testing.assert_close(shared[:tokens], result[:tokens])
     for storage in (ours.keys, ours.values):
         assert (storage.view(torch.uint8)[[0, 6]] == 255).all(), "wrote to a block that no table names"
 
 
-@pytest.mark.parametrize(("length", "window", "most"), [(1024, None, 1), (32768, None, 16), (32768, 4096, 2)])
-def test_a_full_batch_can_still_split_its_longest_context(length, window, most):
-    spec = AttentionSpec(heads=8, kv_heads=8, head_dim=2, rope=Rope(2, 30), window=window)
-    attention = attention_for(TorchBackend("meta"), spec, "fp16", length=length)
-    step = Step(torch.empty(9999, device="meta"), Shape(128, 128, 128, 4))
-    assert paged.splits_for(attention, step, processors=132) == paged.Splits(1, most)
+def tiles_at(positions):
+    return np.array([(row, 1, position, 0) for row, position in enumerate(positions)], np.int32)
+
+
+@pytest.mark.parametrize(("window", "splits"), [(0, 14), (4096, 2), (512, 1)])
+def test_only_the_long_context_of_a_full_batch_is_split(window, splits):
+    items, merges = work_items.cut(tiles_at([1000] * 127 + [32000]), window, spare=66)
+    assert len(items) == 127 + splits
+    assert merges.tolist() == ([[127, 1, 0, splits]] if splits > 1 else [])
+
+
+def test_work_items_cover_every_tile_within_the_room_that_a_graph_has():
+    chance = random.Random(0)
+    for _ in range(300):
+        tiles = tiles_at([int(2 ** chance.uniform(0, 17)) for _ in range(chance.randint(1, 40))])
+        shape = Shape(1, 1, len(tiles), 1, spare=chance.randint(1, 70))
+        items, merges = work_items.cut(tiles, chance.choice([0, 100, 5000]), shape.spare)
+        assert len(items) <= shape.items and len(merges) <= shape.merges
+        splits = dict.fromkeys(range(len(tiles)), 1) | {row: count for row, _, _, count in merges.tolist()}
+        wanted = [[row, split, count] for row, count in splits.items() for split in range(count)]
+        assert sorted(items[:, [0, 4, 5]].tolist()) == wanted
+        for row, _, first, count in merges.tolist():
+            assert items[first : first + count, 0].tolist() == [row] * count and first + count <= 2 * shape.spare

@@ -1,5 +1,6 @@
 """The whole back end, from a checkpoint to tokens."""
 
+import contextlib
 import re
 import warnings
 
@@ -93,7 +94,7 @@ def test_a_crowd_gets_the_tokens_of_plain_torch(card, load_on, small_model):
         assert max(map(len, run_to_end(engine))) == 3 and sequences[-1].reused
         return [generated(sequence) for sequence in sequences]
 
-    loaded = load_on(card, folder)
+    loaded = load_on(card, folder, buckets=[1, 4, 16, 32])
     before = getattr(card, "replays", None)
     assert answers(loaded) == answers(load_on(None, folder))
     assert before is None or card.replays - before > 8
@@ -179,11 +180,11 @@ def test_a_kernel_that_fails_or_disagrees_is_replaced_with_a_warning(
         "products": (products, "multiply", lambda *arguments, **options: True, ValueError("out of registers")),
         "rowwise": (inputs, "prepare", lambda *arguments: True, OSError("no compiler")),
         "attention": (attention, "attend"),
-        "capture": (card, "capture", lambda launch: True, RuntimeError("operation not permitted")),
-        "sampling": (sampling, "sample", lambda logits, draws, upload: upload == card.upload),
+        "capture": (card, "capturing", lambda: True, RuntimeError("operation not permitted")),
+        "sampling": (sampling, "sample"),
     }
     if broken == "replay":
-        monkeypatch.setattr(card, "capture", lambda launch: lambda: None)
+        monkeypatch.setattr(card, "capturing", lambda: contextlib.nullcontext(lambda: None))
     else:
         spoil(monkeypatch, *faults[broken])
     heard = []

@@ -50,6 +50,7 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(compiled, name):
         "combine",
         "convolve",
         "delta_rule",
+        "draw",
     }
     assert shared_memory(gpu) == KIBIBYTES[name] * 1024
     assert [kernel for kernel in kernels if kernel["shared"] > shared_memory(gpu)] == []

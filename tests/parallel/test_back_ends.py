@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from llama_wizard import gpu_kernels
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
 from llama_wizard.providers.reference.loading import load as loading
 from llama_wizard.providers.reference.model.limits import Limits
@@ -57,9 +58,10 @@ def test_a_rank_on_triton_kernels_joins_in(model_of, tmp_path, monkeypatch, sche
     folder = model_of("llama", hidden_size=48, intermediate_size=128, num_attention_heads=2, num_hidden_layers=1)
     links, triton = [Link(rank, 2) for rank in (0, 1)], TritonBackend(SimulatedCard(T4), torch.float16, refuse_warning)
     card = replace(T4, free_bytes=2**40)
+    monkeypatch.setattr(gpu_kernels, "graph_buckets", lambda max_batch_size: [10])
     run_on(monkeypatch, triton, card)
     first = load_rank(folder, scheme, links[0])
     run_on(monkeypatch, TorchBackend("cpu"), card)
     ours, _ = logits_of_ranks(links, [first, load_rank(folder, scheme, links[1])], tmp_path / "meeting")
-    assert triton.kernel_name(scheme) == "triton-weight-only"
+    assert triton.kernel_name(scheme) == "triton-weight-only, CUDA graphs"
     assert mean_kl(logits_of(load(folder, scheme, LIMITS, **SETTINGS).forward, TOKENS), ours) < 1e-5

@@ -62,6 +62,7 @@ def _offer_float32_products():
 
 class SimulatedCard(Card):
     processors = 4
+    compiler_threads = 1
 
     def __init__(self, gpu=H100):
         super().__init__(torch.device("cpu"), gpu)
@@ -83,7 +84,11 @@ class SimulatedCard(Card):
         self.timings += 1
         return 1 / self.timings
 
-    def capture(self, launch):
+    def warm_up(self, launch):
+        """Left out, since the interpreter is slow and has no memory to set aside."""
+
+    @contextlib.contextmanager
+    def capturing(self):
         from triton.runtime.interpreter import InterpretedFunction
 
         capture, run = _Capture(), InterpretedFunction.run
@@ -91,15 +96,13 @@ class SimulatedCard(Card):
         def record(*arguments, **options):
             capture.work.append(lambda: run(*arguments, **options))
 
-        with mock.patch.object(InterpretedFunction, "run", record), capture:
-            launch()
-
         def replay():
             self.replays += 1
             for work in capture.work:
                 work()
 
-        return replay
+        with mock.patch.object(InterpretedFunction, "run", record), capture:
+            yield replay
 
 
 def real_or_simulated(gpu=H100):

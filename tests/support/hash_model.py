@@ -63,8 +63,9 @@ class HashModel:
     def copy_slot(self, source, target):
         self.slots[target] = self.slots[source]
 
-    def sample(self, batch, draws):
+    def sample(self, batch, draws, meanwhile):
         self._kept = self.forward(batch)
+        meanwhile()
         return [pick(row, draw) for row, draw in zip(self._kept, draws, strict=True)]
 
     def fetch_logits(self, rows):

@@ -8,8 +8,9 @@ import numpy as np
 from llama_wizard.generation import FinishReason, Sampling
 from llama_wizard.providers.reference.engine.continuation import Decision, Output, Rows
 from llama_wizard.providers.reference.engine.logit_rules import Grammar, Rules, TextRules, nothing_allowed
-from llama_wizard.providers.reference.engine.sampler import Score, best_tokens, log_softmax, ranked_tokens
+from llama_wizard.providers.reference.engine.sampler import best_tokens, log_softmax, ranked_tokens
 from llama_wizard.providers.reference.engine.sequence import Sequence
+from llama_wizard.providers.reference.model.batch import Score
 from llama_wizard.providers.reference.model.forward import Logits
 
 

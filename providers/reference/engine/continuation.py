@@ -5,9 +5,9 @@ from typing import Protocol
 
 from llama_wizard.generation import FinishReason, Sampling
 from llama_wizard.providers.reference.engine.logit_rules import Grammar, Rules, nothing_allowed
-from llama_wizard.providers.reference.engine.sampler import Sampler, Score, not_finite, pick, score
+from llama_wizard.providers.reference.engine.sampler import Sampler, not_finite, pick, score
 from llama_wizard.providers.reference.engine.sequence import Sequence
-from llama_wizard.providers.reference.model.batch import Draw
+from llama_wizard.providers.reference.model.batch import Draw, Score
 from llama_wizard.providers.reference.model.forward import Logits
 
 
@@ -31,6 +31,7 @@ class Rows:
     sequence: Sequence
     logits: Logits
     drawn: list[int] = field(default_factory=list)
+    scores: list[Score] | None = None  # of the drawn tokens, if their draws asked
 
 
 @dataclass(slots=True)
@@ -69,7 +70,7 @@ class Continuation:
         return self._grammar is not None or self._rules.apply_from(len(self._sequence.tokens))
 
     def draws(self) -> list[Draw] | None:
-        if self._logprobs is not None or self._is_constrained:
+        if self._is_constrained:
             return None
         return self._sampler.draws(len(self._sequence.tokens), self._sequence.draft)
 
@@ -83,7 +84,9 @@ class Continuation:
         while True:
             token = own.drawn[accepted] if own.drawn else self._choose(own.logits[accepted])
             self._append(token, output)
-            if self._logprobs is not None:
+            if own.scores:
+                output.scores.append(own.scores[accepted])
+            elif self._logprobs is not None:
                 output.scores.append(score(own.logits[accepted], token, self._logprobs))
             # The next row counts only if it was computed from the token that was really chosen.
             if output.finish_reason or sequence.draft[accepted : accepted + 1] != [token]:

@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections.abc import Callable
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from llama_wizard.providers.reference.engine.scheduler import Scheduler
 from llama_wizard.providers.reference.engine.sequence import Sequence, history_length
 from llama_wizard.providers.reference.engine.speculation import Speculator
 from llama_wizard.providers.reference.model.batch import Batch, Draw, Span
-from llama_wizard.providers.reference.model.forward import Logits, Runnable
+from llama_wizard.providers.reference.model.forward import Logits, Runnable, do_nothing
 from llama_wizard.providers.reference.model.limits import Limits
 
 _NO_LOGITS: Logits = np.empty((0, 0), dtype=np.float32)
@@ -44,6 +45,11 @@ class Engine:
     @property
     def has_work(self) -> bool:
         return bool(self._strategies)
+
+    @property
+    def waits_for_device(self) -> bool:
+        """Whether the host has time to spare during a step."""
+        return self._loaded.sample is not None
 
     def add(
         self, prompt: list[int], sampling: Sampling, scores_prompt: bool = False, text_rules: TextRules | None = None
@@ -78,15 +84,18 @@ class Engine:
             if self._speculator:
                 self._speculator.forget(sequence)
 
-    def step(self) -> list[Output]:
-        """Runs one forward pass, and gives an output for each request that made progress."""
+    def step(self, meanwhile: Callable[[], None] = do_nothing) -> list[Output]:
+        """Runs one forward pass, and gives an output for each request that made progress.
+
+        If there is a pass, `meanwhile` is called during it, or else just before. It must leave the engine alone.
+        """
         outputs = self._replay_prompt_scores()
         try:
             spans, speculator = self._schedule()
             if not spans:
                 return outputs
             started = time.perf_counter()
-            rows = self._run(spans)
+            rows = self._run(spans, meanwhile)
             seconds = time.perf_counter() - started
         except MemoryError:
             return outputs + self._fail_running()
@@ -112,7 +121,7 @@ class Engine:
             speculator.propose(scheduler.running, scheduler.cache.draft_room)
         return scheduler.schedule(), speculator
 
-    def _run(self, spans: dict[Sequence, Span]) -> dict[Sequence, Rows]:
+    def _run(self, spans: dict[Sequence, Span], meanwhile: Callable[[], None]) -> dict[Sequence, Rows]:
         """Where the device can sample, only the rows of requests that need logits leave it."""
         loaded = self._loaded
         self.scheduler.cache.run_copies(loaded.cache)
@@ -125,12 +134,17 @@ class Engine:
         draws = self._device_draws(spans) if loaded.sample else {}
         on_host = [sequence for sequence, span in spans.items() if span.outputs and sequence not in draws]
         if loaded.sample is None or (on_host and not (draws and loaded.fetch_logits)):
+            meanwhile()
             logits = loaded.forward(batch)
             return {sequence: Rows(sequence, logits[place]) for sequence, place in places.items()}
 
         every_draw = [draw for each, span in spans.items() for draw in draws.get(each) or [GREEDY] * span.outputs]
-        drawn = loaded.sample(batch, every_draw)
+        drawn = loaded.sample(batch, every_draw, meanwhile)
         rows = {sequence: Rows(sequence, _NO_LOGITS, drawn[place]) for sequence, place in places.items()}
+        if loaded.fetch_scores and (scores := loaded.fetch_scores()):
+            for sequence in draws:
+                if places[sequence].start in scores:
+                    rows[sequence].scores = [scores[at] for at in range(row)[places[sequence]]]
         if on_host and loaded.fetch_logits:
             logits = loaded.fetch_logits([at for sequence in on_host for at in range(row)[places[sequence]]])
             for sequence in on_host:
@@ -143,7 +157,8 @@ class Engine:
         found = {}
         for request in self.scheduler.admitted:
             wants_token = request in spans and spans[request].outputs and not request.unscored
-            if wants_token and (draws := self._strategies[request].draws()):
+            draws = self._strategies[request].draws() if wants_token else None
+            if draws and (draws[0].alternatives is None or self._loaded.fetch_scores):
                 found[request] = draws
         return found
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from llama_wizard.providers.reference.engine.sampler import Score, score
+from llama_wizard.providers.reference.engine.sampler import score
 from llama_wizard.providers.reference.engine.sequence import Sequence
+from llama_wizard.providers.reference.model.batch import Score
 from llama_wizard.providers.reference.model.forward import Logits
 from llama_wizard.providers.reference.model.limits import MAX_SCORED_TOKENS
 

@@ -1,14 +1,13 @@
 """Chooses a token from a row of logits. In numpy, whose single thread leaves the cores to the kernels."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
 
 from llama_wizard.errors import UserError
 from llama_wizard.generation import Sampling
-from llama_wizard.providers.reference.model.batch import Draw
+from llama_wizard.providers.reference.model.batch import Draw, Score
 from llama_wizard.providers.reference.model.forward import Logits
 
 GREEDY = Draw(0.0, 0, 1.0, 0.0, 0.0)
@@ -20,14 +19,6 @@ _64_BITS = 2**64 - 1
 
 def not_finite() -> UserError:
     return UserError("The model produced NaN or infinite logits.", "Try `--quantization bf16` or `fp32`.")
-
-
-@dataclass(frozen=True)
-class Score:
-    """Log-probabilities under the model itself, before any sampling setting."""
-
-    logprob: float
-    alternatives: list[tuple[int, float]]
 
 
 def log_softmax(logits: Logits) -> Logits:
@@ -110,6 +101,7 @@ class Sampler:
         self._top_k = sampling.top_k if sampling.top_k and 0 < sampling.top_k < vocab_size else 0
         self._top_p = self._first_top_p = 1.0 if sampling.top_p is None else sampling.top_p
         self._sampling = sampling
+        self._greedy = Draw(0.0, 0, 1.0, 0.0, 0.0, sampling.logprobs)
         self._stream = _scramble(int(seed))
 
     def _top_p_after(self, top_p: float, token: int) -> float:
@@ -120,9 +112,11 @@ class Sampler:
 
     def _draw(self, position: int, top_p: float) -> Draw:
         if not self._temperature:
-            return GREEDY
+            return self._greedy
         uniform = (_scramble(self._stream + position) >> 11) / 2**53
-        return Draw(self._temperature, self._top_k, top_p, self._sampling.min_p or 0.0, uniform)
+        return Draw(
+            self._temperature, self._top_k, top_p, self._sampling.min_p or 0.0, uniform, self._sampling.logprobs
+        )
 
     def draws(self, position: int, draft: list[int]) -> list[Draw]:
         """For the token at `position`, and for the one after each draft token, should the draft prove right."""

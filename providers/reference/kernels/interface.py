@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from llama_wizard.providers.reference.model.batch import Batch
 from llama_wizard.providers.reference.model.binding import Model
-from llama_wizard.providers.reference.model.forward import FetchLogits, Sample
+from llama_wizard.providers.reference.model.forward import FetchLogits, FetchScores, Sample
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.rope import Floats
 from llama_wizard.providers.reference.model.weights import Array
@@ -28,11 +28,12 @@ class RunStage(Protocol):
 
 @dataclass(frozen=True)
 class Compiled:
-    """A stage that is ready to run. The other two are as in `Runnable`."""
+    """A stage that is ready to run. The others are as in `Runnable`."""
 
     run: RunStage
     sample: Sample | None = None
     fetch_logits: FetchLogits | None = None
+    fetch_scores: FetchScores | None = None
 
 
 class Backend(Protocol):

@@ -74,6 +74,7 @@ def compile_model(model: Model, decision: Decision, backend: Backend, limits: Li
         forward=compiled.run,
         sample=compiled.sample,
         fetch_logits=compiled.fetch_logits,
+        fetch_scores=compiled.fetch_scores,
         weights_bytes=model.weights.matrix_bytes,
         kv_cache_bytes=model.storage.nbytes,
         model=model,

@@ -62,6 +62,15 @@ class Draw:
     top_p: float  # 1 is off
     min_p: float  # 0 is off
     uniform: float  # in [0, 1): a point on the kept tokens' cumulative weights, in token order
+    alternatives: int | None = None  # asks for the token's `Score`, with this many
+
+
+@dataclass(frozen=True)
+class Score:
+    """Log-probabilities under the model itself, before any sampling setting."""
+
+    logprob: float
+    alternatives: list[tuple[int, float]]
 
 
 class Batch:

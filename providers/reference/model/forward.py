@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from llama_wizard.architecture import ModelSpec
-from llama_wizard.providers.reference.model.batch import Batch, Draw
+from llama_wizard.providers.reference.model.batch import Batch, Draw, Score
 from llama_wizard.schemes import CacheFormat
 from llama_wizard.state import StateSpec
 
@@ -16,9 +16,16 @@ Logits = npt.NDArray[np.float32]
 # Gives a row of logits for each output row, valid until the next call. Raises MemoryError if the device runs out.
 Forward = Callable[[Batch], Logits]
 # The same pass, with the tokens drawn on the device: one for each output row, or -1 if its logits aren't finite.
-Sample = Callable[[Batch, list[Draw]], list[int]]
+# It calls its third argument once, when the device has all its work and before waiting for it.
+Sample = Callable[[Batch, list[Draw], Callable[[], None]], list[int]]
+# The scores that the draws of the latest `Sample` pass asked for, by output row.
+FetchScores = Callable[[], dict[int, Score]]
 # Copies the logits of some output rows of the latest `Sample` pass from the device, in the order asked for.
 FetchLogits = Callable[[list[int]], Logits]
+
+
+def do_nothing() -> None:
+    """For a caller of `Sample` that has no other work."""
 
 
 class Cache(Protocol):
@@ -48,5 +55,6 @@ class Runnable:
     forward: Forward
     sample: Sample | None = None  # only where the logits would otherwise be copied from a card
     fetch_logits: FetchLogits | None = None  # without it, one request that needs logits takes all rows off the card
+    fetch_scores: FetchScores | None = None  # without it, log-probabilities need the logits
     weights_bytes: int
     state: StateSpec = field(default_factory=StateSpec)

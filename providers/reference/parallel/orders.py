@@ -7,6 +7,7 @@ import torch
 
 from llama_wizard.providers.reference.loading.load import LoadedModel, Settings, load_model
 from llama_wizard.providers.reference.model.batch import Batch, Span
+from llama_wizard.providers.reference.model.forward import do_nothing
 from llama_wizard.providers.reference.model.link import Link
 from llama_wizard.state import Kind
 
@@ -55,7 +56,7 @@ class RunBatch:
     def __call__(self, follower: Follower) -> None:
         model, batch = follower.models[self.model], Batch(self.spans)
         if model.sample:
-            model.sample(batch, [])  # which leaves the logits on the card
+            model.sample(batch, [], do_nothing)  # which leaves the logits on the card
         else:
             model.forward(batch)
 

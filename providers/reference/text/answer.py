@@ -4,7 +4,7 @@ from functools import partial
 
 from llama_wizard.generation import Chunk, FinishReason, TokenScore, ToolCall, Usage
 from llama_wizard.providers.reference.engine.continuation import Output
-from llama_wizard.providers.reference.engine.sampler import Score
+from llama_wizard.providers.reference.model.batch import Score
 from llama_wizard.providers.reference.text.detokenizer import INCOMPLETE, Detokenizer
 from llama_wizard.providers.reference.text.model_text import ModelText
 from llama_wizard.providers.reference.text.parser import AnswerParser

@@ -1,7 +1,5 @@
 """Launches attention: rotate and store, attend, and merge if a long context was split among programs."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 from torch import Tensor
@@ -17,19 +15,10 @@ from llama_wizard.providers.reference.model.operations import Attention
 
 _SMALLEST_DOT = 16
 _HEADS_IN_A_PROGRAM = 8
-_PROGRAMS_FOR_EACH_PROCESSOR = 2
+_PROGRAMS_FOR_EACH_PROCESSOR = 4
 _MERGED_VALUES = 256  # the results that one program merges
 _NO_WINDOW = 2**30
-_LONGEST_SHARE = 2048
 _WIDE_HEAD = 256  # beyond this, a whole block of keys and values overflows shared memory
-
-
-class Splits(NamedTuple):
-    """Among how many programs a context is shared. More than `least` are used to keep to `longest_share` tokens."""
-
-    least: int
-    most: int
-    longest_share: int = _LONGEST_SHARE
 
 
 def _padded(size: int) -> int:
@@ -48,16 +37,9 @@ def tile_tokens(specs: list[AttentionSpec], gpu: Gpu, for_prefill: bool) -> int:
     return min(map(most, specs), default=_SMALLEST_DOT)
 
 
-def splits_for(attention: Attention, step: Step, processors: int) -> Splits:
-    """A few sequences would leave most of the card idle, and one long sequence would keep the others waiting."""
-    spec, limit = attention.spec, int(kernels.MOST_SPLITS.value)
-    to_fill_card = _PROGRAMS_FOR_EACH_PROCESSOR * processors // (step.shape.tiles * spec.kv_heads)
-    least = min(max(to_fill_card, 1), limit)
-    if step.shape.tokens > gpu_kernels.MOST_SPLIT_TOKENS:
-        return Splits(least, least)
-    # A graph serves contexts of every length, so its grid must allow for the longest.
-    longest = min(spec.window or _NO_WINDOW, len(attention.cos))
-    return Splits(least, min(max(ceil_div(longest, _LONGEST_SHARE), least), limit))
+def spare_items(specs: list[AttentionSpec], processors: int) -> int:
+    """How many work items splitting may add to a step: enough for a few sequences to fill the card."""
+    return ceil_div(_PROGRAMS_FOR_EACH_PROCESSOR * processors, max(spec.kv_heads for spec in specs)) if specs else 1
 
 
 def _stages(queries: int, dim: int, gpu: Gpu) -> int:
@@ -67,11 +49,10 @@ def _stages(queries: int, dim: int, gpu: Gpu) -> int:
     return 5 if queries == _SMALLEST_DOT else 3
 
 
-def attend(qkv: Tensor, attention: Attention, step: Step, gpu: Gpu, split: Splits) -> Tensor:
-    splits = split.most
+def attend(qkv: Tensor, attention: Attention, step: Step, gpu: Gpu) -> Tensor:
     spec, tokens, dim = attention.spec, len(qkv), _padded(attention.spec.head_dim)
     keys, values, is_fp8 = attention.keys, attention.values, attention.format == "e4m3"
-    slots, tiles = (step.window_slots, step.window_tiles) if spec.window else (step.slots, step.tiles)
+    shape, paging = step.shape, step.windows if spec.window else step.pages
     scales = attention.key_scales, attention.value_scales
     sizes = {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "HEAD_DIM": spec.head_dim, "VALUE_DIM": values.shape[-1]}
 
@@ -80,7 +61,7 @@ def attend(qkv: Tensor, attention: Attention, step: Step, gpu: Gpu, split: Split
     launcher(kernels.rotate_and_store, tokens, ceil_div(heads, _HEADS_IN_A_PROGRAM))(
         qkv,
         step.positions,
-        slots,
+        paging.slots,
         attention.cos,
         attention.sin,
         attention.query_norm,
@@ -99,24 +80,24 @@ def attend(qkv: Tensor, attention: Attention, step: Step, gpu: Gpu, split: Split
         DIM=dim,
     )
 
-    parts = qkv.new_empty(tokens, spec.heads * splits * spec.head_dim)
-    masses = qkv.new_empty(tokens, spec.heads * splits) if splits > 1 else None
-    tile_queries = _padded(step.shape.tile_tokens * spec.heads // spec.kv_heads)
-    launcher(kernels.attend, step.shape.tiles, spec.kv_heads, splits)(
+    result = qkv.new_empty(queries.shape)
+    masses = qkv.new_empty(2 * shape.spare, shape.tile_tokens, spec.heads)
+    parts = qkv.new_empty(*masses.shape, spec.head_dim)
+    tile_queries = _padded(shape.tile_tokens * spec.heads // spec.kv_heads)
+    launcher(kernels.attend, shape.items * spec.kv_heads)(
         queries,
         keys,
         values,
         *scales,
         attention.sinks,
-        tiles,
+        paging.items,
         step.tables,
+        result,
         parts,
         masses,
         float(spec.scale),
         min(spec.window or _NO_WINDOW, _NO_WINDOW),
-        splits,
-        split.least,
-        split.longest_share,
+        TILE_TOKENS=shape.tile_tokens,
         **sizes,
         QUERIES=tile_queries,
         KEYS=BLOCK_TOKENS if dim <= _WIDE_HEAD else _SMALLEST_DOT,
@@ -124,11 +105,16 @@ def attend(qkv: Tensor, attention: Attention, step: Step, gpu: Gpu, split: Split
         num_warps=4 if dim <= _WIDE_HEAD else 8,
         num_stages=_stages(tile_queries, dim, gpu),
     )
-    if masses is None:
-        return parts
-    result = qkv.new_empty(queries.shape)
-    all_heads, tile_heads = tokens * spec.heads, max(_MERGED_VALUES // dim, 1)
-    launcher(kernels.merge_splits, ceil_div(all_heads, tile_heads))(
-        parts, masses, result, all_heads, splits, HEAD_DIM=spec.head_dim, TILE_HEADS=tile_heads, DIM=dim
+    tile_heads = max(_MERGED_VALUES // dim, 1)
+    launcher(kernels.merge_splits, shape.merges, ceil_div(spec.heads, tile_heads))(
+        paging.merges,
+        parts,
+        masses,
+        result,
+        TILE_TOKENS=shape.tile_tokens,
+        HEADS=spec.heads,
+        HEAD_DIM=spec.head_dim,
+        TILE_HEADS=tile_heads,
+        DIM=dim,
     )
     return result

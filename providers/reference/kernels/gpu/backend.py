@@ -13,6 +13,7 @@ from llama_wizard.providers.reference.kernels.gpu.card import Card
 from llama_wizard.providers.reference.kernels.gpu.checks import Findings, describe_error
 from llama_wizard.providers.reference.kernels.gpu.lone_products import LoneProducts
 from llama_wizard.providers.reference.kernels.gpu.ops import Kernels
+from llama_wizard.providers.reference.kernels.gpu.precompiling import precompile
 from llama_wizard.providers.reference.kernels.gpu.runner import Runner
 from llama_wizard.providers.reference.kernels.gpu.self_check import SelfCheck
 from llama_wizard.providers.reference.kernels.gpu.tuning import Tuner
@@ -57,6 +58,13 @@ class TritonBackend(TorchBackend):
         result = self._lone_products.multiply(x, layer) if len(x) and layer.scheme.is_quantized else None
         return super().multiply(x, layer, is_head) if result is None else result
 
+    def _precompile(self, model: Model, limits: Limits) -> None:
+        if self._card.compiler_threads > 1:
+            try:
+                precompile(model, self._card, limits.max_step_tokens)
+            except (AttributeError, TypeError) as error:  # another version of Triton
+                self._warn(f"The GPU's kernels compile one at a time, which is slower: {describe_error(error)}.")
+
     @torch.inference_mode()
     def compile(self, model: Model, limits: Limits) -> Compiled:
         findings, tuner = Findings(self._card.name), Tuner(self._card)
@@ -64,13 +72,15 @@ class TritonBackend(TorchBackend):
         self._progress(_TASK, 0, 2)
         try:
             with self._card.active():
+                self._precompile(model, limits)
                 self._kernels = SelfCheck(model, self._card, tuner, findings, limits.max_step_tokens).run()
                 tuner.save(self._warn)
                 self._progress(_TASK, 1, 2)
                 runner = Runner(model, self._card, self._kernels, TorchBackend(self.device, self.compute_dtype))
-                # torch's shapes follow the batch, and a capture that failed on one rank would leave the others waiting.
-                if not self._kernels.in_torch and is_whole and not model.is_split and not model.visits_host:
+                if not self._kernels.in_torch and is_whole:  # torch's shapes follow the batch
                     runner.capture_graphs(limits, findings)
+                if model.weights.stage.has_head:  # so that a card that is too small says so now, and not under load
+                    self._card.warm_up(lambda: runner.run_largest_step(limits))
         except torch.OutOfMemoryError as error:
             raise MachineError(
                 "The GPU ran out of memory while its kernels were being checked.",
@@ -90,4 +100,6 @@ class TritonBackend(TorchBackend):
                 self._warn(check.warning)
         if in_torch := ", ".join(self._kernels.in_torch):
             self._warn(f"Plain torch runs this model's {in_torch} on the GPU, with no CUDA graphs. That is slower.")
-        return Compiled(runner.run, runner.sample, runner.fetch_logits) if is_whole else Compiled(runner.run)
+        if not is_whole:
+            return Compiled(runner.run)
+        return Compiled(runner.run, runner.sample, runner.fetch_logits, runner.fetch_scores)

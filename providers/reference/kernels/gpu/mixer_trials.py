@@ -23,8 +23,9 @@ ATTENTION, CONVOLUTION, DELTA_RULE = "triton-attention", "triton-convolution", "
 Noise = Callable[[int, int], Tensor]  # of a width, for a number of tokens
 
 _ENTRIES = 4  # blocks or slots
-_PREFILL = Batch([Span([0] * 37, 0, [3, 0], 1), Span([0] * 2, 0, [2], 1)])
-_DECODE = Batch([Span([0], 37, [3, 0], 1), Span([0] * 3, 2, [2], 1)])
+# In both batches, the first sequence ends in tiles that are long enough to be split, and the second has none.
+_PREFILL = Batch([Span([0] * 67, 0, [3, 0, 1], 1), Span([0] * 2, 0, [2], 1)])
+_DECODE = Batch([Span([0], 67, [3, 0, 1], 1), Span([0] * 3, 2, [2], 1)])
 # The second batch reads what the first saved, both partway through a span and over the slot that the span began from.
 _RECURRENT = [
     Batch([Span([0] * 10, 0, [0], 1, state_slot=1, state_writes=(StateWrite(2, 1), StateWrite(10, 3)))]),
@@ -70,11 +71,11 @@ class MixerTrials:
                 for each in (ours, theirs):
                     self._plain(batch).attend(qkv, replace(each, spec=replace(each.spec, kv_source=None)))
             tile_tokens = paged.tile_tokens(self._model.spec.attentions, gpu, for_prefill=batch is _PREFILL)
-            step, qkv = self._step(batch, Shape.of(batch, tile_tokens)), self._noise(width, len(batch.tokens))
-            expected = self._plain(batch).attend(qkv, theirs)
-            for splits in (1, 2):
-                launch = functools.partial(paged.attend, qkv, ours, step, gpu, paged.Splits(splits, splits))
-                passed &= self._findings.agrees(kernel, launch, expected, tolerance)
+            shape = Shape.of(batch, tile_tokens)
+            step = self._step(batch, replace(shape, spare=shape.tiles))
+            qkv = self._noise(width, len(batch.tokens))
+            launch = functools.partial(paged.attend, qkv, ours, step, gpu)
+            passed &= self._findings.agrees(kernel, launch, self._plain(batch).attend(qkv, theirs), tolerance)
         return passed
 
     def _slots_like(self, slots: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The decoder's operations on Triton kernels, with plain torch for any that the self-check ruled out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -21,6 +22,12 @@ from llama_wizard.schemes import Scheme
 Rows = Tensor | Deferred
 Product = tuple[Scheme, int, int, bool, bool, int]
 Mixture = tuple[ExpertsSpec, Product, Product]
+# Carries out a collective. The flag says that the rows are no longer the batch's tokens, but only its outputs.
+Exchange = Callable[[Tensor, Collective, bool], Tensor]
+
+
+def communicate(x: Tensor, collective: Collective, has_only_outputs: bool) -> Tensor:
+    return collective(x)
 
 
 def product_of(layer: Linear, has_residual: bool, tokens: int) -> Product:
@@ -62,11 +69,18 @@ class TritonOps:
     """The operations for one step."""
 
     def __init__(
-        self, card: Card, kernels: Kernels, step: Step, embedded: dict[str, Tensor], plain: TorchOps | None = None
+        self,
+        card: Card,
+        kernels: Kernels,
+        step: Step,
+        embedded: dict[str, Tensor],
+        plain: TorchOps | None = None,
+        exchange: Exchange = communicate,
     ) -> None:
         """`embedded` has each table's rows, on the card. `plain` is for the same batch, if the kernels need it."""
         self._card, self._kernels, self._step, self._embedded = card, kernels, step, embedded
         self._torch_ops, self._elementwise = plain, ElementwiseOps()
+        self._exchange, self._has_only_outputs = exchange, False
 
     @property
     def _plain(self) -> TorchOps:
@@ -129,8 +143,7 @@ class TritonOps:
     def attend(self, qkv: Rows, attention: Attention) -> Rows:
         if not self._kernels.attention:
             return self._plain.attend(self.computed(qkv), attention).contiguous()
-        splits = paged.splits_for(attention, self._step, self._card.processors)
-        return paged.attend(self.computed(qkv), attention, self._step, self._card.gpu, splits)
+        return paged.attend(self.computed(qkv), attention, self._step, self._card.gpu)
 
     def convolve(self, x: Rows, convolution: Convolution) -> Rows:
         if not self._kernels.recurrent:
@@ -153,7 +166,9 @@ class TritonOps:
         return mixture.mix(rows, scores, experts, self._step.slots, tile, residual)
 
     def select(self, x: Rows) -> Rows:
+        self._has_only_outputs = True
         return self.computed(x).index_select(0, self._step.output_rows)
 
     def communicate(self, x: Rows, collective: Collective, residual: Rows | None = None) -> Rows:
-        return self._elementwise.communicate(self.computed(x), collective, self._computed_if_any(residual))
+        result = self._exchange(self.computed(x), collective, self._has_only_outputs)
+        return result if residual is None else result + self.computed(residual)

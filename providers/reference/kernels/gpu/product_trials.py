@@ -10,7 +10,7 @@ from llama_wizard.memory import ceil_div
 from llama_wizard.providers.reference.kernels import torch_ops
 from llama_wizard.providers.reference.kernels.gpu import experts as mixture
 from llama_wizard.providers.reference.kernels.gpu import inputs, products, tiles
-from llama_wizard.providers.reference.kernels.gpu.card import Card
+from llama_wizard.providers.reference.kernels.gpu.card import Card, seeded_generator
 from llama_wizard.providers.reference.kernels.gpu.checks import Findings
 from llama_wizard.providers.reference.kernels.gpu.inputs import Deferred, InputFormat
 from llama_wizard.providers.reference.kernels.gpu.tiles import Tile
@@ -47,7 +47,7 @@ class ProductTrials:
 
     def __init__(self, card: Card, tuner: Tuner, findings: Findings) -> None:
         self._card, self._tuner, self._findings = card, tuner, findings
-        self._random = torch.Generator(card.device).manual_seed(0)
+        self._random = seeded_generator(card.device)
         self._reference = TorchBackend(card.device)
         self._rowwise: dict[object, bool] = {}
 

@@ -4,9 +4,47 @@ import math
 from collections.abc import Callable
 
 import torch
+import triton
 from torch import Tensor
 
-from llama_wizard.providers.reference.model.batch import Draw
+from llama_wizard.memory import ceil_div
+from llama_wizard.providers.reference.kernels.gpu.launching import launcher
+from llama_wizard.providers.reference.kernels.gpu.triton_kernels import sampling as kernels
+from llama_wizard.providers.reference.model.batch import Draw, Score
+
+_MOST_COLUMNS = 2048
+Upload = Callable[[Tensor], Tensor]
+
+
+def _settings(draws: list[Draw]) -> Tensor:
+    settings = [(draw.temperature, draw.top_k, draw.top_p, draw.min_p, draw.uniform) for draw in draws]
+    return torch.tensor(settings, dtype=torch.float32)
+
+
+def sample(logits: Tensor, draws: list[Draw], upload: Upload) -> Tensor:
+    """A token for each row, or -1 if its logits are not finite."""
+    rows, size = logits.shape
+    columns = min(triton.next_power_of_2(ceil_div(size, kernels.TILE_ROWS.value)), _MOST_COLUMNS)
+    tokens = logits.new_empty(rows, dtype=torch.int32)
+    launcher(kernels.draw, rows)(
+        logits.contiguous(), upload(_settings(draws)), tokens, size, COLUMNS=columns, num_warps=ceil_div(columns, 128)
+    )
+    return tokens
+
+
+def score(logits: Tensor, tokens: Tensor, rows: Tensor, alternatives: int) -> Tensor:
+    """For each of `rows`: its token's log-probability, the best ones, and then their tokens, as floats."""
+    logprobs = logits.index_select(0, rows).log_softmax(1)
+    own = logprobs.gather(1, tokens.index_select(0, rows).clamp(min=0).long()[:, None])
+    best = logprobs.topk(min(alternatives, logits.shape[1]))
+    return torch.cat([own, best.values, best.indices.float()], dim=1)
+
+
+def read_score(numbers: list[float], alternatives: int) -> Score:
+    """From a row that `score` made. Of equals, the lower token comes first."""
+    count = len(numbers) // 2
+    best = zip(map(int, numbers[1 + count :]), numbers[1 : 1 + count], strict=True)
+    return Score(numbers[0], sorted(best, key=lambda pair: (-pair[1], pair[0]))[:alternatives])
 
 
 def _floors(scores: Tensor, draws: list[Draw], top_k: Tensor, top_p: Tensor) -> Tensor:
@@ -20,12 +58,11 @@ def _floors(scores: Tensor, draws: list[Draw], top_k: Tensor, top_p: Tensor) -> 
     return kth.maximum(ranked.gather(1, last).where(top_p < 1, -math.inf))
 
 
-def sample(logits: Tensor, draws: list[Draw], upload: Callable[[Tensor], Tensor]) -> Tensor:
-    """A token for each row, or -1 if its logits are not finite."""
+def sample_in_torch(logits: Tensor, draws: list[Draw]) -> Tensor:
+    """On the host: the reference for `sample`, and its replacement."""
     peaks, tokens = logits.max(1, keepdim=True)
     if any(draw.temperature for draw in draws):
-        settings = [(draw.temperature, draw.top_k, draw.top_p, draw.min_p, draw.uniform) for draw in draws]
-        temperature, top_k, top_p, min_p, uniform = upload(torch.tensor(settings, dtype=torch.float32)).split(1, 1)
+        temperature, top_k, top_p, min_p, uniform = _settings(draws).split(1, 1)
         scores = (logits - peaks) / temperature.where(temperature > 0, 1)
         weights = scores.exp()
         kept = (weights >= min_p) & (weights > 0)

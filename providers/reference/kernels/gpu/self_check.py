@@ -134,7 +134,7 @@ class SelfCheck:
         logits = 8 * self._noise(self._spec.vocab_size, len(draws))
         self._kernels.sampling = self._findings.agrees(
             SAMPLING,
-            lambda: sampling.sample(logits, draws, self._card.upload).cpu(),
-            sampling.sample(logits.cpu(), draws, Tensor.cpu),
+            lambda: self._card.download(sampling.sample(logits, draws, self._card.upload)),
+            sampling.sample_in_torch(self._card.download(logits), draws),
             tolerance=0,
         )

@@ -30,6 +30,9 @@ class Tuner:
             if stored["version"] == VERSION:
                 self._seconds = {key: float(seconds) for key, seconds in stored["seconds"].items()}
 
+    def _measure(self, tile: Tile, launch: Callable[[Tile], object]) -> float:
+        return self._card.seconds(lambda: launch(tile))
+
     def ranked(self, product: str, tiles: list[Tile], launch: Callable[[Tile], object]) -> list[Tile]:
         """Fastest first. One that can't run comes last, and is tried again at the next start."""
 
@@ -37,7 +40,7 @@ class Tuner:
             key = f"{product} {tuple(tile)}"
             if key not in self._seconds:
                 with suppress(Exception):  # Triton has many ways to refuse a tile
-                    self._seconds[key] = self._card.seconds(lambda: launch(tile))
+                    self._seconds[key] = self._measure(tile, launch)
                     self._changed = True
             return self._seconds.get(key, float("inf"))
 

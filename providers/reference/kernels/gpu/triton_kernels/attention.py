@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from llama_wizard import memory
+from llama_wizard.providers.reference.kernels.gpu import work_items
 from llama_wizard.providers.reference.kernels.gpu.triton_kernels.fp8 import (
     E4M3_FACTOR,
     FP16_MAX,
@@ -12,7 +13,9 @@ from llama_wizard.providers.reference.kernels.gpu.triton_kernels.fp8 import (
 )
 
 BLOCK = tl.constexpr(memory.BLOCK_TOKENS)
-MOST_SPLITS = tl.constexpr(16)
+MOST_SPLITS = tl.constexpr(work_items.MOST_SPLITS)
+_ITEM_NUMBERS = tl.constexpr(work_items.ITEM_NUMBERS)
+_MERGE_NUMBERS = tl.constexpr(work_items.MERGE_NUMBERS)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row with nothing to see yet gives no NaN
 
@@ -102,7 +105,7 @@ def rotate_and_store(
     tl.store(values + (page * BLOCK + offset) * VALUE_DIM + dim, stored, kept & is_value)
 
 
-@triton.jit(do_not_specialize=["window", "splits", "least_splits", "longest_share"])
+@triton.jit(do_not_specialize=["window"])
 def attend(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -110,15 +113,14 @@ def attend(
     key_scales: tl.tensor,
     value_scales: tl.tensor,
     sinks: tl.tensor,
-    tiles: tl.tensor,  # four numbers each: first row, tokens, first position, start in `tables`
+    items: tl.tensor,  # as work_items.py makes them
     tables: tl.tensor,
-    target: tl.tensor,  # [token, head, split, dim]
-    masses: tl.tensor,  # [token, head, split]: log2 of the split's total weight, or None for a single split
+    target: tl.tensor,  # [token, head, dim]
+    parts: tl.tensor,  # [item, token of its tile, head, dim]: the results of tiles that were split
+    masses: tl.tensor,  # [item, token of its tile, head]: log2 of each part's total weight
     scale: tl.tensor,
     window: tl.tensor,
-    splits: tl.tensor,
-    least_splits: tl.tensor,  # a tile uses these, and more only if a share would exceed `longest_share` tokens
-    longest_share: tl.tensor,
+    TILE_TOKENS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -130,8 +132,13 @@ def attend(
     """A program takes the queries that read one KV head for a tile of tokens, over one share of the keys."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     FP8: tl.constexpr = keys.dtype.element_ty == tl.uint8
-    tile, kv_head, split = tiles + 4 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    first_row, count, first_position, table = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+    number, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    item = items + _ITEM_NUMBERS * number
+    count = tl.load(item + 1)
+    if count == 0:  # padding
+        return
+    first_row, first_position, table = tl.load(item), tl.load(item + 2), tl.load(item + 3)
+    split, splits = tl.load(item + 4), tl.load(item + 5)
     query, dim, offset = tl.arange(0, QUERIES), tl.arange(0, DIM), tl.arange(0, KEYS)
     is_query, is_dim = query < count * GROUP, dim < HEAD_DIM
     position = first_position + query // GROUP
@@ -145,8 +152,7 @@ def attend(
 
     length = first_position + count
     oldest, end = tl.maximum(first_position + 1 - window, 0) // KEYS, tl.cdiv(length, KEYS)
-    share = tl.minimum(tl.cdiv(end - oldest, least_splits), longest_share // KEYS)
-    share = tl.maximum(share, tl.cdiv(end - oldest, splits))
+    share = tl.cdiv(end - oldest, splits)
     start = oldest + split * share
     is_query &= start < end  # a split with no keys reads and writes no vectors
     q = tl.load(queries + head[:, None] * HEAD_DIM + dim[None, :], is_query[:, None] & is_dim[None, :], 0.0)
@@ -175,29 +181,40 @@ def attend(
 
     mass = tl.maximum(mass, 1e-30)
     result = total * (value_factor / mass)[:, None]
-    place = head * splits + split
-    tl.store(target + place[:, None] * HEAD_DIM + dim[None, :], result, is_query[:, None] & is_dim[None, :])
-    if masses is not None:
+    inside = is_query[:, None] & is_dim[None, :]
+    if splits == 1:
+        tl.store(target + head[:, None] * HEAD_DIM + dim[None, :], result, inside)
+    else:
+        place = head + (number * TILE_TOKENS - first_row) * HEADS
+        tl.store(parts + place[:, None] * HEAD_DIM + dim[None, :], result, inside)
         tl.store(masses + place, tl.where(is_query, best + tl.log2(mass), -float("inf")), query < count * GROUP)
 
 
-@triton.jit(do_not_specialize=["heads", "splits"])
+@triton.jit
 def merge_splits(
+    merges: tl.tensor,  # as work_items.py makes them
     parts: tl.tensor,
     masses: tl.tensor,
     target: tl.tensor,
-    heads: tl.tensor,  # of all the tokens together
-    splits: tl.tensor,
+    TILE_TOKENS: tl.constexpr,
+    HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    """A program takes a few heads, in tiles of [head, split, dim]."""
-    head = tl.program_id(0).to(tl.int64) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None, None]
+    """A program takes a few heads of a tile that was split, as [head, split, dim]."""
+    merge = merges + _MERGE_NUMBERS * tl.program_id(0)
+    count = tl.load(merge + 1)
+    if count == 0:  # padding
+        return
+    first_row, first_part, splits = tl.load(merge), tl.load(merge + 2), tl.load(merge + 3)
+    head = tl.program_id(1).to(tl.int64) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None, None]
     split, dim = tl.arange(0, MOST_SPLITS)[None, :, None], tl.arange(0, DIM)[None, None, :]
-    place, inside = head * splits + split, (head < heads) & (dim < HEAD_DIM)
-    mass = tl.load(masses + place, (head < heads) & (split < splits), -float("inf"))
-    weights = tl.exp2(mass - tl.max(mass, 1, keep_dims=True))
-    part = tl.load(parts + place * HEAD_DIM + dim, inside & (mass > -float("inf")), 0.0)
-    result = tl.sum(part * weights, 1, keep_dims=True) / tl.sum(weights, 1, keep_dims=True)
-    tl.store(target + head * HEAD_DIM + dim, result, inside)
+    inside = (head < HEADS) & (dim < HEAD_DIM)
+    for token in range(count):
+        place = ((first_part + split) * TILE_TOKENS + token) * HEADS + head
+        mass = tl.load(masses + place, (head < HEADS) & (split < splits), -float("inf"))
+        weights = tl.exp2(mass - tl.max(mass, 1, keep_dims=True))
+        part = tl.load(parts + place * HEAD_DIM + dim, inside & (mass > -float("inf")), 0.0)
+        result = tl.sum(part * weights, 1, keep_dims=True) / tl.sum(weights, 1, keep_dims=True)
+        tl.store(target + ((first_row + token) * HEADS + head) * HEAD_DIM + dim, result, inside)
