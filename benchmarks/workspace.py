@@ -1,5 +1,6 @@
 """The work folder: the peers' installs and their weights. Each step is skipped once it is done."""
 
+import json
 import shutil
 import sys
 import tarfile
@@ -72,7 +73,11 @@ class Workspace:
             file.parent.mkdir(exist_ok=True)
             partial = file.with_suffix(".partial")
             # Our own interpreter runs it, since it needs torch and transformers.
-            command = (sys.executable, script, hub.fetch(model), "--outtype", "bf16", "--outfile", partial)
+            folder = hub.fetch(model)
+            command = [sys.executable, script, folder, "--outtype", "bf16", "--outfile", partial]
+            model_type = json.loads((folder / "config.json").read_bytes())["model_type"]
+            if model_type.startswith(("qwen3_5", "qwen3_next")):
+                command.append("--no-mtp")  # no engine here runs the layer that drafts tokens, and it may be missing
             run(command, self.log("convert"), {"PYTHONPATH": str(libraries)})
             partial.replace(file)
         return file
