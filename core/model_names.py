@@ -46,6 +46,7 @@ class CatalogueEntry:
     copies: tuple[str, ...] = ()  # its publisher's quantized copies
     gguf: str = ""  # a GGUF copy at about 4 bits, as repository:TAG
     may_be_default: bool = False  # the wizard recommends one of these
+    for_agents: bool = False  # and one of these for a coding agent
 
     @property
     def context(self) -> int:

@@ -4,6 +4,7 @@
 # `copies` are the publisher's own quantized ones. `gguf` is a copy at about 4 bits, whoever published it.
 # The wizard lists the models in this order, smallest first. It recommends the largest of those marked `may_be_default`
 # that runs comfortably. They need no login, and the ones that suit a CPU answer without reasoning first.
+# For a coding agent it chooses among those marked `for_agents`, which call tools.
 - id: HuggingFaceTB/SmolLM2-135M-Instruct
   aliases: ["smollm2:135m"]
   good_for: trying things out
@@ -14,6 +15,7 @@
 - id: ibm-granite/granite-4.0-350m
   aliases: ["granite4:350m"]
   good_for: simple tool calls
+  for_agents: true
   config:
     {model_type: granitemoehybrid, vocab_size: 100352, max_position_embeddings: 32768, tie_word_embeddings: true,
      hidden_size: 1024, intermediate_size: 2048, shared_intermediate_size: 2048, num_hidden_layers: 28,
@@ -72,6 +74,7 @@
   aliases: ["qwen3:4b"]
   good_for: chat, tools
   may_be_default: true
+  for_agents: true
   config: &qwen3-4b
     {model_type: qwen3, vocab_size: 151936, max_position_embeddings: 262144, tie_word_embeddings: true, head_dim: 128,
      hidden_size: 2560, intermediate_size: 9728, num_hidden_layers: 36, num_attention_heads: 32, num_key_value_heads: 8}
@@ -79,6 +82,7 @@
   aliases: ["qwen3.5:4b"]
   good_for: reasoning, tools
   gguf: unsloth/Qwen3.5-4B-GGUF:Q4_K_M
+  for_agents: true
   config:
     model_type: qwen3_5
     tie_word_embeddings: true
@@ -134,6 +138,7 @@
   good_for: reasoning, code, tools
   may_be_default: true
   gguf: unsloth/Qwen3.5-9B-GGUF:Q4_K_M
+  for_agents: true
   config:
     model_type: qwen3_5
     text_config: &qwen35-9b {<<: *qwen35-4b, tie_word_embeddings: false, hidden_size: 4096, intermediate_size: 12288}
@@ -192,6 +197,7 @@
   copies: [Qwen/Qwen3.8-27B-FP8]
   may_be_default: true
   gguf: ggml-org/Qwen3.8-27B-GGUF:Q4_K_M
+  for_agents: true
   config: *qwen35-27b
 - id: Qwen/Qwen3-30B-A3B
   aliases: ["qwen3:30b-a3b"]

@@ -129,7 +129,7 @@ def make(distribution: Distribution, builder: Builder, watcher: Watcher, prove: 
     build, root = planned(distribution), store.folder_of(distribution.name)
     try:
         build.folder.mkdir(parents=True)
-        last = Step("Generating a token in the new environment", action=lambda: prove(build))
+        last = Step("Trying the model in the new environment", action=lambda: prove(build))
         run_steps([*builder.steps(build.folder), last], root / store.BUILD_LOG, watcher)
         write_record(root / store.BUILD_RECORD, asdict(build))
     finally:

@@ -64,7 +64,8 @@ class Terminal:
 
     def at(self, question, keys):
         """Presses the keys once the cursor waits at that question."""
-        self._read_until(lambda: re.fullmatch(rf"(\? )?{question} \[.*\]:? ", self.typed), f"question {question}")
+        waiting = rf"(?i)(\? )?({question}|.* \({question}\)) \[.*\]:? "
+        self._read_until(lambda: re.fullmatch(waiting, self.typed), f"question {question}")
         self.press(keys)
 
     def answer(self, question, text=""):
@@ -73,11 +74,14 @@ class Terminal:
         self._read_until(lambda: len(self.raw) > seen, "echo")
 
     def choose(self, option):
-        pointer = r"Use arrow keys[\s\S]*» (\S+)"
+        """Takes the menu's line that starts with these words, or has them as its key."""
+        pointer = r"Use arrow keys[\s\S]*» (.+)"
         self.see(pointer)
-        while (current := re.search(pointer, self.text)[1]) != option:
+        while not re.match(
+            rf"(?i)(\S+( \S+)*  +)?{re.escape(option)}( |$)", current := re.search(pointer, self.text)[1]
+        ):
             self.press(DOWN)
-            self.see(rf"» (?!{current}\b)\S")
+            self.see(rf"» (?!{re.escape(current[:30])})\S")
         self.press(ENTER)
 
     def say(self, keys):

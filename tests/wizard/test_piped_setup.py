@@ -134,3 +134,19 @@ def test_a_missing_model_is_kept_if_typed_twice_and_survives_a_resume(fake_hub):
     assert "Enter it again to keep it anyway" in first.err
     spawn("setup", "demo", "--resume", *QUICK, stdin=lines("", "1k", ""), env=fake_hub.env)
     assert (saved()["model"], saved()["max_seq_len"]) == ("acme/private", 1024)
+
+
+def test_with_no_answers_piped_a_flag_changes_only_its_own_setting(tiny_llama):
+    llama("setup", "demo", *QUICK, stdin=lines(tiny_llama, "int8", 7, 99, ""))
+    before = saved()
+    llama("configure", "demo", "--max-seq-len", "0.25k", *QUICK)
+    assert saved() == {**before, "max_seq_len": 256}
+    llama("configure", "demo", "--max-seq-len", 128, *QUICK, stdin=lines("", "int4"), code=2)  # a script cut short
+    assert saved() == {**before, "max_seq_len": 256}
+
+
+def test_a_purpose_changes_the_defaults_but_not_the_questions(tiny_llama):
+    result = llama("setup", "demo", "--purpose", "team", *QUICK, stdin=lines(tiny_llama, "", "", "", ""))
+    assert asked(result) == ["model", "quantization", "torch_seed", "max_seq_len", "max_batch_size"]
+    assert saved()["max_batch_size"] > 4
+    assert "Did you mean 'agent'?" in llama("setup", "--purpose", "agnet", code=2).err

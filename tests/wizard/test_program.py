@@ -33,8 +33,8 @@ def test_help_and_the_first_question_import_nothing_heavy(arguments, code):
 
 def test_nor_does_the_first_question_in_a_terminal():
     with Terminal(env=environment(PYTHONPROFILEIMPORTTIME=1)) as terminal:
-        terminal.see(r"\? model")
-    assert "questionary" in imported(terminal.raw) and not imported(terminal.raw) & HEAVY
+        terminal.see(r"\? Purpose")
+    assert "prompt_toolkit" in imported(terminal.raw) and not imported(terminal.raw) & HEAVY
 
 
 def test_one_piped_answer_imports_no_terminal_library_builder_or_other_provider(tiny_llama):

@@ -25,22 +25,23 @@ def test_the_catalogue_is_searched_and_one_can_go_back(fake_hub, tiny_neox):
     spawn("pull", "acme/tiny", env=fake_hub.env)
     env = {**fake_hub.env, "NO_COLOR": "1"}
     with Terminal("setup", "demo", "--no-download", "--torch-seed", 7, env=env, columns=60) as terminal:
+        terminal.answer("purpose")
         terminal.at("model", "recommended")
-        terminal.see(r"recommended\n» \S+ .*fits, recommended\n.* download, .* memory")
-        terminal.press("\x15" + "llama 405")
-        terminal.see(r"llama 405\n» Llama-3.1-405B-Instruct +406B  too big, gated\n")
+        terminal.see(r"Download  [\d.]+ .iB[\s\S]*\] recommended\n +size  context\n» \S+ .*recommended")
+        terminal.press("\x15" + "lamma 405")
+        terminal.see(r"» Llama-3.1-405B-Instruct +406B +128k  too big[\s\S]*too big, gated; chat, tools\n.*nearest")
         terminal.press("\x15" + "disk")
-        terminal.see(r"» acme/tiny .*fits, on disk\n")
+        terminal.see(r"» acme/tiny .* 512  on disk\n")
         terminal.press(ENTER)
-        terminal.see(r"Memory █░+ \d+ MiB of .* free[\s\S]*» fp8 +\d+ KiB  near the original")
+        terminal.see(r"Memory +█[▓▒░]+ \d+ MiB of .* free[\s\S]*» fp8 +\d+ KiB +\d+ +0\.01\d*  near the")
         terminal.at("quantization", DOWN + ENTER)
-        terminal.see("Up to 512 will fit")
+        terminal.see(r"Up\s+to\s+512\s+will\s+fit")
         terminal.at("max_seq_len", ESCAPE)
-        terminal.see(r"\? quantization \[int8\]")
+        terminal.see(r"\(quantization\) \[int8\]")
         terminal.at("quantization", ESCAPE)
-        terminal.see(r"\? model \[acme/tiny\]")
+        terminal.see(r"\(model\) \[acme/tiny\]")
         terminal.answer("model", str(tiny_neox))
-        for question in ("quantization", "max_seq_len", "max_batch_size"):
+        for question in ("quantization", "max_seq_len", "max_batch_size", "environment"):
             terminal.answer(question)
         terminal.choose("save")
         assert terminal.finish() == 0
@@ -58,29 +59,38 @@ def test_the_catalogue_is_searched_and_one_can_go_back(fake_hub, tiny_neox):
 def test_one_key_takes_an_alternative(smol_folder):
     flags = ("--model", SMOL, "--quantization", "fp8", "--torch-seed", "none", "--max-seq-len", "8k")
     with Terminal("setup", "demo", "--no-download", *flags, columns=60) as terminal:
-        terminal.see(r"Up to \d+ will fit, at 8192 tokens each")
+        terminal.answer("purpose")
+        terminal.see(r"Up\s+to\s+\d+\s+will\s+fit,\s+at\s+8192\s+tokens")
         terminal.answer("max_batch_size", "4096")
-        terminal.see(r"█{16} .* too much")
+        terminal.see(r"[█▓▒]{16} [^░]* too\W+much")
+        terminal.answer("environment")
         terminal.choose("save")
         terminal.see(r"does not\s+fit[\s\S]*force +save it as it is")
         number, size = re.search(r"(\d) +max_batch_size (\d+) \(", terminal.text).groups()
         terminal.press(number)
-        terminal.see(rf"Now max_batch_size {size}\.[\s\S]*» save")
+        terminal.see(rf"Now max_batch_size {size}\.[\s\S]*» Save")
         terminal.choose("save")
         assert terminal.finish() == 0
     assert saved()["max_batch_size"] == int(size) < 4096
 
 
 def test_a_dumb_terminal_gets_the_same_facts_with_no_escape_codes(tiny_llama):
-    with Terminal("setup", "demo", "--yes", "--no-download", columns=60, term="dumb") as terminal:
+    with Terminal("setup", "demo", "--no-download", columns=60, term="dumb") as terminal:
+        terminal.see("search +Search over documents")
+        terminal.answer("purpose", "agent")
         terminal.answer("model", str(tiny_llama))
         terminal.answer("quantization", "int4")
-        terminal.answer("torch_seed", "<")
-        terminal.see(r"quantization \[int4\]")
-        for question in ("quantization", "torch_seed", "max_seq_len", "max_batch_size"):
+        terminal.answer("max_seq_len", "<")
+        terminal.see(r"\(quantization\) \[int4\]")
+        for question in ("quantization", "max_seq_len", "max_batch_size"):
             terminal.answer(question)
+        terminal.answer("environment", "here")
+        terminal.answer("Save, or change an answer")
         assert terminal.finish() == 0
-    assert "\x1b" not in terminal.raw and "recommended" in terminal.raw and "Memory [#." in terminal.raw
+    assert (
+        "\x1b" not in terminal.raw and "recommended" in terminal.raw and re.search(r"Memory +#[=.-]{15} ", terminal.raw)
+    )
+    assert "Step 6 of 6" in terminal.raw and saved()["quantization"]["type"] == "int4"
 
 
 @pytest.mark.parametrize("arguments", [["models"], ["plan", "llama3.1:70b", "--hardware", "4xt4"], ["--help"]])
@@ -105,6 +115,7 @@ def test_a_gated_model_leads_through_logging_in(fake_hub, monkeypatch, home):
     for method in ("do_GET", "do_HEAD"):
         monkeypatch.setattr(hub_support._Handler, method, with_accounts)
     with Terminal("setup", "demo", "--no-download", env=fake_hub.env) as terminal:
+        terminal.answer("purpose")
         terminal.answer("model", "acme/tiny")
         for token, outcome in (("hf_wrong", r"Can't log in[\s\S]*» login"), ("hf_right", "no longer refuses")):
             terminal.see("Accept the licence at https://huggingface.co/acme/tiny")
@@ -112,7 +123,7 @@ def test_a_gated_model_leads_through_logging_in(fake_hub, monkeypatch, home):
             terminal.see(r"\? token$")
             terminal.press(token + ENTER)
             terminal.see(outcome)
-        terminal.see(r"Memory █[\s\S]*\? quantization")
+        terminal.see(r"Memory +█[\s\S]*\? Quantization")
     assert "hf_right" not in terminal.raw and "hf_wrong" not in terminal.raw
     assert not any(b"hf_right" in path.read_bytes() for path in home.rglob("*") if path.is_file())
 

@@ -191,7 +191,7 @@ def print_plan(distribution: Distribution, wheelhouse: Path | None = None) -> No
         print("#", *filter(None, (torch.note, torch.announcement())))
     for step in builder.steps(planned.folder):
         print("\n".join(filter(None, (f"# {step.title}", step.shown()))))
-    print("# Generating a token in the new environment. Later, `llama start` runs:")
+    print("# Trying the model in the new environment. Later, `llama start` runs:")
     job = {"serve": True, "tied": False}
     if isinstance(builder, ImageBuilder):
         keyed = distribution if distribution.server.api_key else launching.with_made_key(distribution)

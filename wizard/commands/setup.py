@@ -22,9 +22,12 @@ def setup(
     resume: Resume = None,
     download: Download = True,
     force: Force = False,
+    purpose: Annotated[
+        str | None, typer.Option(help="What it is for, which sets the defaults: chat, agent, team or search.")
+    ] = None,
 ) -> None:
-    """Set up a model by answering five questions."""
-    start_wizard(name, flags, yes, resume, download, force)
+    """Set up a model by answering a few questions."""
+    start_wizard(name, flags, yes, resume, download, force, purpose)
 
 
 @with_field_flags
@@ -50,11 +53,18 @@ def start_wizard(
     resume: bool | None = None,
     download: bool = True,
     force: bool = False,
+    purpose: str | None = None,
 ) -> None:
     from llama_wizard.wizard.prompting.prompters import make_prompter
-    from llama_wizard.wizard.setup.flow import Switches, run_wizard
+    from llama_wizard.wizard.setup.flow import run_wizard
+    from llama_wizard.wizard.setup.switches import Switches
 
-    run_wizard(make_prompter(), name, flags, Switches(accept=accept, resume=resume, download=download, force=force))
+    run_wizard(
+        make_prompter(),
+        name,
+        flags,
+        Switches(accept=accept, resume=resume, download=download, force=force, purpose=purpose),
+    )
 
 
 COMMANDS: Commands = {"setup": setup, "configure": configure}

@@ -1,5 +1,6 @@
 """The answers so far, each checked as it is given."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 from llama_wizard import hub
@@ -15,7 +16,6 @@ from llama_wizard.providers.local_model import LocalModelConfig
 from llama_wizard.providers.quantization import shortest_name
 from llama_wizard.providers.reference.encoders.description import EncoderDescription
 from llama_wizard.providers.vllm.config import VllmConfig
-from llama_wizard.wizard import output
 from llama_wizard.wizard.setup.unfinished import Unfinished
 
 _Model = tuple[str, str | None]  # with its revision
@@ -38,8 +38,9 @@ def as_typed(distribution: Distribution, key: str) -> str:
 class Form:
     """The wizard's answers. It accepts a change only if the whole is still a valid distribution."""
 
-    def __init__(self, state: Unfinished) -> None:
+    def __init__(self, state: Unfinished, warn: Callable[[str], None]) -> None:
         self.state = state
+        self._warn = warn
         self.flags: set[str] = set()
         self.gated: set[_Model] = set()  # the models that the Hub has refused access to
         self._contexts: dict[_Model, int | None] = {}
@@ -87,7 +88,7 @@ class Form:
                     raise
                 if isinstance(error, hub.ModelGatedError):
                     self.gated.add(key)
-                output.warn(f"{error} You can still save this set-up.")
+                self._warn(f"{error} You can still save this set-up.")
             self._contexts[key] = context
         return self._contexts[key]
 
@@ -112,7 +113,7 @@ class Form:
             just_named = bool(changes.keys() & {"model", "revision"})
             context = self._context(config.model, config.revision, just_named)
             if context and (config.max_seq_len or 0) > context and "max_seq_len" not in changes:
-                output.warn(f"max_seq_len is now {context}, the whole context of {config.model}.")
+                self._warn(f"max_seq_len is now {context}, the whole context of {config.model}.")
                 changes["max_seq_len"] = context
             elif context:
                 config.length_within(context)
@@ -124,7 +125,7 @@ class Form:
             try:
                 distribution.provider.check_installed()
             except MachineError as error:
-                output.warn(f"{error.problem} environment is now venv, which installs it.")
+                self._warn(f"{error.problem} environment is now venv, which installs it.")
                 changes["environment"] = "venv"
 
     def apply(self, changes: Answers, look_up: bool = True) -> None:

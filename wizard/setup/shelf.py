@@ -2,14 +2,18 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from llama_wizard import checkpoint, hub
 from llama_wizard.errors import UserError
 from llama_wizard.model_names import CatalogueEntry, catalogue, catalogue_entry
+from llama_wizard.providers.coercion import coerce
 from llama_wizard.providers.reference.config import ReferenceConfig
 from llama_wizard.providers.reference.planner.facts import as_it_will_run, from_catalogue, from_folder
 from llama_wizard.providers.reference.planner.plan import Plan, Planner
+from llama_wizard.wizard.setup.proposals import TIGHT, holds
+from llama_wizard.wizard.setup.purposes import CHAT, Purpose
 
 _COMFORTABLE_SHARE = 0.8  # of the free memory
 _READING_SPEED = 8  # tokens a second
@@ -58,14 +62,26 @@ def offers(planner: Planner, folders: tuple[str, ...] = ()) -> list[Offer]:
     return sorted(found, key=lambda offer: not offer.is_on_disk)
 
 
-def recommended(offered: list[Offer]) -> str:
+def plan_with(planner: Planner, offer: Offer, **settings: object) -> Plan:
+    return planner.plan(coerce(ReferenceConfig, {"model": offer.model, **settings}), offer.plan.facts)
+
+
+def recommended(planner: Planner, offered: list[Offer], purpose: Purpose = CHAT) -> str:
     """The largest of the catalogue's defaults that leaves memory to spare, and writes as fast as one reads."""
 
     def runs_comfortably(offer: Offer) -> bool:
-        speed = offer.plan.tokens_per_second
+        length = min(purpose.least_context, offer.plan.facts.spec.short_context)
+        planned = partial(plan_with, planner, offer, max_seq_len=length, max_batch_size=purpose.least_batch)
+        plan, share = planned(quantization=purpose.quantization), _COMFORTABLE_SHARE
+        if purpose.needs_tools:  # an agent is worth a tighter fit, and int4, if that allows a larger model
+            plan, share = plan if holds(plan, TIGHT) else planned(quantization="int4"), TIGHT
+        speed = plan.tokens_per_second
         is_fast = speed >= _READING_SPEED if speed else offer.parameters <= _LARGEST_OF_UNKNOWN_SPEED
-        return is_fast and offer.plan.fits_within(_COMFORTABLE_SHARE)
+        return is_fast and holds(plan, share) and plan.fits
 
-    defaults = [offer for offer in offered if offer.entry and offer.entry.may_be_default]
-    defaults.sort(key=lambda offer: offer.parameters)
-    return next(filter(runs_comfortably, reversed(defaults)), defaults[0]).model
+    def is_candidate(entry: CatalogueEntry) -> bool:
+        return entry.for_agents if purpose.needs_tools else entry.may_be_default
+
+    candidates = [offer for offer in offered if offer.entry and is_candidate(offer.entry)]
+    candidates.sort(key=lambda offer: offer.parameters)
+    return next(filter(runs_comfortably, reversed(candidates)), candidates[0]).model
