@@ -6,7 +6,7 @@ from dataclasses import replace
 from llama_wizard import ggml_types
 from llama_wizard.architecture import ModelSpec
 from llama_wizard.architecture.feed_forward import ExpertsSpec
-from llama_wizard.architecture.mixers import AttentionSpec, DeltaNetSpec, ShortConvSpec
+from llama_wizard.architecture.mixers import AttentionSpec, DeltaNetSpec
 from llama_wizard.architecture.parts import MatrixPart, NormPart, Part, VectorPart
 from llama_wizard.architecture.spec import LayerSpec
 from llama_wizard.checkpoint.gguf_tensors import EACH_EXPERT, Change, GgufTensor, Swap
