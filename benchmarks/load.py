@@ -1,6 +1,7 @@
 """Loads a real server with mixed traffic and the costliest requests, and compares its throughput with the engine's.
 
     python -m benchmarks.load
+    python -m benchmarks.load --pool-share 0.25
 
 Prints JSON, and exits with 1 if a target is missed. The timed targets need an otherwise idle machine.
 """
@@ -33,6 +34,7 @@ LONGEST_PAUSE = 3.0  # seconds between two pieces of a stream, beside a costly r
 SLOWEST_HEALTH = 1.0  # seconds
 _PROMPT_TOKENS = 4
 _ANSWER_TOKENS = 32
+_ASKED_AGAIN = 3  # of a crowd's answers
 
 
 def _metrics(port: int) -> dict[str, float]:
@@ -80,6 +82,29 @@ def _settled_metrics(port: int) -> dict[str, float]:
             break
         time.sleep(0.1)
     return metrics
+
+
+async def _crowd(port: int, settings: dict[str, Any]) -> list[bool]:
+    """Outgrows the pool with long answers. Says of the youngest, which are preempted, if each is the same alone."""
+    places = settings["max_batch_size"]
+    length = min(2 * settings["kv_cache_tokens"] // places, settings["max_seq_len"] - 1)
+
+    async def text(seed: int) -> str:
+        options = {"prompt": [10 + seed % 200], "seed": seed, "max_tokens": length, "ignore_eos": True}
+        call = Call("whole", "/v1/completions", json.dumps(options | {"temperature": 1}).encode())
+        status, reply = await send(port, call)
+        if fault := fault_in(call, status, reply):
+            raise BenchmarkError(fault)
+        return str(json.loads(reply.partition(b"\r\n\r\n")[2])["choices"][0]["text"])
+
+    together = await asyncio.gather(*map(text, range(places)))
+    return [await text(seed) == together[seed] for seed in range(places)[-_ASKED_AGAIN:]]
+
+
+def _with_pool(settings: dict[str, Any], share: float) -> dict[str, Any]:
+    """A pool holds at least one context."""
+    context, places = settings["max_seq_len"], settings["max_batch_size"]
+    return settings if share == 1 else settings | {"kv_cache_tokens": max(int(share * context * places), context)}
 
 
 async def _through_http(port: int, prompts: list[list[int]]) -> None:
@@ -132,6 +157,9 @@ def verdicts(report: dict[str, Any]) -> dict[str, bool | None]:
     def all_costly(holds: Callable[[dict[str, Any]], bool]) -> bool | None:
         return all(map(holds, report["costly"].values())) if "costly" in report else None
 
+    pooled = {}
+    if "same_alone" in report:
+        pooled["a full pool preempts, and changes no answer"] = report["preemptions"] > 0 and all(report["same_alone"])
     return {
         "every request is answered as it should be": not report["faults"],
         "the server logs no failure": not report["logged_failures"],
@@ -141,6 +169,7 @@ def verdicts(report: dict[str, Any]) -> dict[str, bool | None]:
         "no stream stalls": all_costly(lambda each: each["longest_pause"] <= LONGEST_PAUSE),
         "health checks are prompt": all_costly(lambda each: each["slowest_health"] <= SLOWEST_HEALTH),
         "HTTP keeps the engine's throughput": None if ratio is None else ratio >= LEAST_THROUGHPUT,
+        **pooled,
     }
 
 
@@ -166,21 +195,29 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=5, help="of the throughput comparison; 0 leaves it out")
     parser.add_argument("--costly-context", type=int, default=1024, help="for the costly requests; 0 leaves them out")
     parser.add_argument("--headroom", type=int, default=1024, help="the MiB that costly requests may add to the server")
+    parser.add_argument("--pool-share", type=float, default=1, help="the KV cache, as a share of a context for each")
     options = parser.parse_args()
+    if not 0 < options.pool_share <= 1:
+        parser.error("--pool-share must be above 0, and at most 1")
     settings = {"model": options.model, "max_seq_len": options.context, "max_batch_size": options.max_batch_size}
     settings |= {"threads": options.threads} if options.threads else {}
+    roomy = _with_pool(settings | {"max_seq_len": options.costly_context, "max_batch_size": 4}, options.pool_share)
+    settings = _with_pool(settings, options.pool_share)
 
     with tempfile.TemporaryDirectory() as folder:
         with _serving(settings, Path(folder, "mixed.log")) as (port, server):
             calls = mixed_calls(options.requests, options.model)
             report = asyncio.run(_soak(port, server, calls, options.clients))
+            if "kv_cache_tokens" in settings:
+                say("A crowd that outgrows the pool")
+                report["same_alone"] = asyncio.run(_crowd(port, settings))
             metrics = _settled_metrics(port)
-            report |= {name: int(metrics[name]) for name in ("kv_blocks_used", "answers_under_way")}
+            report |= {name: int(metrics[name]) for name in ("kv_blocks", "kv_blocks_used", "answers_under_way")}
+            report["preemptions"] = int(metrics["preemptions_total"])
             report["cancelled_answers"] = int(metrics['answers_total{outcome="cancelled"}'])
             if options.rounds:
                 report |= _throughput(port, settings, options.clients, options.rounds)
         if context := options.costly_context:
-            roomy = settings | {"max_seq_len": context, "max_batch_size": 4}
             with _serving(roomy, Path(folder, "costly.log")) as (port, server):
                 report["costly"] = asyncio.run(send_costly(port, context, server, options.headroom * 2**20))
         logs = "".join(log.read_text() for log in Path(folder).iterdir())

@@ -93,6 +93,7 @@ class Occupancy:
     waiting: int
     kv_blocks_used: int
     kv_blocks: int
+    preemptions: int = 0  # since the start
 
 
 @runtime_checkable

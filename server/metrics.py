@@ -1,14 +1,27 @@
 """What the server tells Prometheus."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from llama_wizard.providers.protocol import Batching, Provider
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _RATES = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000)
 OUTCOMES = ("stop", "length", "tool_calls", "cancelled", "error", "refused")
+
+
+class _Preemptions(Collector):
+    """The engine does the counting, and a `Counter` can't be read from a function."""
+
+    def __init__(self, provider: Batching) -> None:
+        self._provider = provider
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        meaning = "Times that a full KV cache sent a running answer back to the queue."
+        yield CounterMetricFamily("llama_wizard_preemptions", meaning, self._provider.occupancy().preemptions)
 
 
 class Metrics:
@@ -36,6 +49,7 @@ class Metrics:
             self._gauge("requests_waiting", "Answers in the queue.", lambda: now().waiting)
             self._gauge("kv_blocks_used", "KV cache blocks that running answers hold.", lambda: now().kv_blocks_used)
             self._gauge("kv_blocks", "KV cache blocks in all.", lambda: now().kv_blocks)
+            self.registry.register(_Preemptions(provider))
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(name, meaning, labels, "llama_wizard", registry=self.registry)

@@ -53,7 +53,9 @@ class Worker:
     def occupancy(self) -> Occupancy:
         scheduler, pool = self._engine.scheduler, self._engine.scheduler.pool
         waiting = len(scheduler.waiting) + self._inbox.qsize()
-        return Occupancy(len(scheduler.running), waiting, pool.capacity - pool.free, pool.capacity)
+        return Occupancy(
+            len(scheduler.running), waiting, pool.capacity - pool.free, pool.capacity, scheduler.preemptions
+        )
 
     def close(self) -> None:
         self._inbox.put(None)

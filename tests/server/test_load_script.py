@@ -26,6 +26,8 @@ SOAK = {
         ({"logged_failures": 1}, "the server logs no failure"),
         ({"kv_blocks_used": 1}, "every KV block is free"),
         ({"resident_bytes": {"second_quarter": 100, "last_quarter": 104}}, "memory is flat"),
+        ({"preemptions": 0, "same_alone": [True]}, "a full pool preempts, and changes no answer"),
+        ({"preemptions": 3, "same_alone": [True, False]}, "a full pool preempts, and changes no answer"),
         ({"ratio": 0.89}, "HTTP keeps the engine's throughput"),
         ({"costly": {"a": COSTLY, "b": COSTLY | {"longest_pause": 4}}}, "no stream stalls"),
         ({"costly": {"a": COSTLY | {"slowest_health": 2}}}, "health checks are prompt"),
@@ -46,7 +48,7 @@ def test_a_target_that_was_not_measured_does_not_count_as_met():
 
 @pytest.mark.slow
 def test_a_short_run_measures_every_target_and_meets_those_that_are_not_timed(tiny_llama):
-    flags = [f"--model={tiny_llama}", "--requests=400", "--clients=24", "--rounds=1"]
+    flags = [f"--model={tiny_llama}", "--requests=400", "--clients=24", "--rounds=1", "--pool-share=0.25"]
     flags += ["--context=384", "--costly-context=256"]  # its tokens are bytes, so its prompts are long
     command = [sys.executable, "-m", "benchmarks.load", *flags]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment(), capture_output=True, text=True)
@@ -54,3 +56,4 @@ def test_a_short_run_measures_every_target_and_meets_those_that_are_not_timed(ti
     report = json.loads(done.stdout)
     assert report["not_measured"] == [] and set(report["missed"]) <= TIMED, done.stdout
     assert report["statuses"]["whole 200"] == 280 and report["cancelled_answers"] > 0
+    assert report["kv_blocks"] == 16 * 384 // 32 // 4 and report["preemptions"] > 0

@@ -42,6 +42,18 @@ def test_a_model_larger_than_its_card_fits_by_offloading():
     assert "It fits by offloading, if" in text and "of system memory is free" in text
 
 
+def test_the_plan_says_what_a_larger_cache_costs_a_model_that_is_offloaded():
+    usual, long = plan(*DENSE), plan(*DENSE, "--max-seq-len", "32k")
+    assert long["offload"]["layers"] > (layers := usual["offload"]["layers"])
+    assert f"it would run {layers} of 64 layers" in long["notes"][0] and "would run" not in usual["notes"][0]
+
+
+def test_a_cache_that_is_too_large_is_met_by_a_pool_and_not_by_offloading():
+    busy = ("llama3.1:8b", "--hardware", "rtx4090", "--max-batch-size", 64, "--max-seq-len", "32k")
+    pooled, refused = plan(*busy, "--kv-cache-tokens", "64k"), plan(*busy, code=3)
+    assert pooled["fits"] and pooled["offload"] is None and refused["offload"] is None
+
+
 def test_experts_go_first_and_then_whole_layers():
     experts = plan(*MIXTURE)
     assert experts["offload"]["layers"] == 0 < experts["offload"]["expert_layers"] < 48

@@ -16,6 +16,7 @@ from llama_wizard.providers.reference.model.limits import Limits
 
 _CARD_SHARE = 0.98  # a split fills the card, and torch's allocator needs some slack
 _LEAST_USEFUL = Limits(max_seq_len=512, max_batch_size=1)  # weights that leave no room for this don't fit
+_USUAL = Limits(max_seq_len=4096, max_batch_size=1)
 
 
 def _cuts(spec: ModelSpec) -> list[int]:
@@ -126,9 +127,15 @@ def with_offload(
     def split(layers: int, expert_layers: list[int]) -> Decision:
         return replace(decision, offload=_split(spec, sizes, host, layers, expert_layers))
 
-    def fits(step: tuple[int, int]) -> bool:
-        needed = card_bytes(spec, sizes.total, split(step[0], experts[: step[1]]), settings.limits)
-        return needed + settings.reserved_bytes <= free_bytes * _CARD_SHARE
+    def least_split(limits: Limits) -> Decision | None:
+        def fits(step: tuple[int, list[int]]) -> bool:
+            needed = card_bytes(spec, sizes.total, split(*step), limits) + settings.reserved_bytes
+            return needed <= free_bytes * _CARD_SHARE
+
+        # Each step leaves less on the card than the one before.
+        steps = [(0, experts[: count + 1]) for count in range(len(experts))] + [(cut, experts) for cut in _cuts(spec)]
+        at = bisect.bisect_left(steps, True, key=fits)
+        return split(*steps[at]) if at < len(steps) else None
 
     if setting != "auto":
         if obstacle:
@@ -141,10 +148,9 @@ def with_offload(
     if obstacle:
         note = f"{too_large}. {obstacle[0]}, so no part of it can be offloaded to the CPU."
         return replace(decision, notes=(*decision.notes, note))
-    # Each step, of whole layers and of layers' experts, leaves less on the card than the one before.
-    steps = [(0, count + 1) for count in range(len(experts))] + [(cut, len(experts)) for cut in _cuts(spec)]
-    if (at := bisect.bisect_left(steps, True, key=fits)) == len(steps):  # not even the head has room
+    if not (chosen := least_split(settings.limits)):  # not even the head has room
         return decision
-    chosen = split(steps[at][0], experts[: steps[at][1]])
     note = f"{too_large}, so the CPU runs {chosen.offload}, which is slower. Set offload to none to refuse that."
+    if settings.limits.blocks > _USUAL.blocks and (usual := least_split(_USUAL)) and usual.offload != chosen.offload:
+        note += f" With a KV cache for one request of {_USUAL.max_seq_len} tokens, it would run {usual.offload}."
     return replace(chosen, notes=(*decision.notes, note))
