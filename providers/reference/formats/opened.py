@@ -22,7 +22,7 @@ from llama_wizard.providers.reference.formats.gguf import GgufSource
 from llama_wizard.providers.reference.formats.lora import Adapter, OverlaidSource
 from llama_wizard.providers.reference.formats.meta import MetaSource
 from llama_wizard.providers.reference.formats.sources import Source, in_shape_of, open_files, require_finite
-from llama_wizard.providers.reference.model.matrix import Matrix, peak_of, quantize
+from llama_wizard.providers.reference.model.matrix import Matrix, Quantizer, peak_of, quantize
 from llama_wizard.schemes import Scheme
 
 
@@ -39,6 +39,7 @@ class Checkpoint:
     ) -> None:
         """`config` is the content of config.json, if the caller has read it."""
         self.name, self.folder = name, folder
+        self.quantize: Quantizer = quantize  # a loader puts a card's in its place
         self._latest_stack: dict[str, Tensor] = {}
         self.config = config or containers.read_config(folder, name)
         self.spec = spec_from(self.config, name)
@@ -136,4 +137,4 @@ class Checkpoint:
         """`weight` is all of the stored matrix, or a part."""
         if scheme.format == "fp16" and (peak := peak_of(weight)) > torch.finfo(torch.float16).max:
             raise stored.weight.refuse(f"holds {peak:g}, too large for fp16", "Use `--quantization bf16`.")
-        return quantize(weight, scheme, threads)
+        return self.quantize(weight, scheme, threads)

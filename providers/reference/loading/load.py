@@ -93,6 +93,16 @@ def _placed(
     return with_offload(name, spec, sizes, settings, decision, host=this_cpu(), free_bytes=free, ranks=ranks)
 
 
+def _backend_for(description: Description, decision: Decision, threads: int, warn: Warn, progress: Progress) -> Backend:
+    """A card also takes over quantizing, which every start on it repeats."""
+    backend = make_backend(decision, threads, warn, progress)
+    if decision.device.gpu and decision.device.name != "mps":
+        from llama_wizard.providers.reference.kernels.gpu.quantizing import CardQuantizer
+
+        description.checkpoint.quantize = CardQuantizer(backend.device, warn)
+    return backend
+
+
 def _load_with_transformers(
     description: Description, settings: Settings, device: Device, threads: int, warn: Warn, progress: Progress
 ) -> LoadedModel:
@@ -108,7 +118,7 @@ def _load_with_transformers(
         decision = _placed(name, foreign.spec, WeightSizes(weights_bytes, weights_bytes), settings, decision)
     for note in decision.notes:
         warn(note)
-    backend = make_backend(decision, threads, warn, progress)
+    backend = _backend_for(description, decision, threads, warn, progress)
     cache_bytes = footprint.state_bytes(foreign.spec, limits.capacity(footprint.state_of(foreign.spec)), decision.cache)
     check_fit(name, device, foreign.spec, limits, weights_bytes, cache_bytes, warn)
     with loading_threads(threads) as pool:
@@ -222,7 +232,7 @@ def load_model(
         decision = _placed(name, share.whole, sizes, settings, decision, share.size)
     for note in decision.notes:
         warn(note)
-    backend = make_backend(decision, threads, warn, progress)
+    backend = _backend_for(description, decision, threads, warn, progress)
     if decision.offload:
         limits = decision.limits(settings.limits)
         _check_offloaded(description, decision, limits, warn)

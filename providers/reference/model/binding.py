@@ -39,16 +39,6 @@ class Model:
     storage: Storage
     layers: list[Layer]
 
-    @property
-    def is_split(self) -> bool:
-        """Whether it is one rank's slice."""
-        return any(linear.after for linear in self.weights.linears())
-
-    @property
-    def visits_host(self) -> bool:
-        """Whether a step waits partway for experts that run on the CPU, which no CUDA graph can hold."""
-        return any(layer.weights.host_experts for layer in self.layers)
-
 
 def experts_of(layer: LayerSpec, weights: LayerWeights) -> Experts:
     assert layer.experts is not None

@@ -215,8 +215,6 @@ def decide(name: str, spec: ModelSpec, stored: StoredAs, settings: Settings, dev
         notes.append(f"Only the text model of {name} is loaded, so it takes no images.")
     return replace(
         base,
-        # transformers calls one linear layer at a time, which our Triton back end does not offer.
-        backend="torch" if spec.fallback and base.backend == "triton" else base.backend,
         cache=cache,
         label=stored.label(base.scheme, cache),
         caches_weights=base.caches_weights and settings.caches_weights and not spec.fallback,

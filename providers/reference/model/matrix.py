@@ -28,6 +28,7 @@ _GIANT_OVER_USUAL_PEAK = 2.5
 _MOST_GIANT = 8
 _SMALLEST_FP16 = 2.0**-24
 _SLICE_ELEMENTS = 2**18  # float32 copies of this size stay in the processor's cache
+_CARD_SLICE_ELEMENTS = 2**23
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,9 @@ class Matrix:
                 grouped += offsets[:, :, None]
             values = grouped.flatten(1)[:, : self.codes.shape[1]]
         return values if self.column_order is None else values[:, self.column_order.argsort()]
+
+
+Quantizer = Callable[[Tensor, Scheme, Executor | None], Matrix]
 
 
 def join_rows(parts: list[Matrix]) -> Matrix:
@@ -248,7 +252,8 @@ def quantize(
     assert not (scheme.superblock or scheme.has_offsets), f"{scheme} is only ever read from a file"
     rows, columns = weight.shape
     tensor_peak = peak_of(weight) if scheme.granularity == "tensor" else 0.0
-    step = round_up(_SLICE_ELEMENTS // columns + 1, BLOCK_SIZE if scheme.granularity == "block" else 1)
+    slice_elements = _SLICE_ELEMENTS if weight.is_cpu else _CARD_SLICE_ELEMENTS
+    step = round_up(slice_elements // columns + 1, BLOCK_SIZE if scheme.granularity == "block" else 1)
     codes = torch.empty(rows, columns, dtype=torch.uint8 if scheme.is_fp8 else torch.int8)
     importance = None
     if scheme.has_zeros:
