@@ -51,8 +51,7 @@ def measure(text: ModelText, batch: int, context: int, speculates: bool) -> tupl
     sampling = Sampling(temperature=0.8, top_p=0.9, max_tokens=STEPS, ignore_eos=True)
     shared = chance.choices(range(100, 4000), k=context)  # so that it is read once, and all streams start together
     prompts = [
-        reader.read(Request([*shared, at], replace(sampling, logprobs=None if at else 5)))
-        for at in range(batch)
+        reader.read(Request([*shared, at], replace(sampling, logprobs=None if at else 5))) for at in range(batch)
     ]
     with card.plugged_in():
         loaded = card.load(spec, Scheme("e4m3"), limits)

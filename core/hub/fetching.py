@@ -10,6 +10,7 @@ from pathlib import Path
 from llama_wizard import checkpoint, encoder_files, text_files
 from llama_wizard.checkpoint import containers
 from llama_wizard.checkpoint.containers import ADAPTER_CONFIG_FILE, ADAPTER_FILES, CONFIG_FILE, ORIGINAL
+from llama_wizard.checkpoint.gguf_tensors import is_gguf_view
 from llama_wizard.checkpoint.meta import PARAMS_FILE
 from llama_wizard.checkpoint.quantization import SIDE_FILES
 from llama_wizard.errors import BadInputError, UserError
@@ -63,7 +64,7 @@ def _folder_with_config(model: str, revision: str | None) -> Path | None:
 def find_on_disk(model: str, revision: str | None = None) -> Path | None:
     """The model's folder if it has a config, a tokenizer and all the weights. Never uses the network."""
     folder = _folder_with_config(model, revision)
-    if folder is None or is_local(model) or containers.is_gguf_view(folder):
+    if folder is None or is_local(model) or is_gguf_view(folder):
         return folder
     has_tokenizer = text_files.has_vocabulary(
         [name for name in containers.list_folder(folder) if (folder / name).exists()]
@@ -134,7 +135,7 @@ def _try_to_complete(model: str, snapshot: Path) -> None:
 
 
 def _completed(model: str, folder: Path) -> Path:
-    if not is_local(model) and not containers.is_gguf_view(folder) and not looks_complete(folder):
+    if not is_local(model) and not is_gguf_view(folder) and not looks_complete(folder):
         _try_to_complete(model, folder)
     return folder
 
@@ -170,7 +171,7 @@ def fetch_task(model: str, revision: str | None = None) -> encoder_files.Task | 
     """As `find_task`, after downloading the settings that tell."""
     if catalogue_entry(model):  # it lists only models that generate text
         return None
-    if containers.is_gguf_view(folder := fetch_config(model, revision)):
+    if is_gguf_view(folder := fetch_config(model, revision)):
         return None
     if not is_local(model) and encoder_files.may_lack_modules(folder):
         _try_to_complete(model, folder)

@@ -100,7 +100,8 @@ class Worker:
 
     def _step(self) -> None:
         """Where a card does the work, a step's outputs are decoded and sent while it runs the next."""
-        self._ended_during_step = ended = []
+        ended: list[Sequence] = []
+        self._ended_during_step = ended
         outputs = self._engine.step(self._send)
         self._ended_during_step = None
         for sequence in ended:

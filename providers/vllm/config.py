@@ -15,7 +15,8 @@ from llama_wizard import hub
 from llama_wizard.architecture import ModelSpec, read_spec
 from llama_wizard.checkpoint import read_config
 from llama_wizard.checkpoint.adapter import initialization, read_adapter_config
-from llama_wizard.checkpoint.containers import CONFIG_FILE, is_gguf_view
+from llama_wizard.checkpoint.containers import CONFIG_FILE
+from llama_wizard.checkpoint.gguf_tensors import is_gguf_view
 from llama_wizard.checkpoint.quantization import is_quantized
 from llama_wizard.checkpoint.values import Values
 from llama_wizard.errors import BadInputError, MachineError

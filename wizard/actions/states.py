@@ -86,7 +86,7 @@ def _on_its_own(distribution: Distribution) -> SavedState | None:
     from llama_wizard.distributions.run import servers
 
     server = servers.find(distribution.name)
-    return server and SavedState(distribution, server.state(), server.port)
+    return SavedState(distribution, server.state(), server.port) if server else None
 
 
 def saved_states() -> list[SavedState]:

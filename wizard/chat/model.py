@@ -42,7 +42,7 @@ class ChatModel:
 
     @classmethod
     def lent(cls, provider: Provider) -> Self:
-        return cls(partial(nullcontext, provider))
+        return cls(lambda: nullcontext(provider))
 
     def _take(self, load: Load) -> Provider:
         self._provider = provider = self._held.enter_context(load())

@@ -96,7 +96,7 @@ def _print_states(saved: "list[SavedState]") -> None:
     """A narrow window gets short model names, and no environments if none is built."""
     from llama_wizard.wizard import output
 
-    columns = {
+    columns: dict[str, list[str]] = {
         "NAME": [each.name for each in saved],
         "MODEL": [each.distribution.provider.model for each in saved],
         "QUANTIZATION": [each.quantization for each in saved],

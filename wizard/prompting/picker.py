@@ -139,7 +139,8 @@ class Picker:
         detail = textwrap.wrap("; ".join(filter(None, details)), size.columns - 1, break_on_hyphens=False)
         faint = [*detail[:_DETAIL_ROWS], *self._footnote(), self._hint(len(self._matches) - room)]
         lines += [("class:faint", text) for text in faint]
-        return [piece for line in lines for piece in (line, ("", "\n"))][:-1]
+        pieces: StyleAndTextTuples = [piece for line in lines for piece in (line, ("", "\n"))]
+        return pieces[:-1]
 
     def _keys(self) -> KeyBindings:
         keys = KeyBindings()

@@ -74,7 +74,7 @@ def _model(advisor: Advisor, offer: shelf.Offer, recommended: str) -> Option:
         "on disk" if offer.is_on_disk else "gated" if entry and entry.gated else "",
         "base model" if entry and not entry.chat else "",
     ]
-    note = "; ".join(filter(None, (", ".join(filter(None, marks)), entry and entry.good_for)))
+    note = "; ".join(filter(None, (", ".join(filter(None, marks)), entry.good_for if entry else "")))
     cells = (format_parameters(offer.parameters), in_k(spec.context))
     return Option(offer.model, note, label=entry.name if entry else "", cells=cells)
 

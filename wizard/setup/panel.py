@@ -14,9 +14,9 @@ _COLOURS = ("cyan", "magenta", "blue")
 _NEARLY_FULL = 0.9
 
 
-def _glyphs() -> str:
+def _glyphs() -> list[str]:
     """For weights, cache, the rest and what is free. They differ without colour too."""
-    return "█▓▒░" if output.meter(1, 1) == "█" else "#=-."
+    return list("█▓▒░" if output.meter(1, 1) == "█" else "#=-.")
 
 
 def _memory(heading: str, need: Need) -> Facts:

@@ -76,7 +76,7 @@ def read_parts(
     policy = checkpoint.inventory.policy(decision.scheme, decision.head, checkpoint.adapted)
     first, last = Stage(range(offload.layers), has_head=False), Stage(decision.own_layers(spec), has_head=True)
 
-    def host_progress(task: str, done: int, total: int) -> None:
+    def host_progress(task: str, done: int, total: int | None) -> None:
         progress(f"{task} for the CPU", done, total)
 
     with loading_threads(host.threads) as pool:

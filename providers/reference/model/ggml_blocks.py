@@ -29,7 +29,8 @@ def _bits(packed: np.ndarray, width: int, run: int) -> np.ndarray:
 
 
 def _five_bits(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    return (_bits(low, 4, 16) + np.unpackbits(high, axis=1, bitorder="little") * np.uint8(16)).view(np.int8)
+    codes: np.ndarray = _bits(low, 4, 16) + np.unpackbits(high, axis=1, bitorder="little") * np.uint8(16)
+    return codes.view(np.int8)
 
 
 def _q4_0(blocks: np.ndarray) -> Fields:

@@ -23,7 +23,7 @@ class Collective(Protocol):
     def width(self) -> int:
         """The width of the combined rows."""
 
-    def __call__(self, x: Array) -> Array: ...
+    def __call__(self, x: Array, /) -> Array: ...
 
 
 @dataclass(frozen=True)

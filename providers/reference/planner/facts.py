@@ -12,7 +12,8 @@ from llama_wizard.architecture import ModelSpec, spec_from
 from llama_wizard.architecture.foreign import has_own_code
 from llama_wizard.checkpoint import StoredTensor
 from llama_wizard.checkpoint.adapter import read_adapter_config
-from llama_wizard.checkpoint.containers import is_gguf_view, list_folder
+from llama_wizard.checkpoint.containers import list_folder
+from llama_wizard.checkpoint.gguf_tensors import is_gguf_view
 from llama_wizard.checkpoint.quantization import read_quantization
 from llama_wizard.errors import BadInputError
 from llama_wizard.footprint import WeightSizes

@@ -27,7 +27,8 @@ Exchange = Callable[[Tensor, Collective, bool], Tensor]
 
 
 def communicate(x: Tensor, collective: Collective, has_only_outputs: bool) -> Tensor:
-    return collective(x)
+    combined: Tensor = collective(x)
+    return combined
 
 
 def product_of(layer: Linear, has_residual: bool, tokens: int) -> Product:

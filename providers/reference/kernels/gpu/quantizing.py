@@ -34,7 +34,7 @@ class CardQuantizer:
         weight = torch.randn(_TRIAL_SIZE, generator=torch.Generator().manual_seed(0))
 
         def error(matrix: Matrix) -> Tensor:
-            return (matrix.dequantize() - weight).norm()[None]
+            return torch.dist(matrix.dequantize(), weight)[None]
 
         findings, expected = Findings(str(self._device)), error(quantize(weight, scheme))
         if findings.agrees(
