@@ -17,6 +17,7 @@ from llama_wizard.hardware import Gpu
 from llama_wizard.providers.reference.kernels.gpu.backend import TritonBackend
 from llama_wizard.providers.reference.kernels.gpu.card import Card
 from llama_wizard.providers.reference.kernels.gpu.checks import Findings
+from llama_wizard.providers.reference.kernels.torch_ops import TorchOps
 from llama_wizard.providers.reference.loading.load import LoadedModel
 from llama_wizard.providers.reference.loading.synthetic import decide_for, random_model
 from llama_wizard.providers.reference.model.decision import Device, Settings
@@ -76,6 +77,7 @@ class NullCard(Card):
             mock.patch.object(triton.JITFunction, "run", launch),
             mock.patch.object(triton.runtime.interpreter.InterpretedFunction, "run", launch),
             mock.patch.object(Findings, "agrees", agrees),
+            mock.patch.object(TorchOps, "experts", lambda ops, x, *more: x.clone()),  # it would read the routing
         ):
             yield
 

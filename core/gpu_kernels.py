@@ -12,6 +12,7 @@ FP8_CORES = "triton-fp8-cores"
 SIXTEEN_BIT = "triton-16-bit"
 TORCH_FP8_CORES = "torch-scaled-mm"
 TORCH_SIXTEEN_BIT = "torch-16-bit"
+TORCH_WEIGHT_ONLY = "torch-weight-only"
 TORCH_WIDENED = "torch-widened"
 
 # Fewer tokens are bound by reading the weights, so rounding activations would lose accuracy for nothing.
@@ -56,7 +57,7 @@ def kernel_names(gpu: Gpu, scheme: Scheme, has_triton: bool = True) -> tuple[str
         return small, FP8_CORES if scheme.is_fp8 and gpu.has_fp8_cores else small
     if gpu.has_fp8_cores and suits_torch_fp8(scheme):
         return TORCH_FP8_CORES, TORCH_FP8_CORES
-    name = "torch-weight-only" if scheme.is_quantized else "torch"
+    name = TORCH_WEIGHT_ONLY if scheme.is_quantized else "torch"
     return name, name
 
 

@@ -12,7 +12,7 @@ REFERENCE = ProviderEntry(
     factory="llama_wizard.providers.reference.provider:start_reference",
     summary="the bundled engine, on this machine",
     questions=("model", "quantization", "torch_seed", "max_seq_len", "max_batch_size"),
-    requirements=("torch", "transformers", "tokenizers", "numpy", "llguidance"),
+    requirements=("torch", "transformers", "tokenizers", "numpy", "llguidance", "gguf"),
     model_fields=("model", "draft_model", "adapter"),
 )
 REMOTE = ProviderEntry(

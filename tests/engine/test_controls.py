@@ -1,14 +1,15 @@
 """Greedy and beam search under each control, against transformers."""
 
 import dataclasses
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from llama_wizard.generation import Sampling
 from llama_wizard.providers.reference.engine.logit_rules import TextRules
 from llama_wizard.providers.reference.engine.loop import Engine
-from llama_wizard.providers.reference.engine.sampler import pick
 from llama_wizard.providers.reference.engine.speculation import Speculator
 from llama_wizard.providers.reference.model.limits import Limits
 from support.engine import (
@@ -22,6 +23,7 @@ from support.engine import (
     run_to_end,
     transformers_model,
 )
+from support.hash_model import pick_edited
 
 WIDE = Limits(128, 6)
 PROMPT = random_tokens(27)  # so that beams fork on both sides of a block's edge
@@ -170,7 +172,7 @@ class SamplingDevice:
 
     def sample(self, batch, draws, meanwhile):
         self.calls.append("sample")
-        return [pick(row, draw) for row, draw in zip(self.forward(batch), draws, strict=True)]
+        return [pick_edited(row, draw) for row, draw in zip(self.forward(batch), draws, strict=True)]
 
 
 @pytest.mark.parametrize("drafting", [False, True])
@@ -198,11 +200,8 @@ def test_a_device_that_samples_gives_the_hosts_tokens(loaded, drafting):
     ("settings", "steps_on_host"),
     [
         ({"logprobs": 0}, 4),
-        ({"repetition_penalty": 1.2}, 4),
-        ({"frequency_penalty": 1}, 4),
-        ({"logit_bias": {5: 1}}, 4),
         ({"beam_width": 2}, 4),
-        ({"min_tokens": 2}, 2),
+        ({"repetition_penalty": 1.2, "frequency_penalty": 1, "logit_bias": {5: 1}, "min_tokens": 2}, 0),
         ({"repetition_penalty": 1, "stop_token_ids": [0]}, 0),
     ],
 )
@@ -211,9 +210,20 @@ def test_logits_come_to_the_host_only_while_a_request_needs_them(loaded, setting
     engine = Engine(
         dataclasses.replace(loaded, forward=device, sample=lambda *arguments: device.sample(*arguments)), WIDE
     )
-    engine.add([5], greedy(4, **settings))
+    other = engine.add([5], greedy(4, **settings))
     assert complete(engine, [6], plain) == complete(Engine(loaded, WIDE), [6], plain)
+    assert other.tokens[1:] == complete(Engine(loaded, WIDE), [5], greedy(4, **settings))
     assert device.calls == ["logits"] * steps_on_host + ["sample"] * (8 - steps_on_host)
+
+
+@pytest.mark.parametrize(("allowed", "fault"), [(lambda: np.zeros(263, bool), "rules out"), (lambda: 1 / 0, "by zero")])
+def test_a_grammar_that_fails_on_the_device_fails_its_request_alone(loaded, allowed, fault):
+    device = SamplingDevice(loaded.forward)
+    engine = Engine(dataclasses.replace(loaded, forward=device, sample=device.sample), WIDE)
+    engine.add([5], greedy(1), text_rules=TextRules(grammar=SimpleNamespace(allowed=allowed)))
+    engine.add([6], greedy(1))
+    bad, good = engine.step()
+    assert fault in str(bad.error) and (len(good.tokens), good.error, device.calls) == (1, None, ["sample"])
 
 
 def test_a_row_that_the_device_finds_not_finite_fails_alone(loaded):

@@ -100,7 +100,7 @@ def test_a_failing_reader_fails_alone(start):
 
 def test_a_dead_engine_fails_its_requests_and_says_so(start, monkeypatch):
     provider = start()
-    monkeypatch.setattr(Engine, "step", lambda self: 1 / 0)
+    monkeypatch.setattr(Engine, "step", lambda self, meanwhile: 1 / 0)
     for _ in range(2):
         with pytest.raises(UserError, match="engine stopped"):
             answer(provider, [5], Sampling())

@@ -5,7 +5,7 @@ import transformers
 
 from llama_wizard.errors import BadInputError
 from llama_wizard.generation import Sampling
-from llama_wizard.providers.reference.engine.logit_rules import Rules
+from llama_wizard.providers.reference.engine.logit_rules import Rules, edited
 from llama_wizard.providers.reference.engine.sampler import Sampler, pick, score
 from llama_wizard.providers.reference.model.batch import Draw
 
@@ -30,7 +30,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(settings, proce
     scores = transformers.LogitsProcessorList(processors)(torch.tensor([HISTORY]), torch.tensor(LOGITS)[None])
     expected, sampling = scores[0].softmax(0).numpy(), Sampling(**settings)
     logits, draws = (
-        Rules(sampling, 2, frozenset()).apply(LOGITS, HISTORY),
+        edited(LOGITS, Rules(sampling, 2, 40, frozenset()).edits(HISTORY, None)),
         Sampler(sampling, 1, 40).draws(4, [0] * 3999),
     )
     seen = np.bincount([pick(logits, draw) for draw in draws], minlength=40) / 4000
@@ -42,7 +42,7 @@ def test_presence_and_frequency_count_only_generated_tokens():
     logits = np.array([1.0, 0.9, 0.0], dtype=np.float32)
 
     def choose(generated, **settings):
-        return Rules(Sampling(**settings), 1, frozenset()).apply(logits, [0, *generated]).argmax()
+        return edited(logits, Rules(Sampling(**settings), 1, 3, frozenset()).edits([0, *generated], None)).argmax()
 
     assert [choose([], presence_penalty=2), choose([0], presence_penalty=2)] == [0, 1]
     assert [choose([0], frequency_penalty=0.06), choose([0, 0], frequency_penalty=0.06)] == [0, 1]

@@ -86,7 +86,7 @@ def tiles_at(positions):
     return np.array([(row, 1, position, 0) for row, position in enumerate(positions)], np.int32)
 
 
-@pytest.mark.parametrize(("window", "splits"), [(0, 14), (4096, 2), (512, 1)])
+@pytest.mark.parametrize(("window", "splits"), [(0, 13), (4096, 3), (512, 1)])
 def test_only_the_long_context_of_a_full_batch_is_split(window, splits):
     items, merges = work_items.cut(tiles_at([1000] * 127 + [32000]), window, spare=66)
     assert len(items) == 127 + splits

@@ -3,9 +3,12 @@
 import contextlib
 import re
 import warnings
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 
 from llama_wizard import gpu_kernels
 from llama_wizard.architecture import ModelSpec
@@ -82,8 +85,8 @@ def load_on(monkeypatch):
 def test_a_crowd_gets_the_tokens_of_plain_torch(card, load_on, small_model):
     folder = small_model("llama", num_key_value_heads=1)
     requests = [
-        (TOKENS[: 28 + seed], Sampling(temperature=seed % 2, top_k=3, seed=seed, max_tokens=3 + 2 * seed))
-        for seed in range(4)
+        (TOKENS[: 28 + seed], Sampling(temperature=seed % 2, top_k=3, seed=seed, max_tokens=3 + 2 * seed, **more))
+        for seed, more in enumerate([{"logit_bias": {7: 50}, "logprobs": 1}, {}, {"repetition_penalty": 9}, {}])
     ]
 
     def answers(loaded):
@@ -296,3 +299,20 @@ def test_the_triton_kernels_agree_with_the_c_kernels(card, load_on, one_layer, s
     loaded = load_on(card, one_layer, scheme, buckets=[8])
     assert loaded.backend.kernel_name(scheme).startswith("triton")
     assert mean_kl(native, logits_of(loaded.forward, TOKENS[:20], chunk=13)) < 1e-3
+
+
+def test_the_report_on_a_card_has_its_facts_and_how_its_tiles_compare(monkeypatch):
+    card = SimulatedCard()
+    tuner, ours = Tuner(card), Tile(16, 32, 256, 2, 4)
+    tuner.ranked("e4m3 (row) 8x8", [ours, ours._replace(library=True), ours._replace(rows=64)], lambda tile: None)
+    tuner.save(refuse_warning)
+    assert tuner.against_library() == {"e4m3 (row) 8x8": pytest.approx(2 / 3)}
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (7e9, 8e9))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(multi_processor_count=4))
+    monkeypatch.setattr(gpu_report, "find_device", lambda name: Device("cpu", replace(card.gpu, free_bytes=2**20)))
+    monkeypatch.setattr(gpu_report, "open_card", lambda decision: card)
+    monkeypatch.setattr(gpu_report, "check_device", lambda device: [])
+    report = {check.kernel: check.detail for check in gpu_report.check_devices() if check.passed}
+    assert report["GB taken by the context and other programs"] == "1.0" and report["Triton"] == triton.__version__
+    assert report["tiles"].startswith("ours beat the library's in 1 of 1 product,") and "GB/s read" in report

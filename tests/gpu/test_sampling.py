@@ -1,12 +1,15 @@
 import random
 
+import numpy as np
 import pytest
 import torch
 
 from llama_wizard.providers.reference.engine.sampler import pick, score
 from llama_wizard.providers.reference.kernels.gpu import sampling
+from llama_wizard.providers.reference.kernels.gpu.editing import edit
 from llama_wizard.providers.reference.kernels.gpu.sampling import sample, sample_in_torch
 from llama_wizard.providers.reference.model.batch import Draw
+from llama_wizard.providers.reference.model.edits import Edits
 
 
 def test_a_batch_draws_the_tokens_that_the_host_would(card, monkeypatch):
@@ -38,10 +41,44 @@ def test_a_row_that_is_not_finite_gets_no_token_and_spoils_no_other(card, temper
 @pytest.mark.parametrize("alternatives", [0, 3, 20])
 def test_scores_are_the_hosts(card, alternatives):
     logits, tokens = torch.randn(3, 9), torch.tensor([4, 0, 7], dtype=torch.int32)
-    scores = sampling.score(
-        card.upload(logits), card.upload(tokens), card.upload(torch.tensor([2, 0])), alternatives + 1
-    )
-    for row, numbers in zip([2, 0], scores.tolist(), strict=True):
+    scores = sampling.score(card.upload(logits), card.upload(tokens), alternatives + 1)
+    for row, numbers in enumerate(scores.tolist()):
         ours, theirs = sampling.read_score(numbers, alternatives), score(logits[row].numpy(), tokens[row], alternatives)
         assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-5)
         assert ours.alternatives == [(token, pytest.approx(value, abs=1e-5)) for token, value in theirs.alternatives]
+
+
+def test_a_batch_is_edited_as_the_host_edits_each_row(card):
+    chance = np.random.default_rng(0)
+
+    def sometimes(value):
+        return value if chance.random() < 0.6 else None
+
+    def tokens():
+        return chance.choice(31, chance.integers(0, 12), replace=False)
+
+    def amounts():
+        return (some := tokens()), chance.normal(0, 2, len(some)).astype(np.float32)
+
+    for _ in range(40):
+        logits = 2 * torch.randn(5, 31)
+        edits = {
+            int(row): Edits(
+                sometimes(chance.random(31) < 0.7),
+                sometimes(amounts()),
+                sometimes(tokens()),
+                chance.uniform(0.5, 2),
+                sometimes(amounts()),
+                sometimes(chance.integers(0, 31, 6)),
+            )
+            for row in chance.choice(5, 3, replace=False)
+        }
+        expected = [edits.get(row, Edits()).applied_to(values) for row, values in enumerate(logits.numpy())]
+        edit(on_card := card.upload(logits), edits, card.upload)
+        np.testing.assert_allclose(on_card.cpu(), expected, rtol=1e-6, atol=1e-6)
+
+
+def test_a_mask_hides_no_nan_from_the_sampler(card):
+    logits = card.upload(torch.tensor([[0, torch.nan], [0, torch.inf], [0, 9]]))
+    edit(logits, dict.fromkeys(range(3), Edits(np.array([True, False]))), card.upload)
+    assert sample(logits, [Draw(0, 0, 1, 0, 0)] * 3, card.upload).tolist() == [-1, -1, 0]

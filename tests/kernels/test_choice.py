@@ -15,6 +15,7 @@ from llama_wizard.providers.reference.kernels import choose, probe
 from llama_wizard.providers.reference.kernels.cpu import library
 from llama_wizard.providers.reference.kernels.machine import find_device, kernel_names, this_machine
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
+from llama_wizard.providers.reference.loading import load as loading
 from llama_wizard.providers.reference.model.decision import Device, Settings, decide
 from llama_wizard.schemes import DEFAULT_INT8, Scheme
 from support.engine import (
@@ -235,3 +236,23 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused(monkeypatch):
     monkeypatch.setenv(library.ISA_VARIABLE, "altivec")
     with pytest.raises(MachineError, match="portable"):
         library.choose_isa()
+
+
+@pytest.mark.parametrize(
+    ("gpu", "device", "held"),
+    [
+        (replace(A100, free_bytes=2**32), NO_TRITON, Scheme("bf16")),
+        (replace(T4, capability=(6, 1), free_bytes=2**32), {}, Scheme("fp16")),
+        (replace(A100, free_bytes=2**28), NO_TRITON, FP8),  # there is no room
+        (replace(H100, free_bytes=2**32), NO_TRITON, FP8),  # torch has an FP8 product for it
+        (replace(A100, free_bytes=2**32), {"has_triton": False}, FP8),  # the user asked for plain torch
+    ],
+)
+def test_a_card_without_a_quantized_product_holds_16_bits_if_they_fit(tiny_llama, monkeypatch, gpu, device, held):
+    run_on(monkeypatch, TorchBackend(torch.device("cpu")), gpu)
+    monkeypatch.setattr(loading, "find_device", lambda wanted: Device("cuda:0", gpu, **device))
+    monkeypatch.setattr(loading, "check_fit", lambda *arguments: None)
+    warnings = []
+    loaded = load(tiny_llama, FP8, warn=warnings.append, offload="none")
+    assert {linear.scheme for linear in loaded.model.weights.linears()} - {loaded.decision.head} <= {held}
+    assert loaded.decision.scheme == held and any("so it is used" in each for each in warnings) == (held != FP8)

@@ -29,6 +29,11 @@ def logits_after(tokens):
     return _LOGITS[digest % len(_LOGITS)]
 
 
+def pick_edited(logits, draw):
+    """As a device samples."""
+    return pick(draw.edits().applied_to(logits) if draw.edits else logits, draw)
+
+
 class HashModel:
     """A cache entry is the hash of the tokens before it and the hash with its own token.
 
@@ -66,7 +71,7 @@ class HashModel:
     def sample(self, batch, draws, meanwhile):
         self._kept = self.forward(batch)
         meanwhile()
-        return [pick(row, draw) for row, draw in zip(self._kept, draws, strict=True)]
+        return [pick_edited(row, draw) for row, draw in zip(self._kept, draws, strict=True)]
 
     def fetch_logits(self, rows):
         self.fetched += rows

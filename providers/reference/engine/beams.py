@@ -7,7 +7,7 @@ import numpy as np
 
 from llama_wizard.generation import FinishReason, Sampling
 from llama_wizard.providers.reference.engine.continuation import Decision, Output, Rows
-from llama_wizard.providers.reference.engine.logit_rules import Grammar, Rules, TextRules, nothing_allowed
+from llama_wizard.providers.reference.engine.logit_rules import Grammar, Rules, TextRules, edited, nothing_allowed
 from llama_wizard.providers.reference.engine.sampler import best_tokens, log_softmax, ranked_tokens
 from llama_wizard.providers.reference.engine.sequence import Sequence
 from llama_wizard.providers.reference.model.batch import Score
@@ -63,7 +63,7 @@ class BeamSearch:
     def _candidates(self, beam: _Beam, sequence: Sequence, logits: Logits) -> list[_Candidate]:
         logprobs = log_softmax(logits)
         alternatives = best_tokens(logprobs, self._sampling.logprobs or 0)
-        adjusted = self._rules.apply(logprobs, sequence.tokens, beam.grammar)
+        adjusted = edited(logprobs, self._rules.edits(sequence.tokens, beam.grammar))
         penalty = abs(self._sampling.beam_search_diversity_rate or 0)
         # Enough that the beams can be filled even if every end token is among them.
         ranked = ranked_tokens(adjusted, self._width + max(self._width, len(self._rules.endings)))

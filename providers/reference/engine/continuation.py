@@ -1,13 +1,16 @@
 """What the engine asks of a request, and the usual kind: one that continues its prompt token by token."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+import numpy as np
+
 from llama_wizard.generation import FinishReason, Sampling
-from llama_wizard.providers.reference.engine.logit_rules import Grammar, Rules, nothing_allowed
+from llama_wizard.providers.reference.engine.logit_rules import Grammar, Rules, edited, nothing_allowed
 from llama_wizard.providers.reference.engine.sampler import Sampler, not_finite, pick, score
 from llama_wizard.providers.reference.engine.sequence import Sequence
 from llama_wizard.providers.reference.model.batch import Draw, Score
+from llama_wizard.providers.reference.model.edits import Edits
 from llama_wizard.providers.reference.model.forward import Logits
 
 
@@ -64,17 +67,36 @@ class Continuation:
         self._rules = rules
         self._grammar = grammar
         self._sampler = sampler
+        self._tallies = rules.new_tallies()
+        self._error: Exception | None = None
 
     @property
     def _is_constrained(self) -> bool:
         return self._grammar is not None or self._rules.apply_from(len(self._sequence.tokens))
 
     def draws(self) -> list[Draw] | None:
-        if self._is_constrained:
+        sequence = self._sequence
+        if not self._is_constrained:
+            return self._sampler.draws(len(sequence.tokens), sequence.draft)
+        if sequence.draft:  # a later row's edits depend on the tokens that are chosen before it
             return None
-        return self._sampler.draws(len(self._sequence.tokens), self._sequence.draft)
+        [draw] = self._sampler.draws(len(sequence.tokens), [])
+        return [replace(draw, edits=self._edits_for_device)]
+
+    def _edits(self) -> Edits:
+        return self._rules.edits(self._sequence.tokens, self._grammar, self._tallies)
+
+    def _edits_for_device(self) -> Edits:
+        """It is called during the whole batch's pass, so an error is kept for this request's decision."""
+        try:
+            return self._edits()
+        except Exception as error:
+            self._error = error
+            return Edits()
 
     def decide(self, rows: list[Rows]) -> Decision:
+        if self._error:
+            raise self._error
         [own] = rows
         sequence, output = self._sequence, Output(self._sequence)
         if len(sequence.tokens) == sequence.max_length:  # only the prompt was asked for
@@ -94,17 +116,15 @@ class Continuation:
             accepted += 1
 
     def _choose(self, logits: Logits) -> int:
-        tokens = self._sequence.tokens
-        [draw] = self._sampler.draws(len(tokens), [])
-        if not self._is_constrained:
-            return pick(logits, draw)
-        if (token := pick(self._rules.apply(logits, tokens, self._grammar), draw)) < 0:
-            raise nothing_allowed()
-        return token
+        [draw] = self._sampler.draws(len(self._sequence.tokens), [])
+        return pick(edited(logits, self._edits()) if self._is_constrained else logits, draw)
+
+    def _allows_nothing(self) -> bool:
+        return not np.isfinite(self._edits().applied_to(np.zeros(self._rules.vocab_size, np.float32))).any()
 
     def _append(self, token: int, output: Output) -> None:
         if token < 0:
-            raise not_finite()
+            raise nothing_allowed() if self._allows_nothing() else not_finite()
         self._sequence.tokens.append(token)
         output.tokens.append(token)
         self._sampler.accept(token)

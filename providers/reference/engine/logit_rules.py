@@ -1,6 +1,7 @@
 """What a request favours and forbids: biases, penalties, banned words, a minimum length and a grammar."""
 
 import math
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import numpy.typing as npt
 from llama_wizard.errors import BadInputError
 from llama_wizard.generation import Sampling
 from llama_wizard.providers.reference.engine.sampler import not_finite
+from llama_wizard.providers.reference.model.edits import Amounts, Edits
 from llama_wizard.providers.reference.model.forward import Logits
 
 
@@ -44,7 +46,7 @@ class _BannedWords:
     """Token sequences that must not be completed, indexed so that a step's cost does not grow with their number."""
 
     def __init__(self, words: Sequence[Sequence[int]]) -> None:
-        self._always = np.array([word[0] for word in words if len(word) == 1], dtype=np.int64)
+        self._always = [word[0] for word in words if len(word) == 1]
         self._after: dict[tuple[int, ...], set[int]] = defaultdict(set)
         self._start_lengths: dict[int, set[int]] = defaultdict(set)  # by the last token of the start
         for *start, last in words:
@@ -52,19 +54,43 @@ class _BannedWords:
                 self._after[tuple(start)].add(last)
                 self._start_lengths[start[-1]].add(len(start))
 
-    def forbid(self, logits: Logits, tokens: list[int]) -> None:
-        logits[self._always] = -np.inf
-        for length in self._start_lengths.get(tokens[-1], ()):
-            if banned := self._after.get(tuple(tokens[-length:])):
-                logits[list(banned)] = -np.inf
+    def after(self, tokens: list[int]) -> list[int]:
+        """The tokens that would complete a word."""
+        starts = (tuple(tokens[-length:]) for length in self._start_lengths.get(tokens[-1], ()))
+        return [*self._always, *(token for start in starts for token in self._after.get(start, ()))]
+
+
+class Tally:
+    """Counts the tokens of a list that only grows, reading each of them once."""
+
+    def __init__(self, start: int) -> None:
+        self._read = start
+        self._places: dict[int, int] = {}
+        self._tokens, self._counts = array("q"), array("f")
+
+    def of(self, tokens: list[int]) -> Amounts:
+        """The distinct tokens from the start on, and how often each occurs."""
+        for token in tokens[self._read :]:
+            if (place := self._places.setdefault(token, len(self._tokens))) == len(self._tokens):
+                self._tokens.append(token)
+                self._counts.append(0)
+            self._counts[place] += 1
+        self._read = len(tokens)
+        return np.array(self._tokens), np.array(self._counts)
 
 
 class Rules:
     """One request's changes to the logits. Its tables are built on first use, so a waiting request holds none."""
 
     def __init__(
-        self, sampling: Sampling, prompt_length: int, end_tokens: frozenset[int], banned: Sequence[Sequence[int]] = ()
+        self,
+        sampling: Sampling,
+        prompt_length: int,
+        vocab_size: int,
+        end_tokens: frozenset[int],
+        banned: Sequence[Sequence[int]] = (),
     ) -> None:
+        self.vocab_size = vocab_size
         self._sampling = sampling
         self._end_tokens = end_tokens
         self._words = banned
@@ -86,8 +112,9 @@ class Rules:
         return np.array([*self.endings], dtype=np.int64)
 
     @cached_property
-    def _biases(self) -> tuple[npt.NDArray[np.int64], Logits]:
-        bias = self._sampling.logit_bias or {}
+    def _biases(self) -> Amounts | None:
+        if not (bias := self._sampling.logit_bias):
+            return None
         return np.array([*bias], dtype=np.int64), np.array([*bias.values()], dtype=np.float32)
 
     @cached_property
@@ -98,21 +125,29 @@ class Rules:
         """Whether the rules can change the choice of the token at `position`, or of any after it."""
         return self._always_apply or position < self._shortest
 
-    def apply(self, logits: Logits, tokens: list[int], grammar: Grammar | None = None) -> Logits:
-        """A copy, changed in the order that transformers uses. What is forbidden gets minus infinity."""
-        if not math.isfinite(logits.max()):
-            raise not_finite()
-        logits = np.where(grammar.allowed(), logits, np.float32(-np.inf)) if grammar else logits.copy()
-        biased, biases = self._biases
-        logits[biased] += biases
+    def new_tallies(self) -> tuple[Tally, Tally]:
+        """Of all of a sequence's tokens, and of the generated ones."""
+        return Tally(0), Tally(self._prompt_length)
+
+    def edits(self, tokens: list[int], grammar: Grammar | None, tallies: tuple[Tally, Tally] | None = None) -> Edits:
+        """For the token that follows `tokens`. A sequence that keeps its `tallies` is spared counting again."""
+        whole, answer = tallies or self.new_tallies()
+        edits = Edits(grammar.allowed() if grammar else None, self._biases)
         if self._repetition != 1:
-            seen = np.array(tokens)
-            values = logits[seen]
-            logits[seen] = np.where(values > 0, values / self._repetition, values * self._repetition)
+            edits.seen, edits.repetition = whole.of(tokens)[0], self._repetition
         if self._presence or self._frequency:
-            generated, counts = np.unique(np.array(tokens[self._prompt_length :], dtype=np.int64), return_counts=True)
-            logits[generated] -= self._presence + self._frequency * counts
-        self._banned.forbid(logits, tokens)
+            generated, counts = answer.of(tokens)
+            edits.penalties = generated, -(self._presence + self._frequency * counts)
+        forbidden = self._banned.after(tokens) if self._words else []
         if len(tokens) < self._shortest:
-            logits[self.ending_ids[self.ending_ids < len(logits)]] = -np.inf
-        return logits
+            forbidden += [token for token in self.endings if token < self.vocab_size]
+        if forbidden:
+            edits.forbidden = np.array(forbidden, dtype=np.int64)
+        return edits
+
+
+def edited(logits: Logits, edits: Edits) -> Logits:
+    """A changed copy. What is forbidden gets minus infinity."""
+    if not math.isfinite(logits.max()):
+        raise not_finite()
+    return edits.applied_to(logits)

@@ -69,11 +69,12 @@ class Engine:
         return request
 
     def _strategy(self, request: Sequence, sampling: Sampling, text_rules: TextRules) -> Strategy:
-        rules = Rules(sampling, request.prompt_length, self._end_tokens, text_rules.banned)
+        vocab_size = self._loaded.spec.vocab_size
+        rules = Rules(sampling, request.prompt_length, vocab_size, self._end_tokens, text_rules.banned)
         if request.beam_width > 1:
             return BeamSearch(request, sampling, rules, text_rules)
         seed = self._seeds.getrandbits(64) if sampling.seed is None else sampling.seed
-        sampler = Sampler(sampling, seed, self._loaded.spec.vocab_size)
+        sampler = Sampler(sampling, seed, vocab_size)
         return Continuation(request, sampling, rules, text_rules.grammar, sampler)
 
     def remove(self, sequence: Sequence) -> None:

@@ -1,4 +1,4 @@
-"""Every kernel on every card, for `llama doctor`."""
+"""Every card's facts and kernels, for `llama doctor`."""
 
 from dataclasses import replace
 
@@ -10,8 +10,9 @@ from llama_wizard.architecture.feed_forward import ExpertsSpec
 from llama_wizard.architecture.mixers import DeltaNetSpec
 from llama_wizard.architecture.spec import LayerSpec
 from llama_wizard.errors import UserError
-from llama_wizard.providers.reference.kernels.choose import make_backend
-from llama_wizard.providers.reference.kernels.gpu.checks import Check, Findings
+from llama_wizard.providers.reference.kernels.choose import make_backend, open_card
+from llama_wizard.providers.reference.kernels.gpu import facts
+from llama_wizard.providers.reference.kernels.gpu.checks import Check, Findings, describe_error
 from llama_wizard.providers.reference.kernels.machine import find_device
 from llama_wizard.providers.reference.kernels.torch_backend import TorchBackend
 from llama_wizard.providers.reference.loading.synthetic import decide_for, llama_spec, random_model
@@ -20,10 +21,12 @@ from llama_wizard.providers.reference.model.decision import Device, Settings
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.matrix import DTYPES
 from llama_wizard.schemes import DEFAULT_INT4, DEFAULT_INT8, Scheme
+from llama_wizard.units import counted
 
 __all__ = ["Check", "check_devices"]
 
 SCHEMES = [Scheme("e4m3"), Scheme("e4m3", "block"), Scheme("e5m2"), DEFAULT_INT8, DEFAULT_INT4]
+_READ_BYTES = 2**30
 _LIMITS = Limits(64, 1, prefill_tokens=64)
 # Every matrix is 256 columns wide, so that they share their compiled kernels.
 _CONFIG = {
@@ -78,6 +81,31 @@ def check_device(device: Device) -> list[Check]:
     return list(table.values())
 
 
+def _card_facts(device: Device) -> list[Check]:
+    if not device.gpu or device.name == "mps":
+        return []
+    card = torch.device(device.name)
+    try:
+        found = facts.of_card(card)
+        found["GB/s read"] = round(facts.read_bandwidth(card, min(_READ_BYTES, device.gpu.free_bytes // 8 * 4)) / 1e9)
+    except RuntimeError as error:
+        return [Check(device.name, "torch", False, describe_error(error))]
+    return [Check(device.name, name, True, str(value)) for name, value in found.items()]
+
+
+def _tile_timings(device: Device) -> list[Check]:
+    """From every model that has started on this kind of card, not only the tiny ones that are checked here."""
+    decision = decide_for(llama_spec(_CONFIG), Settings(limits=_LIMITS, scheme=SCHEMES[0]), device)
+    if decision.backend != "triton":
+        return []
+    from llama_wizard.providers.reference.kernels.gpu.tuning import Tuner
+
+    tuner = Tuner(open_card(decision))
+    ratios = tuner.against_library().values()
+    lead = f"ours beat the library's in {sum(ratio < 1 for ratio in ratios)} of {counted(len(ratios), 'product')}"
+    return [Check(device.name, "tiles", True, f"{lead}, as timed in {tuner.path}")]
+
+
 def check_devices() -> list[Check]:
     """Empty on a machine with no GPU."""
     if torch.backends.mps.is_available():
@@ -87,7 +115,8 @@ def check_devices() -> list[Check]:
     checks = []
     for name in names:
         try:
-            checks += check_device(find_device(name))
+            device = find_device(name)
+            checks += [*_card_facts(device), *check_device(device), *_tile_timings(device)]
         except UserError as error:
             checks.append(Check(name, "torch", False, str(error)))
     return checks

@@ -28,6 +28,7 @@ from llama_wizard.providers.reference.model.offload import require_offloadable, 
 from llama_wizard.providers.reference.model.shares import Share, require_divisible
 from llama_wizard.providers.reference.model.storage import Storage
 from llama_wizard.providers.reference.model.weights import Entry, Stage, Weights, assemble
+from llama_wizard.providers.reference.model.widening import widened
 from llama_wizard.schemes import CacheFormat
 from llama_wizard.units import format_bytes
 
@@ -90,7 +91,9 @@ def _placed(
     """For a card, which torch measured after it had made its context."""
     assert decision.device.gpu is not None
     free = decision.device.gpu.free_bytes + gpu_kernels.CONTEXT_BYTES
-    return with_offload(name, spec, sizes, settings, decision, host=this_cpu(), free_bytes=free, ranks=ranks)
+    return widened(spec, settings, decision, free, ranks) or with_offload(
+        name, spec, sizes, settings, decision, host=this_cpu(), free_bytes=free, ranks=ranks
+    )
 
 
 def _backend_for(description: Description, decision: Decision, threads: int, warn: Warn, progress: Progress) -> Backend:

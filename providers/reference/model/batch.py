@@ -1,10 +1,12 @@
 """What one forward pass computes, in plain integers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
 from llama_wizard.memory import BLOCK_TOKENS, ceil_div
+from llama_wizard.providers.reference.model.edits import Edits
 from llama_wizard.state import Capacity
 
 
@@ -63,6 +65,8 @@ class Draw:
     min_p: float  # 0 is off
     uniform: float  # in [0, 1): a point on the kept tokens' cumulative weights, in token order
     alternatives: int | None = None  # asks for the token's `Score`, with this many
+    # For a device to make first. It asks for them once the pass is launched, so that they cost no time of the card's.
+    edits: Callable[[], Edits] | None = None
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from llama_wizard.providers.reference.model.decision import Decision, Device, Of
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.offload import require_offloadable, with_offload
 from llama_wizard.providers.reference.model.shares import Share, require_divisible
+from llama_wizard.providers.reference.model.widening import widened
 from llama_wizard.providers.reference.planner import facts, needs
 from llama_wizard.providers.reference.planner.facts import Facts
 from llama_wizard.providers.reference.planner.needs import Need, Replicas
@@ -209,6 +210,8 @@ class Planner:
         if name := config.draft_model:
             reserved = needs.draft_card_bytes(name, self.facts_of(name), settings, device)
             settings = replace(settings, reserved_bytes=reserved)
+        if wide := widened(model.spec, settings, decision, device.gpu.free_bytes, config.tensor_parallel_size):
+            return wide
         return with_offload(
             config.model,
             model.spec,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from llama_wizard import gpu_kernels
 from llama_wizard.memory import BLOCK_TOKENS, ceil_div
-from llama_wizard.providers.reference.kernels.gpu import attention, sampling
+from llama_wizard.providers.reference.kernels.gpu import attention, editing, sampling
 from llama_wizard.providers.reference.kernels.gpu.card import Card
 from llama_wizard.providers.reference.kernels.gpu.checks import Findings
 from llama_wizard.providers.reference.kernels.gpu.graphs import Graph, Recorder, leave_out
@@ -146,19 +146,23 @@ class Runner:
     def sample(self, batch: Batch, draws: list[Draw], meanwhile: Callable[[], None] = do_nothing) -> list[int]:
         card, self._latest, self._scores = self._card, None, {}  # the last step's logits must not outlive it
         with card.active():
-            self._latest = logits = self._compute(batch)
+            self._latest = logits = self._compute(batch).contiguous()
             if not draws:
                 meanwhile()
                 return []
+            wanted = {row: draw.alternatives for row, draw in enumerate(draws) if draw.alternatives is not None}
+            if wanted:  # scores are the model's own, so these rows are copied before any edit
+                scored_rows = card.upload(torch.tensor([*wanted]))
+                unedited = logits.index_select(0, scored_rows)
+            editing.edit(logits, {row: draw.edits() for row, draw in enumerate(draws) if draw.edits}, card.upload)
             if self._kernels.sampling:
                 tokens = sampling.sample(logits, draws, card.upload)
             else:
                 tokens = card.upload(sampling.sample_in_torch(card.download(logits), draws))
-            wanted = {row: draw.alternatives for row, draw in enumerate(draws) if draw.alternatives is not None}
             if not wanted:
                 meanwhile()
                 return card.download(tokens).tolist()
-            scores = sampling.score(logits, tokens, card.upload(torch.tensor([*wanted])), max(wanted.values()))
+            scores = sampling.score(unedited, tokens.index_select(0, scored_rows), max(wanted.values()))
             both = torch.cat([tokens.float(), scores.flatten()])  # so that one copy brings them back
             meanwhile()
             both = card.download(both)

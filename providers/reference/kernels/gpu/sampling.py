@@ -32,10 +32,10 @@ def sample(logits: Tensor, draws: list[Draw], upload: Upload) -> Tensor:
     return tokens
 
 
-def score(logits: Tensor, tokens: Tensor, rows: Tensor, alternatives: int) -> Tensor:
-    """For each of `rows`: its token's log-probability, the best ones, and then their tokens, as floats."""
-    logprobs = logits.index_select(0, rows).log_softmax(1)
-    own = logprobs.gather(1, tokens.index_select(0, rows).clamp(min=0).long()[:, None])
+def score(logits: Tensor, tokens: Tensor, alternatives: int) -> Tensor:
+    """For each row: its token's log-probability, the best ones, and then their tokens, as floats."""
+    logprobs = logits.log_softmax(1)
+    own = logprobs.gather(1, tokens.clamp(min=0).long()[:, None])
     best = logprobs.topk(min(alternatives, logits.shape[1]))
     return torch.cat([own, best.values, best.indices.float()], dim=1)
 

@@ -1,5 +1,6 @@
 """Times a product's tiles on the card, and remembers their order for the next start."""
 
+import ast
 import hashlib
 import json
 from collections.abc import Callable
@@ -45,6 +46,15 @@ class Tuner:
             return self._seconds.get(key, float("inf"))
 
         return sorted(tiles, key=seconds) if len(tiles) > 1 else tiles
+
+    def against_library(self) -> dict[str, float]:
+        """For each product that torch's own has competed for, our best tile's time over the library's."""
+        best: dict[bool, dict[str, float]] = {True: {}, False: {}}
+        for key, seconds in self._seconds.items():
+            product, _, fields = key.rpartition(" (")
+            times = best[Tile(*ast.literal_eval(f"({fields}")).library]
+            times[product] = min(seconds, times.get(product, seconds))
+        return {product: best[False][product] / best[True][product] for product in best[True] if product in best[False]}
 
     def save(self, warn: Callable[[str], None]) -> None:
         if not self._changed:
