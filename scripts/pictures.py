@@ -47,10 +47,11 @@ def save(terminal, picture, command):
 
 def draw_wizard():
     with Terminal(columns=COLUMNS, term="xterm-256color") as terminal:
-        terminal.see("Type to search")
+        terminal.see("Search over documents")
         save(terminal, "wizard", "llama")
+        terminal.answer("purpose")
         terminal.answer("model")
-        terminal.see(r"\? quantization[\s\S]*Type to search")
+        terminal.see(r"\? Quantization[\s\S]*Error is mean KL[\s\S]*Esc")
         save(terminal, "wizard-quantization", "llama")
 
 
