@@ -8,7 +8,6 @@ import json
 import os
 import shutil
 import sys
-import tarfile
 from pathlib import Path
 from statistics import median
 
@@ -17,11 +16,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.workspace import LLAMA_CPP_PYTHON_VERSION
 from llama_wizard.gguf.view import view_of
 from support.engine import FP32, load, logits_alone, mean_kl, random_tokens, transformers_logits
 from support.models import edit_json, save_tiny_model
-from support.real_tools import call, from_conda_forge, kept
+from support.real_tools import LLAMA_CPP, call, from_conda_forge, llama_cpp_source
 
 pytestmark = pytest.mark.slow
 
@@ -103,17 +101,6 @@ AS_PUBLISHED = {
 }
 
 
-def fetch_converter(folder):
-    """Only the source archive of llama-cpp-python has it."""
-    release = f"llama-cpp-python=={LLAMA_CPP_PYTHON_VERSION}"
-    call(sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary", "llama-cpp-python", "-d", folder, release)
-    (path,) = folder.iterdir()
-    with tarfile.open(path) as archive:
-        wanted = [each for each in archive if "/conversion/" in each.name or "/gguf-py/" in each.name]
-        archive.extractall(folder, wanted, filter="data")
-    path.unlink()
-
-
 def save_numbered(source, folder):
     shutil.copytree(source, folder)
     tensors, first = load_file(source / "model.safetensors"), 0
@@ -132,11 +119,11 @@ def converted(tmp_path_factory):
         edit_json(folder / "config.json", **AS_PUBLISHED.get(name, {}))
         save_numbered(folder, root / name / "numbered")
         jobs += [(str(root / name / each), f"{root / name / each}.gguf", options) for each in ("original", "numbered")]
-    (source,) = kept(f"converter-{LLAMA_CPP_PYTHON_VERSION}", fetch_converter).glob("*/vendor/llama.cpp")
+    source = llama_cpp_source()
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(source), str(source / "gguf-py")])}
     script = Path(__file__).parents[1] / "support" / "llama_cpp_convert.py"
     call(sys.executable, "-P", script, json.dumps(jobs), env=environment)
-    from_conda_forge(root / "llama.cpp", "llama.cpp=9222=cpu*")
+    from_conda_forge(root / "llama.cpp", LLAMA_CPP)
     yield root
 
 

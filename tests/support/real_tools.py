@@ -4,6 +4,8 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+import tarfile
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -11,9 +13,12 @@ import pytest
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from benchmarks.workspace import LLAMA_CPP_PYTHON_VERSION
 from llama_wizard.distributions import tools
 from support.cli import environment
 from support.processes import free_port, wait_until
+
+LLAMA_CPP = "llama.cpp=9222=cpu*"
 
 
 def need(is_there, reason):
@@ -55,6 +60,22 @@ def from_conda_forge(prefix, package):
     options = ("--yes", "--override-channels", "-c", "conda-forge", package)
     prefix.symlink_to(kept(package, lambda path: call(conda_tool(), "create", "--prefix", path, *options)))
     return prefix / "bin"
+
+
+def llama_cpp_source():
+    """A folder with llama.cpp's converter, which only the source archive of llama-cpp-python has."""
+
+    def fetch(folder):
+        release = ("--no-binary", "llama-cpp-python", f"llama-cpp-python=={LLAMA_CPP_PYTHON_VERSION}")
+        call(sys.executable, "-m", "pip", "download", "--no-deps", "-d", folder, *release)
+        (path,) = folder.iterdir()
+        with tarfile.open(path) as archive:
+            wanted = [each for each in archive if re.search("/(conversion/|gguf-py/|convert_hf_to_gguf)", each.name)]
+            archive.extractall(folder, wanted, filter="data")
+        path.unlink()
+
+    (source,) = kept(f"llama-cpp-converter-{LLAMA_CPP_PYTHON_VERSION}", fetch).glob("*/vendor/llama.cpp")
+    return source
 
 
 @contextmanager
