@@ -71,7 +71,7 @@ class Distribution(Config):
     version: Annotated[int, WHOLE, AfterValidator(_version)] = VERSION
     name: Annotated[Text, AfterValidator(_name)] = Field(description="What to call it in `llama run NAME`.")
     environment: AnyEnvironment = Field(
-        default_factory=Environment, description="Where it runs. current is the Python that runs this wizard."
+        default_factory=Environment, description="Where it runs. current is here, in the Python that runs llama."
     )
     provider: Annotated[SerializeAsAny[ProviderConfig], BeforeValidator(_read_provider)]
     server: ServerConfig = Field(default_factory=ServerConfig)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.requests import Request
@@ -167,14 +168,10 @@ class _Front:
         for _ in range(2):  # a process may have died too recently for the pool to know
             resident, process = await self._acquire(offer, _keep_alive_in(body))
             try:
-                if not await forward(process, scope, await _body_for(process, offer, raw, body), send):
-                    await self._retire_if_failing(resident, process)
-                return
+                check = partial(self._retire_if_failing, resident, process)
+                return await forward(process, scope, await _body_for(process, offer, raw, body), send, check)
             except UnreachableError:
                 self._pool.retire(resident, "Its process does not answer.")
-            except ApiError:
-                await self._retire_if_failing(resident, process)
-                raise
             finally:
                 self._pool.release(resident)
         raise ApiError(502, f"The process of {offer.id} ends as soon as it has loaded. See `llama logs`.")

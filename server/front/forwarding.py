@@ -1,7 +1,7 @@
 """Passes one request to a model's process, and its answer back as it arrives."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import closing
 from urllib.parse import quote
 
@@ -69,8 +69,13 @@ async def _reply(
                 raise ConnectionResetError
 
 
-async def forward(process: ModelProcess, scope: Scope, body: bytes, send: Send) -> bool:
-    """Returns False if the process failed. Cancelling the call closes the connection, which stops the answer."""
+async def forward(
+    process: ModelProcess, scope: Scope, body: bytes, send: Send, on_failure: Callable[[], Awaitable[None]]
+) -> None:
+    """Cancelling the call closes the connection, which stops the answer.
+
+    `on_failure` ends before the client hears of a failure, so that a retry never meets the process that failed.
+    """
     try:
         reader, writer = await asyncio.open_connection("127.0.0.1", process.port)
     except ConnectionError:
@@ -85,6 +90,8 @@ async def forward(process: ModelProcess, scope: Scope, body: bytes, send: Send) 
             async for part in _reply(connection, reader):
                 if isinstance(part, h11.Response):
                     head = part
+                    if head.status_code >= 500:
+                        await on_failure()
                     headers = [header for header in head.headers if header[0] in _PASSED_BACK]
                     await send({"type": "http.response.start", "status": head.status_code, "headers": headers})
                 else:
@@ -93,9 +100,8 @@ async def forward(process: ModelProcess, scope: Scope, body: bytes, send: Send) 
             error = ApiError(502, "The model's process ended before it had answered. The next request loads it again.")
             entry.is_logged_elsewhere = False
             entry.cause = error.cause
+            await on_failure()
             if head is None:
                 raise error from None
             if ending := _last_event(error, scope["path"], dict(head.headers).get(b"content-type", b"")):
                 await send({"type": "http.response.body", "body": ending})
-            return False
-    return head is not None and head.status_code < 500

@@ -133,7 +133,7 @@ def attend(head_dim, format, for_prefill, extras):
     if extras and format == "e4m3":
         vectors |= {"key_scales": torch.ones(8), "value_scales": torch.ones(8)}
     settings = attention_for(TorchBackend("meta"), spec, format, vectors)
-    step = Step(empty(9999, dtype=torch.int32), shape)
+    step = Step(empty(shape.tables_start + 999, dtype=torch.int32), shape)
     attention.attend(empty(shape.tokens, (40 if head_dim == 512 else 48) * head_dim), settings, step, gpu)
 
 
@@ -181,7 +181,7 @@ def compile_experts():
     scheme = Scheme("e2m1", "group", 32)
     up, down = linear(scheme, 32 * 2 * 2880, 2880), linear(scheme, 32 * 2880, 2880)
     layer = Experts(spec=spec, up=up, down=down, choice_bias=empty(32), scales=empty(32))
-    for tokens in (1, 8, 160, 600, 2400) if everything else (1, 8):
+    for tokens in (1, 8, 160, 600, 2400) if everything else (1, 160):
         choices, x = experts.candidates(gpu, layer, tokens), empty(tokens, 2880)
         for tile in choices if everything else choices[:1]:
             experts.mix(inputs.Deferred(x), empty(tokens, 32), layer, empty(tokens, dtype=torch.int32), tile, x)

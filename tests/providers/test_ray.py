@@ -89,9 +89,9 @@ def test_the_plan_counts_every_replica_on_this_machine():
     [
         ("cpu:12gb", "--max-replicas", 8),
         ("2xt4", "--replicas", 4),
-        ("4xt4", "--replicas", 2, "--quantization", "none"),
+        ("4xt4", "--replicas", 2, "--quantization", "none", "--offload", "none"),
         ("2xt4", "--replicas", 4, "--gpus-per-replica", 0.5),
-        ("4xt4", "--address", "auto", "--gpus-per-replica", 1, "--quantization", "none"),
+        ("4xt4", "--address", "auto", "--gpus-per-replica", 1, "--quantization", "none", "--offload", "none"),
     ],
 )
 def test_every_alternative_is_valid_and_fits(settings):

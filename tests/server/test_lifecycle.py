@@ -63,7 +63,7 @@ def patched(statements):
 def test_a_dead_engine_fails_running_and_waiting_requests_and_health(tiny_llama, tmp_path):
     dies_once_one_waits = patched(
         "from llama_wizard.providers.reference.engine.loop import Engine\n"
-        "Engine.step = lambda self: [] if len(self.scheduler.waiting) < 2 else 1 / 0"
+        "Engine.step = lambda self, *_: [] if len(self.scheduler.waiting) < 2 else 1 / 0"
     )
     with serving(tmp_path, tiny_llama, program=dies_once_one_waits, may_fail=True) as server, server.client() as client:
         stream = client.completions.create(model="", prompt="Confidential", stream=True)

@@ -86,6 +86,4 @@ def test_a_failed_download_resumes_at_the_review(fake_hub):
         terminal.see(r"What now\?")
         terminal.press(CTRL_D)
         assert terminal.finish() == 0
-        terminal.see(
-            r"Downloading model\.safetensors +━+ ([\d.]+)/\1 KiB[\s\S]*quantization int8.*\nThe model generates"
-        )
+        terminal.see(r"Downloading model\.safetensors +━+ ([\d.]+)/\1 KiB[\s\S]*Running in int8.*\nThe model generates")

@@ -13,13 +13,11 @@ from llama_wizard.errors import UserError
 from llama_wizard.gguf import names
 from llama_wizard.gguf.names import Variant
 from llama_wizard.model_names import is_local, shown_name
-from llama_wizard.providers.engines import engine_of
 from llama_wizard.providers.reference.config import EngineConfig, ReferenceConfig
 from llama_wizard.providers.reference.kernels.machine import Machine
 from llama_wizard.providers.reference.planner.plan import Plan, Planner
 from llama_wizard.units import format_bytes
 from llama_wizard.wizard import output
-from llama_wizard.wizard.plan.fit import planner_for
 
 _COMFORTABLE_SHARE = 0.8  # of the free memory, which leaves room for a longer context
 _ASKS_FOR_THE_ORIGINAL = ("model", "revision", "quantization", "adapter", "trust_remote_code")
@@ -71,6 +69,10 @@ class _Trials:
 
 def _choose(distribution: Distribution, files: ModelFiles, choices: dict[str, Variant], machine: Machine | None) -> str:
     """Says which it chose."""
+    # Every `llama run` waits for this module's imports, and few have a file to choose.
+    from llama_wizard.providers.engines import engine_of
+    from llama_wizard.wizard.plan.fit import planner_for
+
     variant, reason = names.usual(choices.values()), "the usual one"
     if len(choices) > 1 and files.field == "model" and (config := engine_of(distribution.provider)):
         with suppress(UserError):  # the command itself reports a device that is absent, or a Hub that is down
