@@ -11,8 +11,9 @@
 enum {
     VECTORS = PANEL_ROWS / LANES,
     STEP_BYTES = 4 * PANEL_ROWS,
-    TURN_STEPS = 2,    /* in each turn of the inner loop, which then reads FETCH_BYTES */
-    STREAM_TOKENS = 4, /* for more tokens, it pays to decode a chunk once, ahead of the tiles */
+    TURN_STEPS = 2, /* in each turn of the inner loop, which then reads FETCH_BYTES */
+    /* As many tokens as leave registers to decode in. For more, a chunk is decoded once, ahead of the tiles. */
+    STREAM_TOKENS = LANES == 16 ? 8 : 4,
 };
 
 typedef struct { ivec part[2]; } decoded_step;
@@ -164,8 +165,8 @@ INLINE void multiply_format(int format, const matmul_chunk *chunk) {
         multiply_tile(format, 1, 1, VECTORS, &place);
     } else if (chunk->tokens <= STREAM_TOKENS) {
         NO_UNROLL for (; place.first_vector < VECTORS; place.first_vector += 2) switch (chunk->tokens) {
-#define CASE(n) case n: multiply_tile(format, 1, n, 2, &place); break;
-            CASE(2) CASE(3) CASE(4)
+#define CASE(n) case n: if (n > 1 && n <= STREAM_TOKENS) multiply_tile(format, 1, n, 2, &place); break;
+            UP_TO_8(CASE)
 #undef CASE
         }
     } else {

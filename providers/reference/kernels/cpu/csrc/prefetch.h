@@ -1,22 +1,35 @@
-/* Asks for weights before they are read.
-
-   A processor's own prefetcher follows one stream in each page, so a core that asks for lines in order has few of them
-   on their way at once. Asking in eight pages by turns made a Sapphire Rapids core read half as fast again. */
+/* Asks for weights before they are read. The best order for that depends on the processor. */
 #pragma once
 #include "isa.h"
 
-enum { FETCH_BYTES = 256 };
+enum { FETCH_BYTES = 256, FETCH_LINES = FETCH_BYTES / 64, PAGE_BYTES = 4096 };
 
-/* Call it once for each FETCH_BYTES that are read in order. Every line is then asked for once: a page's first eighth
-   while the reader is eight pages before it, and its last eighth while the reader is one page before. */
-INLINE void fetch_ahead(const uint8_t *reading, int into_l1) {
-    enum { PAGE = 4096, PAGES = 8, PART = PAGE / PAGES, APART = PAGE - PART, LINES = FETCH_BYTES / 64 };
-    uintptr_t at = (uintptr_t)reading, page = at & -(uintptr_t)PAGE;
-    uintptr_t first = page + PAGE + APART + at % PAGE / PAGES + (at & FETCH_BYTES) * (LINES * APART / FETCH_BYTES);
-    UNROLL for (int line = 0; line < LINES; line++) {
+/* A processor's own prefetcher follows one stream in each page, so a core that asks for lines in order has few of them
+   on their way at once. Asking in eight pages by turns made a Sapphire Rapids core read half as fast again.
+   A page's first eighth is asked for while the reader is eight pages before it, and its last while one page before. */
+INLINE void fetch_across_pages(const uint8_t *reading, int into_l1) {
+    enum { PAGES = 8, PART = PAGE_BYTES / PAGES, APART = PAGE_BYTES - PART };
+    uintptr_t at = (uintptr_t)reading, page = at & -(uintptr_t)PAGE_BYTES;
+    uintptr_t first = page + PAGE_BYTES + APART + at % PAGE_BYTES / PAGES;
+    first += (at & FETCH_BYTES) * (FETCH_LINES * APART / FETCH_BYTES);
+    UNROLL for (int line = 0; line < FETCH_LINES; line++) {
         if (into_l1) __builtin_prefetch((const void *)(first + line * APART));
         else __builtin_prefetch((const void *)(first + line * APART), 0, 2);
     }
+}
+
+/* Zen 4 decodes a tenth faster when it is asked in order, into L2. */
+INLINE void fetch_in_order(const uint8_t *reading) {
+    UNROLL for (int line = 0; line < FETCH_LINES; line++) __builtin_prefetch(reading + 3 * PAGE_BYTES + 64 * line, 0, 2);
+}
+
+/* Call it once for each FETCH_BYTES that are read in order. Every line is then asked for once. */
+INLINE void fetch_ahead(const uint8_t *reading, int into_l1) {
+#if defined(__x86_64__)
+    if (__builtin_cpu_is("amd")) fetch_in_order(reading);
+    else
+#endif
+        fetch_across_pages(reading, into_l1);
 }
 
 /* For work that reads a range at another pace: does that for what lies before `end`, and returns where it got to. */
