@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -29,6 +30,7 @@ from llama_wizard.providers.reference.text.model_text import ModelText
 from llama_wizard.providers.reference.text.prompts import PromptReader
 from llama_wizard.providers.reference.worker import Job, Worker
 from llama_wizard.schemes import Scheme
+from llama_wizard.server.listener import collecting_often
 
 TARGET_MS = 1.5
 STEPS = 100
@@ -57,14 +59,12 @@ def measure(text: ModelText, batch: int, context: int, speculates: bool) -> tupl
         loaded = card.load(spec, Scheme("e4m3"), limits)
         card.on_event = lambda event: stamps.append((event, time.thread_time()))
         worker = Worker(Engine(loaded, limits, speculator=Speculator() if speculates else None))
-        try:
+        with closing(worker), collecting_often():  # as in a server
             for prompt in prompts:
                 worker.submit(Job(Answer(text, prompt), sink))
             for _ in prompts:
                 if isinstance(end := ends.get(), Exception):
                     raise end
-        finally:
-            worker.close()
     spans: dict[tuple[str, str], list[float]] = {}
     for (first, start), (second, stop) in pairwise(stamp for stamp in stamps if stamp[0] != "launch"):
         spans.setdefault((first, second), []).append(1000 * (stop - start))

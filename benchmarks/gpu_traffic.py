@@ -4,7 +4,7 @@ import random
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -36,7 +36,7 @@ class Traffic:
         self._waited = 0.0
         self._engine = Engine(replace(loaded, sample=self._timed_sample if loaded.sample else None), limits)
 
-    def _timed_sample(self, batch: Batch, draws: list[Draw], meanwhile: Callable[[], None]) -> list[int]:
+    def _timed_sample(self, batch: Batch, draws: Iterable[Draw], meanwhile: Callable[[], None]) -> list[int]:
         assert self._loaded.sample is not None
         launched: list[float] = []
         tokens = self._loaded.sample(batch, draws, lambda: launched.append(time.perf_counter()))

@@ -43,7 +43,7 @@ def url_of(listener: socket.socket) -> str:
 
 
 @contextmanager
-def _collecting_often() -> Iterator[None]:
+def collecting_often() -> Iterator[None]:
     """Runs the garbage collector often, since a failed request leaves reference cycles that hold its body.
 
     Freezing the objects that start-up made keeps each collection short.
@@ -68,7 +68,7 @@ def serve(app: ASGIApp, listener: socket.socket, when_ready: Callable[[], None] 
     previous = signal.signal(signal.SIGTERM, server.handle_exit)
     try:
         when_ready()
-        with _collecting_often(), logging_to_stderr():
+        with collecting_often(), logging_to_stderr():
             server.run([listener])
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -10,7 +10,7 @@ from llama_wizard.providers.reference.engine.continuation import Decision, Outpu
 from llama_wizard.providers.reference.engine.logit_rules import Grammar, Rules, TextRules, edited, nothing_allowed
 from llama_wizard.providers.reference.engine.sampler import best_tokens, log_softmax, ranked_tokens
 from llama_wizard.providers.reference.engine.sequence import Sequence
-from llama_wizard.providers.reference.model.batch import Score
+from llama_wizard.providers.reference.model.batch import Draw, Score
 from llama_wizard.providers.reference.model.forward import Logits
 
 
@@ -43,8 +43,11 @@ class BeamSearch:
         self._beams = [_Beam(text_rules.grammar, 0.0, [])]
         self._finished: list[tuple[float, Output]] = []  # the best first
 
-    def draws(self) -> None:
-        return None
+    def device_can_draw(self, can_score: bool) -> bool:
+        return False
+
+    def draws(self) -> list[Draw]:
+        raise NotImplementedError("A beam search needs the logits.")
 
     def decide(self, rows: list[Rows]) -> Decision:
         request, candidates = self._request, []

@@ -49,8 +49,11 @@ class Decision:
 class Strategy(Protocol):
     """How a request chooses its tokens."""
 
-    def draws(self) -> list[Draw] | None:
-        """How the device can draw the next step's tokens, or None if the request must see the logits."""
+    def device_can_draw(self, can_score: bool) -> bool:
+        """False if the request must see the next step's logits. `can_score` is whether the device gives scores."""
+
+    def draws(self) -> list[Draw]:
+        """How the device draws the next step's tokens, if it can."""
 
     def decide(self, rows: list[Rows]) -> Decision:
         """Takes the rows that predict new tokens, for each of the request's sequences in order."""
@@ -74,12 +77,15 @@ class Continuation:
     def _is_constrained(self) -> bool:
         return self._grammar is not None or self._rules.apply_from(len(self._sequence.tokens))
 
-    def draws(self) -> list[Draw] | None:
+    def device_can_draw(self, can_score: bool) -> bool:
+        if self._sequence.draft and self._is_constrained:  # a later row's edits depend on the tokens before it
+            return False
+        return can_score or self._logprobs is None
+
+    def draws(self) -> list[Draw]:
         sequence = self._sequence
         if not self._is_constrained:
             return self._sampler.draws(len(sequence.tokens), sequence.draft)
-        if sequence.draft:  # a later row's edits depend on the tokens that are chosen before it
-            return None
         [draw] = self._sampler.draws(len(sequence.tokens), [])
         return [replace(draw, edits=self._edits_for_device)]
 

@@ -16,7 +16,7 @@ from llama_wizard.providers.reference.engine.sampler import GREEDY, Sampler
 from llama_wizard.providers.reference.engine.scheduler import Scheduler
 from llama_wizard.providers.reference.engine.sequence import Sequence, history_length
 from llama_wizard.providers.reference.engine.speculation import Speculator
-from llama_wizard.providers.reference.model.batch import Batch, Draw, Span
+from llama_wizard.providers.reference.model.batch import Batch, Span
 from llama_wizard.providers.reference.model.forward import Logits, Runnable, do_nothing
 from llama_wizard.providers.reference.model.limits import Limits
 
@@ -132,18 +132,22 @@ class Engine:
             places[sequence] = slice(row, row + span.outputs)
             row += span.outputs
 
-        draws = self._device_draws(spans) if loaded.sample else {}
-        on_host = [sequence for sequence, span in spans.items() if span.outputs and sequence not in draws]
-        if loaded.sample is None or (on_host and not (draws and loaded.fetch_logits)):
+        on_device = self._drawn_on_device(spans) if loaded.sample else {}
+        on_host = [sequence for sequence, span in spans.items() if span.outputs and sequence not in on_device]
+        if loaded.sample is None or (on_host and not (on_device and loaded.fetch_logits)):
             meanwhile()
             logits = loaded.forward(batch)
             return {sequence: Rows(sequence, logits[place]) for sequence, place in places.items()}
 
-        every_draw = [draw for each, span in spans.items() for draw in draws.get(each) or [GREEDY] * span.outputs]
-        drawn = loaded.sample(batch, every_draw, meanwhile)
+        draws = (
+            draw
+            for sequence, span in spans.items()
+            for draw in (on_device[sequence].draws() if sequence in on_device else [GREEDY] * span.outputs)
+        )
+        drawn = loaded.sample(batch, draws, meanwhile)
         rows = {sequence: Rows(sequence, _NO_LOGITS, drawn[place]) for sequence, place in places.items()}
         if loaded.fetch_scores and (scores := loaded.fetch_scores()):
-            for sequence in draws:
+            for sequence in on_device:
                 if places[sequence].start in scores:
                     rows[sequence].scores = [scores[at] for at in range(row)[places[sequence]]]
         if on_host and loaded.fetch_logits:
@@ -153,14 +157,13 @@ class Engine:
                 rows[sequence], logits = Rows(sequence, logits[:count]), logits[count:]
         return rows
 
-    def _device_draws(self, spans: dict[Sequence, Span]) -> dict[Sequence, list[Draw]]:
-        """The draws of each sequence whose tokens the device can choose."""
-        found = {}
+    def _drawn_on_device(self, spans: dict[Sequence, Span]) -> dict[Sequence, Strategy]:
+        """The sequences whose tokens the device can choose."""
+        can_score, found = self._loaded.fetch_scores is not None, {}
         for request in self.scheduler.admitted:
             wants_token = request in spans and spans[request].outputs and not request.unscored
-            draws = self._strategies[request].draws() if wants_token else None
-            if draws and (draws[0].alternatives is None or self._loaded.fetch_scores):
-                found[request] = draws
+            if wants_token and (strategy := self._strategies[request]).device_can_draw(can_score):
+                found[request] = strategy
         return found
 
     def _postprocess(self, spans: dict[Sequence, Span], rows: dict[Sequence, Rows]) -> list[Output]:

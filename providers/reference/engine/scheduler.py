@@ -11,6 +11,7 @@ from llama_wizard.providers.reference.model.limits import MAX_SCORED_TOKENS, Lim
 from llama_wizard.state import StateSpec
 
 _LONG_PROMPT_STEPS = 4  # a prompt with more whole steps than this still to go lets short prompts be read beside it
+_MOST_TO_SPECULATE = 32  # for more requests, a card would also stand idle while their drafts are looked up
 
 
 def _beam_blocks(request: Sequence) -> int:
@@ -43,8 +44,10 @@ class Scheduler:
 
     @property
     def can_speculate(self) -> bool:
-        """Draft tokens are cheap to check only while a step is bound by memory: not beside a prompt or beams."""
-        return bool(self.admitted) and all(each.beam_width == 1 and each.is_decoding for each in self.admitted)
+        """Draft tokens are cheap to check only while a step is bound by memory: no prompt, beams or crowd."""
+        if not 0 < len(self.admitted) <= _MOST_TO_SPECULATE:
+            return False
+        return all(each.beam_width == 1 and each.is_decoding for each in self.admitted)
 
     def add(self, request: Sequence) -> None:
         if not 0 < len(request.tokens) <= request.max_length <= self.limits.max_seq_len:

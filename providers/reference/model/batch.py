@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -77,6 +78,10 @@ class Score:
     alternatives: list[tuple[int, float]]
 
 
+def _slot(blocks: list[int], position: int) -> int:
+    return blocks[position // BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS
+
+
 class Batch:
     """Spans laid end to end, a row for each token."""
 
@@ -86,16 +91,21 @@ class Batch:
         self.starts = [0, *accumulate(len(span.tokens) for span in spans)]
         self.positions: list[int] = []
         self.slots: list[int] = []  # block * BLOCK_TOKENS + offset
-        self.window_slots: list[int] = []  # the same, in the blocks of sliding-window layers
         self.output_rows: list[int] = []
         for span, end_row in zip(spans, self.starts[1:], strict=True):
-            window_table = span.window_table
-            for position in range(span.start, span.end):
-                index, offset = divmod(position, BLOCK_TOKENS)
-                self.positions.append(position)
-                self.slots.append(span.blocks[index] * BLOCK_TOKENS + offset)
-                self.window_slots.append(window_table[index] * BLOCK_TOKENS + offset)
-            self.output_rows += range(end_row - span.outputs, end_row)
+            if len(span.tokens) == span.outputs == 1:  # most spans, and a card waits while they are laid out
+                self.positions.append(span.start)
+                self.slots.append(_slot(span.blocks, span.start))
+                self.output_rows.append(end_row - 1)
+            else:
+                self.positions += range(span.start, span.end)
+                self.slots += [_slot(span.blocks, position) for position in range(span.start, span.end)]
+                self.output_rows += range(end_row - span.outputs, end_row)
+
+    @cached_property
+    def window_slots(self) -> list[int]:
+        """As `slots`, in the blocks of sliding-window layers."""
+        return [_slot(span.window_table, position) for span in self.spans for position in range(span.start, span.end)]
 
 
 def shared_length(first: list[int], second: list[int]) -> int:

@@ -1,6 +1,6 @@
 """All that the engine knows of a loaded model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -16,8 +16,9 @@ Logits = npt.NDArray[np.float32]
 # Gives a row of logits for each output row, valid until the next call. Raises MemoryError if the device runs out.
 Forward = Callable[[Batch], Logits]
 # The same pass, with the tokens drawn on the device: one for each output row, or -1 if its logits aren't finite.
+# It reads the draws only once the pass is launched, so making them costs no time of the device's.
 # It calls its third argument once, when the device has all its work and before waiting for it.
-Sample = Callable[[Batch, list[Draw], Callable[[], None]], list[int]]
+Sample = Callable[[Batch, Iterable[Draw], Callable[[], None]], list[int]]
 # The scores that the draws of the latest `Sample` pass asked for, by output row.
 FetchScores = Callable[[], dict[int, Score]]
 # Copies the logits of some output rows of the latest `Sample` pass from the device, in the order asked for.

@@ -1,7 +1,7 @@
 """Runs batches on the card: small ones by replaying a CUDA graph, others launch by launch."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -59,7 +59,12 @@ class Runner:
         return Shape(tokens, outputs, tiles, tile_tokens, self._window, spans, self._spare)
 
     def _embed(self, batch: Batch) -> dict[str, Tensor]:
-        return {name: torch.as_tensor(table[batch.tokens]) for name, table in self._model.weights.tables.items()}
+        # index_select is five times as fast as indexing by a list, but a GGUF's table decodes its own rows.
+        tokens = torch.from_numpy(np.array(batch.tokens))
+        return {
+            name: table.index_select(0, tokens) if isinstance(table, Tensor) else torch.as_tensor(table[batch.tokens])
+            for name, table in self._model.weights.tables.items()
+        }
 
     def _launch(self, batch: Batch, shape: Shape, exchange: Exchange, rows: Floats | None = None) -> Tensor:
         def upload(rows: Tensor) -> Tensor:
@@ -143,10 +148,11 @@ class Runner:
 
     @torch.inference_mode()
     @reporting_memory()
-    def sample(self, batch: Batch, draws: list[Draw], meanwhile: Callable[[], None] = do_nothing) -> list[int]:
+    def sample(self, batch: Batch, draws: Iterable[Draw], meanwhile: Callable[[], None] = do_nothing) -> list[int]:
         card, self._latest, self._scores = self._card, None, {}  # the last step's logits must not outlive it
         with card.active():
             self._latest = logits = self._compute(batch).contiguous()
+            draws = list(draws)
             if not draws:
                 meanwhile()
                 return []

@@ -114,13 +114,16 @@ def encode(batch: Batch, shape: Shape) -> Tensor:
     header[: len(batch.positions)] = batch.positions
     header[shape.section :][: len(batch.output_rows)] = batch.output_rows
     tables: list[int] = []
-    for kind, slots in enumerate((batch.slots, batch.window_slots)[: shape.kinds]):
+    for kind in range(shape.kinds):
+        slots = batch.window_slots if kind else batch.slots
         tiles: list[int] = []
         for span, first_row in zip(batch.spans, batch.starts, strict=False):
-            for done in range(0, len(span.tokens), shape.tile_tokens):
-                count = min(shape.tile_tokens, len(span.tokens) - done)
-                tiles += (first_row + done, count, span.start + done, len(tables))
-            tables += (span.window_table if kind else span.blocks)[: ceil_div(span.end, BLOCK_TOKENS)]
+            if (count := len(span.tokens)) <= shape.tile_tokens:  # most spans, which the loop would slow
+                tiles += (first_row, count, span.start, len(tables))
+            else:
+                for done in range(0, count, shape.tile_tokens):
+                    tiles += (first_row + done, min(shape.tile_tokens, count - done), span.start + done, len(tables))
+            tables += (span.window_table if kind else span.blocks)[: ceil_div(span.start + count, BLOCK_TOKENS)]
         own = header[2 * shape.section + kind * shape.paging :]
         own[: shape.section] = -1
         own[: len(slots)] = slots
