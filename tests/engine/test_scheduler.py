@@ -365,3 +365,12 @@ def test_an_old_prefix_is_found_among_many_newer_ones():
     for seed in range(100):
         rig.run(words(40, seed), 1)
     assert rig.run([*words(40, 0), 1], 1).reused == 40
+
+
+@pytest.mark.parametrize(("requests", "is_drafted"), [(32, True), (33, False)])
+def test_nothing_is_drafted_for_a_crowd(requests, is_drafted):
+    rig = Rig(Limits(64, requests), speculation="lookup")
+    for first in range(requests):
+        rig.add([first % END], 12)
+    rig.step()
+    assert len(rig.scheduler.running) == requests and rig.scheduler.can_speculate == is_drafted

@@ -18,9 +18,11 @@ INLINE void fetch_across_pages(const uint8_t *reading, int into_l1) {
     }
 }
 
-/* Zen 4 decodes a tenth faster when it is asked in order, into L2. */
+/* Zen 4 decodes a tenth faster when it is asked in order, into L2. Any nearer starves a large matrix, and any further
+   slows a small one, whose first lines nobody has asked for. */
 INLINE void fetch_in_order(const uint8_t *reading) {
-    UNROLL for (int line = 0; line < FETCH_LINES; line++) __builtin_prefetch(reading + 3 * PAGE_BYTES + 64 * line, 0, 2);
+    enum { AHEAD = 6144 };
+    UNROLL for (int line = 0; line < FETCH_LINES; line++) __builtin_prefetch(reading + AHEAD + 64 * line, 0, 2);
 }
 
 /* Call it once for each FETCH_BYTES that are read in order. Every line is then asked for once. */
