@@ -94,6 +94,4 @@ def test_each_accuracy_figure_is_one_that_the_docs_measured():
     header, _, *rows = re.findall(r"(?m)^\|(.*)\|$", page.partition("## Accuracy")[2].partition("\n## ")[0])
     columns = [name.strip().lower() for name in header.split("|")]
     table = {row.split("|")[0].strip(): dict(zip(columns, row.split("|"), strict=True)) for row in rows}
-    for name, (figure, model) in accuracy.MEASURED.items():
-        assert re.search(r"[\d.]+", table[model][name])[0] == figure
-        assert model.removesuffix("-Instruct") in accuracy.footnote()
+    assert {name: table[accuracy.MODEL][name].strip() for name in ("fp8", "int8", "int4")} == accuracy.MEAN_KL

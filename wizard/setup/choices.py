@@ -100,7 +100,7 @@ def _unusable(plan: Plan) -> str | None:
 def _quantization(name: str, plan: Plan, as_stored: Plan | None) -> Option:
     """`as_stored` is the plan of a model that is quantized already, left as it is."""
     note, is_extra = _QUANTIZATIONS[name], name not in _THOSE_THAT_DIFFER
-    error = accuracy.MEASURED[name][0] if name in accuracy.MEASURED else "-"
+    error = accuracy.MEAN_KL.get(name, "-")
     if as_stored:
         is_same = plan.decision.scheme == as_stored.decision.scheme
         is_smaller = _weights_bytes(plan) < _CLEARLY_SMALLER * _weights_bytes(as_stored)
@@ -144,7 +144,7 @@ def _quantizations(advisor: Advisor, distribution: Distribution) -> Suggestions:
         return Suggestions(options)
     if as_stored:  # our figures are for rounding the original weights
         return Suggestions(options, headers=("weights", "tokens/s"))
-    return Suggestions(options, headers=("weights", "tokens/s", "error"), footnote=accuracy.footnote())
+    return Suggestions(options, headers=("weights", "tokens/s", "error"), footnote=accuracy.FOOTNOTE)
 
 
 def _sizes(advisor: Advisor, distribution: Distribution, key: str, default: str) -> Suggestions:
