@@ -41,7 +41,9 @@ def save(terminal, picture, command):
             line.append("".join(cell.data for cell in run), Style(color=colour(name), bold=bold))
         line.rstrip()
         console.print(line)
-    console.save_svg(str(ROOT / "docs" / f"{picture}.svg"), title=command, theme=MONOKAI, unique_id=picture)
+    svg = console.export_svg(title=command, theme=MONOKAI, unique_id=picture)
+    # Some viewers would otherwise drop the spaces that line up the columns.
+    (ROOT / "docs" / f"{picture}.svg").write_text(svg.replace("<svg ", '<svg xml:space="preserve" ', 1), "utf-8")
     print(f"Wrote docs/{picture}.svg")
 
 
@@ -50,7 +52,7 @@ def draw_wizard():
         terminal.see("Search over documents")
         save(terminal, "wizard", "llama")
         terminal.answer("purpose")
-        terminal.answer("model")
+        terminal.answer("model", "smollm2:1.7b")
         terminal.see(r"\? Quantization[\s\S]*Error is mean KL[\s\S]*Esc")
         save(terminal, "wizard-quantization", "llama")
 

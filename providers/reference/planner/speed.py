@@ -9,14 +9,14 @@ from llama_wizard.providers.reference.model.decision import Decision
 from llama_wizard.providers.reference.planner.facts import Facts
 from llama_wizard.providers.reference.planner.machines import bandwidth_of
 
-# Weights that one core decodes in a second. A kernel that was never timed has the rate of the most similar one.
+# Weights that one core decodes in a second. x86's rates follow int4 on Zen 4, and Arm's are cautious guesses.
 _WEIGHTS_PER_CORE = {
-    "amx": 25e9,
-    "avx512-bf16": 25e9,
-    "avx512-vnni": 20e9,
-    "avx512": 20e9,
-    "avx-vnni": 14e9,
-    "avx2": 14e9,
+    "amx": 28e9,
+    "avx512-bf16": 28e9,
+    "avx512-vnni": 28e9,
+    "avx512": 25e9,
+    "avx-vnni": 25e9,
+    "avx2": 25e9,
     "neon-i8mm": 14e9,
     "neon-dotprod": 14e9,
     "neon": 10e9,
