@@ -31,7 +31,7 @@ def logits_after(tokens):
 
 def pick_edited(logits, draw):
     """As a device samples."""
-    return pick(draw.edits().applied_to(logits) if draw.edits else logits, draw)
+    return pick(draw.edits.applied_to(logits) if draw.edits else logits, draw)
 
 
 class HashModel:

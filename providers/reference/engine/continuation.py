@@ -87,7 +87,7 @@ class Continuation:
         if not self._is_constrained:
             return self._sampler.draws(len(sequence.tokens), sequence.draft)
         [draw] = self._sampler.draws(len(sequence.tokens), [])
-        return [replace(draw, edits=self._edits_for_device)]
+        return [replace(draw, edits=self._edits_for_device())]
 
     def _edits(self) -> Edits:
         return self._rules.edits(self._sequence.tokens, self._grammar, self._tallies)

@@ -1,6 +1,5 @@
 """What one forward pass computes, in plain integers."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -66,8 +65,7 @@ class Draw:
     min_p: float  # 0 is off
     uniform: float  # in [0, 1): a point on the kept tokens' cumulative weights, in token order
     alternatives: int | None = None  # asks for the token's `Score`, with this many
-    # For a device to make first. It asks for them once the pass is launched, so that they cost no time of the card's.
-    edits: Callable[[], Edits] | None = None
+    edits: Edits | None = None  # for a device to make first
 
 
 @dataclass(frozen=True)

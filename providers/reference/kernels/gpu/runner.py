@@ -160,7 +160,7 @@ class Runner:
             if wanted:  # scores are the model's own, so these rows are copied before any edit
                 scored_rows = card.upload(torch.tensor([*wanted]))
                 unedited = logits.index_select(0, scored_rows)
-            editing.edit(logits, {row: draw.edits() for row, draw in enumerate(draws) if draw.edits}, card.upload)
+            editing.edit(logits, {row: draw.edits for row, draw in enumerate(draws) if draw.edits}, card.upload)
             if self._kernels.sampling:
                 tokens = sampling.sample(logits, draws, card.upload)
             else:
