@@ -1,7 +1,6 @@
 """SmolLM2, converted and quantized by llama.cpp's own tools, against transformers' reading of the same file."""
 
 import sys
-from importlib import resources
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from llama_wizard.gguf.view import view_of
 from llama_wizard.providers.reference.text.model_text import ModelText
 from support.engine import load, logits_alone, mean_kl
 from support.real_tools import LLAMA_CPP, call, from_conda_forge, llama_cpp_source
+from support.text_models import PROSE
 
 pytestmark = pytest.mark.slow
 
@@ -21,9 +21,8 @@ def test_a_real_q4_k_m_gives_the_tokens_and_logits_of_transformers(smol_folder, 
     call(from_conda_forge(tmp_path / "llama.cpp", LLAMA_CPP) / "llama-quantize", whole, quantized, "Q4_K_M", 1)
     view = view_of(quantized)
 
-    prose = resources.files("llama_wizard.templates").joinpath("prose.txt").read_text("utf-8")
-    tokens = AutoTokenizer.from_pretrained(smol_folder).encode(prose)
-    assert ModelText(view).encode(prose) == tokens
+    tokens = AutoTokenizer.from_pretrained(smol_folder).encode(PROSE)
+    assert ModelText(view).encode(PROSE) == tokens
 
     reference = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=quantized.name, dtype=torch.float32)
     with torch.inference_mode():

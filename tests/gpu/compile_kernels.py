@@ -181,7 +181,7 @@ def compile_experts():
     scheme = Scheme("e2m1", "group", 32)
     up, down = linear(scheme, 32 * 2 * 2880, 2880), linear(scheme, 32 * 2880, 2880)
     layer = Experts(spec=spec, up=up, down=down, choice_bias=empty(32), scales=empty(32))
-    for tokens in (1, 8, 160, 600, 2400) if everything else (1, 160):
+    for tokens in (1, 8, 160, 600, 2400) if everything else (1, 8, 160):
         choices, x = experts.candidates(gpu, layer, tokens), empty(tokens, 2880)
         for tile in choices if everything else choices[:1]:
             experts.mix(inputs.Deferred(x), empty(tokens, 32), layer, empty(tokens, dtype=torch.int32), tile, x)

@@ -95,3 +95,4 @@ def test_each_accuracy_figure_is_one_that_the_docs_measured():
     columns = [name.strip().lower() for name in header.split("|")]
     table = {row.split("|")[0].strip(): dict(zip(columns, row.split("|"), strict=True)) for row in rows}
     assert {name: table[accuracy.MODEL][name].strip() for name in ("fp8", "int8", "int4")} == accuracy.MEAN_KL
+    assert accuracy.MODEL in accuracy.FOOTNOTE

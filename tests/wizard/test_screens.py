@@ -33,7 +33,7 @@ def test_the_catalogue_is_searched_and_one_can_go_back(fake_hub, tiny_neox):
         terminal.press("\x15" + "disk")
         terminal.see(r"» acme/tiny .* 512  on disk\n")
         terminal.press(ENTER)
-        terminal.see(r"Memory +█[▓▒░]+ \d+ MiB of .* free[\s\S]*» fp8 +\d+ KiB +\d+ +0\.\d+  near the")
+        terminal.see(r"Memory +█[▓▒░]+ \d+ MiB of .* free[\s\S]*» fp8 +\d+ KiB +\d+ +0\.0099  near the")
         terminal.at("quantization", DOWN + ENTER)
         terminal.see(r"Up\s+to\s+512\s+will\s+fit")
         terminal.at("max_seq_len", ESCAPE)
