@@ -25,7 +25,7 @@ class StepTime:
     """Median seconds."""
 
     whole: float
-    waiting: float  # for the card, once it has all of the step's work. The rest is the host's.
+    waiting: float  # for the card, once the host has nothing left to do. The rest is the host's.
 
 
 class Traffic:
@@ -39,7 +39,12 @@ class Traffic:
     def _timed_sample(self, batch: Batch, draws: Iterable[Draw], meanwhile: Callable[[], None]) -> list[int]:
         assert self._loaded.sample is not None
         launched: list[float] = []
-        tokens = self._loaded.sample(batch, draws, lambda: launched.append(time.perf_counter()))
+
+        def then_note_the_time() -> None:
+            meanwhile()
+            launched.append(time.perf_counter())
+
+        tokens = self._loaded.sample(batch, draws, then_note_the_time)
         self._waited = time.perf_counter() - launched[0]
         return tokens
 

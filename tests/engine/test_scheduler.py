@@ -32,9 +32,9 @@ def free_drafts(monkeypatch):
 
 
 class Rig:
-    def __init__(self, limits, state=STATES["pages"], speculation=None, on_device=False):
+    def __init__(self, limits, state=STATES["pages"], speculation=None, on_device=False, overlaps=False):
         self.model, speculator = HashModel(limits, state), None
-        loaded = self.model.runnable(on_device)
+        loaded = self.model.runnable(on_device, overlaps)
         if speculation == "lookup":
             speculator = Speculator()
         elif speculation:
@@ -120,14 +120,15 @@ def random_request(chance, limits, earlier):
     }
 
 
-def run_random_traffic(state, seed):
+def run_random_traffic(state, seed, overlaps=False):
     chance = random.Random(seed)
     if seed % 2:  # a pool so small that requests get preempted
         context, places, pool = chance.choice([96, 150]), chance.randint(3, 6), chance.choice([160, 192, 224])
     else:
         context, places, pool = chance.choice([33, 64, 200]), chance.randint(1, 5), None
     limits = Limits(context, places, chance.choice([5, 16, 256]), chance.choice([4, 48]), pool)
-    rig = Rig(limits, state, chance.choice([None, "lookup", state, STATES["all"]]), on_device=chance.random() < 0.3)
+    speculation, on_device = chance.choice([None, "lookup", state, STATES["all"]]), chance.random() < 0.3
+    rig = Rig(limits, state, overlaps=True) if overlaps else Rig(limits, state, speculation, on_device)
     asked, started = {}, []
     for step in range(50):
         if step < 4 or chance.random() < 0.1:
@@ -176,6 +177,61 @@ def test_random_traffic_gets_the_answers_that_each_request_gets_alone(state):
     assert any(rig.scheduler.preemptions for rig in rigs)
     assert any(request.reused for rig in rigs for request in rig.outputs)
     assert any(len(output.tokens) > 1 for rig in rigs for outputs in rig.outputs.values() for output in outputs)
+
+
+@every_state
+def test_random_traffic_gets_those_answers_when_steps_are_launched_early(state):
+    rigs = [run_random_traffic(state, seed, overlaps=True) for seed in (1, 11, 12, 13, 14, 15)]
+    assert any(rig.scheduler.preemptions for rig in rigs)
+    assert any(request.reused for rig in rigs for request in rig.outputs)
+    assert sum(rig.model.early_launches for rig in rigs) > sum(len(rig.model.batches) for rig in rigs) / 2
+
+
+def test_every_step_but_the_first_is_launched_early_and_none_is_wasted_at_a_length():
+    rig = Rig(Limits(128, 2), overlaps=True)
+    for seed, length in enumerate([5, 9, 4]):
+        rig.add(words(10, seed), length)
+    assert rig.finish() == 9  # the third takes the first one's place with no gap
+    assert (len(rig.model.batches), rig.model.early_launches) == (9, 8)
+    assert rig.model.computed == 3 * 10 + 4 + 8 + 3
+
+
+@every_state
+@pytest.mark.parametrize("length", [30, 31, 32])
+def test_the_row_that_a_stopped_request_leaves_in_an_early_step_serves_its_next_turn(state, length):
+    rig, prompt = Rig(Limits(128, 1), state, overlaps=True), words(length)
+    first = rig.run(prompt, 20, stop_token_ids=[int(logits_after(prompt).argmax())])
+    assert len(first.tokens) == length + 1
+    second = rig.run([*first.tokens, 5], 9)
+    assert second.reused == length + 1
+    assert second.tokens[-9:] == [logits_after(second.tokens[:at]).argmax() for at in range(length + 2, length + 11)]
+
+
+@every_state
+def test_a_request_that_gets_no_token_fails_alone_and_leaves_no_state_of_an_early_step(state):
+    limits = Limits(128, 2)
+    rig = Rig(limits, state, overlaps=True)
+    grammar = NoRepeats()
+    failing, other = rig.add(words(40), 20, rules=TextRules(grammar=grammar)), rig.add(words(9, 1), 20)
+    rig.step()
+    grammar.allowed = lambda: np.zeros(VOCABULARY, bool)
+    assert [output.sequence for output in rig.engine.step() if output.error] == [failing]
+    rig.finish()
+    for request in other, rig.run([*failing.tokens, 0, 1], 5):
+        positions = range(request.prompt_length, request.max_length)
+        assert request.tokens[request.prompt_length :] == [
+            logits_after(request.tokens[:at]).argmax() for at in positions
+        ]
+    assert_nothing_leaked(rig.scheduler.cache, limits.capacity(state))
+
+
+@pytest.mark.parametrize(("requests", "is_early"), [(32, False), (33, True)])
+def test_steps_are_launched_early_once_speculation_stops(requests, is_early):
+    rig = Rig(Limits(64, requests), speculation="lookup", overlaps=True)
+    for first in range(requests):
+        rig.add([first % END], 12)
+    rig.finish()
+    assert bool(rig.model.early_launches) == is_early
 
 
 @every_state
@@ -319,8 +375,9 @@ def test_answers_to_one_prompt_read_and_score_it_once(state):
 
 
 @every_state
-def test_a_step_that_runs_out_of_memory_leaves_no_half_written_state(state, monkeypatch):
-    rig = Rig(Limits(256, 1), state)
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_step_that_runs_out_of_memory_leaves_no_half_written_state(state, overlaps, monkeypatch):
+    rig = Rig(Limits(256, 1), state, overlaps=overlaps)
     first = rig.add(words(50), 100)
     for _ in range(10):
         rig.step()
@@ -331,6 +388,15 @@ def test_a_step_that_runs_out_of_memory_leaves_no_half_written_state(state, monk
     assert "out of memory" in str(failure.error)
     tokens = rig.run(first.tokens, 1).tokens
     assert tokens[-1] == logits_after(tokens[:-1]).argmax()
+
+
+def test_a_request_that_gave_up_its_place_early_still_gets_an_end_when_memory_runs_out(monkeypatch):
+    rig = Rig(Limits(64, 2), overlaps=True)
+    requests = [rig.add([1], 2), rig.add([2], 9)]
+    rig.step()
+    monkeypatch.setattr(rig.model, "_write", lambda span: bytearray(2**60))
+    assert [output.sequence for output in rig.engine.step() if output.error] == requests
+    assert not rig.engine.has_work
 
 
 def test_only_the_rows_that_need_logits_leave_the_device():

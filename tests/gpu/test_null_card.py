@@ -63,7 +63,11 @@ def test_a_step_of_mixed_traffic_is_one_graph_one_launch_and_one_wait(null_card)
     kinds = [{"top_p": 0.9}, {"logprobs": 3}, {"repetition_penalty": 1.05}, {"logit_bias": {3: 1}}, {"min_tokens": 9}]
     for seed, kind in enumerate(kinds):
         engine.add(random_tokens(90, seed), Sampling(max_tokens=9, **kind))
-    assert steps(null_card, engine) == [{"replay": 1, "launch": 1, "wait": 1}] * 9
+    null_card.events.clear()
+    for step in range(1, 10):
+        assert not any(output.error for output in engine.step())
+        assert null_card.events.count("replay") == min(step + 1, 9)  # the next step is already under way
+    assert null_card.events == ["replay", "launch", "wait"] * 9 and not engine.has_work
     engine.add(random_tokens(2000, 9), Sampling(max_tokens=1))
     [long_prompt] = steps(null_card, engine)
     assert long_prompt["wait"] == 1 and long_prompt["launch"] <= 16  # for one layer, the head and sampling

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from llama_wizard.memory import BLOCK_TOKENS
-from llama_wizard.providers.reference.engine.sampler import pick
+from llama_wizard.providers.reference.engine.sampler import pick, score
 from llama_wizard.providers.reference.model.forward import Runnable
 from llama_wizard.state import StateSpec
 
@@ -49,9 +49,12 @@ class HashModel:
         self.windows = [[None] * BLOCK_TOKENS for _ in range(capacity.window_blocks)]
         self.slots = [None] * capacity.recurrent_slots
         self.batches, self.fetched = [], []
+        self.early_launches, self._launched = 0, {}
 
-    def runnable(self, on_device=False):
-        device = {"sample": self.sample, "fetch_logits": self.fetch_logits} if on_device else {}
+    def runnable(self, on_device=False, overlaps=False):
+        device = {"sample": self.sample, "fetch_logits": self.fetch_logits} if on_device or overlaps else {}
+        if overlaps:
+            device |= {"prepare": self.prepare, "fetch_scores": lambda: self._scores}
         spec = SimpleNamespace(vocab_size=VOCABULARY)
         return Runnable(spec=spec, cache=self, forward=self.forward, weights_bytes=1, state=self.state, **device)
 
@@ -70,14 +73,31 @@ class HashModel:
 
     def sample(self, batch, draws, meanwhile):
         self._kept = self.forward(batch)
+        draws = list(draws)
+        tokens = [pick_edited(row, draw) for row, draw in zip(self._kept, draws, strict=True)]
+        self._scores = {
+            at: score(self._kept[at], tokens[at], draw.alternatives)
+            for at, draw in enumerate(draws)
+            if draw.alternatives is not None
+        }
         meanwhile()
-        return [pick_edited(row, draw) for row, draw in zip(self._kept, draws, strict=True)]
+        return tokens
+
+    def prepare(self, batch):
+        def launch():
+            self._kept = None
+            self._launched = {batch: self.forward(batch)}
+            self.early_launches += 1
+
+        return launch
 
     def fetch_logits(self, rows):
         self.fetched += rows
         return self._kept[rows]
 
     def forward(self, batch):
+        if batch in self._launched:
+            return self._launched.pop(batch)
         self._check(batch)
         self.batches.append(batch)
         chains = [self._write(span) for span in batch.spans]
@@ -123,9 +143,11 @@ class HashModel:
         assert len(batch.tokens) <= self.limits.max_step_tokens
         assert len(batch.output_rows) <= self.limits.max_output_rows
         assert len(set(batch.slots)) == len(set(batch.window_slots)) == len(batch.tokens)
+        assert batch.tokens == [token for span in batch.spans for token in span.tokens]
         used = []
         for span in batch.spans:
             assert span.tokens and span.end <= self.limits.max_seq_len
+            assert min(span.tokens) >= 0
             assert all(0 <= block < len(self.windows) for block in span.window_blocks or ())
             if self.state.recurrent:
                 counts, written = zip(*span.state_writes, strict=True)

@@ -16,7 +16,7 @@ from llama_wizard.providers.reference.engine.sampler import GREEDY, Sampler
 from llama_wizard.providers.reference.engine.scheduler import Scheduler
 from llama_wizard.providers.reference.engine.sequence import Sequence, history_length
 from llama_wizard.providers.reference.engine.speculation import Speculator
-from llama_wizard.providers.reference.model.batch import Batch, Span
+from llama_wizard.providers.reference.engine.steps import EarlyStep, Step
 from llama_wizard.providers.reference.model.forward import Logits, Runnable, do_nothing
 from llama_wizard.providers.reference.model.limits import Limits
 
@@ -41,6 +41,7 @@ class Engine:
         self._seeds = random.Random(seed)
         self._strategies: dict[Sequence, Strategy] = {}
         self._prompt_scores = PromptScores()
+        self._early: EarlyStep | None = None  # between steps, the card is already running it
 
     @property
     def has_work(self) -> bool:
@@ -80,6 +81,8 @@ class Engine:
     def remove(self, sequence: Sequence) -> None:
         """Cancels a request. One that has already ended is ignored."""
         if self._strategies.pop(sequence, None):
+            if self._early:
+                self._early.drop(sequence)
             self.scheduler.remove(sequence)
             self._prompt_scores.forget(sequence)
             if self._speculator:
@@ -92,17 +95,17 @@ class Engine:
         """
         outputs = self._replay_prompt_scores()
         try:
-            spans, speculator = self._schedule()
-            if not spans:
+            step, speculator = self._schedule()
+            if not step.spans:
                 return outputs
             started = time.perf_counter()
-            rows = self._run(spans, meanwhile)
+            rows = self._run(step, meanwhile)
             seconds = time.perf_counter() - started
         except MemoryError:
             return outputs + self._fail_running()
-        outputs += self._postprocess(spans, rows)
+        outputs += self._postprocess(step, rows)
         if speculator:
-            speculator.observe(sum(len(span.tokens) for span in spans.values()), seconds)
+            speculator.observe(len(step.batch.tokens), seconds)
         return outputs
 
     def _replay_prompt_scores(self) -> list[Output]:
@@ -113,71 +116,81 @@ class Engine:
         scores = self._prompt_scores.replay(request, self.scheduler.admitted)
         return [Output(request, scores)] if scores else []
 
-    def _schedule(self) -> tuple[dict[Sequence, Span], Speculator | None]:
-        """The step's spans, and the speculator if it had a say in them."""
+    def _schedule(self) -> tuple[Step, Speculator | None]:
+        """The step, and the speculator if it had a say in it."""
+        early, self._early = self._early, None
+        if early and early.spans:
+            return early, None
         scheduler = self.scheduler
         scheduler.admit()
         speculator = self._speculator if scheduler.can_speculate else None
         if speculator:
             speculator.propose(scheduler.running, scheduler.cache.draft_room)
-        return scheduler.schedule(), speculator
+        return Step(scheduler, self._loaded.cache), speculator
 
-    def _run(self, spans: dict[Sequence, Span], meanwhile: Callable[[], None]) -> dict[Sequence, Rows]:
+    def _run(self, step: Step, meanwhile: Callable[[], None]) -> dict[Sequence, Rows]:
         """Where the device can sample, only the rows of requests that need logits leave it."""
-        loaded = self._loaded
-        self.scheduler.cache.run_copies(loaded.cache)
-        batch = Batch(list(spans.values()))
-        places, row = {}, 0
-        for sequence, span in spans.items():
-            places[sequence] = slice(row, row + span.outputs)
-            row += span.outputs
-
-        on_device = self._drawn_on_device(spans) if loaded.sample else {}
+        loaded, spans, places = self._loaded, step.spans, step.places
+        on_device = self._drawn_on_device(step) if loaded.sample else {}
         on_host = [sequence for sequence, span in spans.items() if span.outputs and sequence not in on_device]
         if loaded.sample is None or (on_host and not (on_device and loaded.fetch_logits)):
             meanwhile()
-            logits = loaded.forward(batch)
-            return {sequence: Rows(sequence, logits[place]) for sequence, place in places.items()}
+            logits = loaded.forward(step.batch)
+            return {sequence: Rows(sequence, logits[places[sequence]]) for sequence in spans}
+
+        def while_waiting() -> None:
+            meanwhile()
+            # Drafts follow from the tokens that are still being drawn, so speculation rules an early step out.
+            if loaded.prepare and not on_host and (self._speculator is None or self.scheduler.is_crowded):
+                self._early = EarlyStep(step, self.scheduler, loaded.cache, loaded.prepare)
 
         draws = (
             draw
-            for sequence, span in spans.items()
-            for draw in (on_device[sequence].draws() if sequence in on_device else [GREEDY] * span.outputs)
+            for sequence, place in places.items()
+            for draw in (
+                on_device[sequence].draws() if sequence in on_device else [GREEDY] * (place.stop - place.start)
+            )
         )
-        drawn = loaded.sample(batch, draws, meanwhile)
-        rows = {sequence: Rows(sequence, _NO_LOGITS, drawn[place]) for sequence, place in places.items()}
+        drawn = loaded.sample(step.batch, draws, while_waiting)
+        if self._early:
+            self._early.launch(drawn)
+        rows = {sequence: Rows(sequence, _NO_LOGITS, drawn[places[sequence]]) for sequence in spans}
+        numbers = range(len(drawn))
         if loaded.fetch_scores and (scores := loaded.fetch_scores()):
             for sequence in on_device:
                 if places[sequence].start in scores:
-                    rows[sequence].scores = [scores[at] for at in range(row)[places[sequence]]]
+                    rows[sequence].scores = [scores[at] for at in numbers[places[sequence]]]
         if on_host and loaded.fetch_logits:
-            logits = loaded.fetch_logits([at for sequence in on_host for at in range(row)[places[sequence]]])
+            logits = loaded.fetch_logits([at for sequence in on_host for at in numbers[places[sequence]]])
             for sequence in on_host:
                 count = spans[sequence].outputs
                 rows[sequence], logits = Rows(sequence, logits[:count]), logits[count:]
         return rows
 
-    def _drawn_on_device(self, spans: dict[Sequence, Span]) -> dict[Sequence, Strategy]:
+    def _drawn_on_device(self, step: Step) -> dict[Sequence, Strategy]:
         """The sequences whose tokens the device can choose."""
         can_score, found = self._loaded.fetch_scores is not None, {}
         for request in self.scheduler.admitted:
-            wants_token = request in spans and spans[request].outputs and not request.unscored
+            wants_token = request in step.spans and step.spans[request].outputs and not request.unscored
             if wants_token and (strategy := self._strategies[request]).device_can_draw(can_score):
                 found[request] = strategy
         return found
 
-    def _postprocess(self, spans: dict[Sequence, Span], rows: dict[Sequence, Rows]) -> list[Output]:
+    def _postprocess(self, step: Step, rows: dict[Sequence, Rows]) -> list[Output]:
+        # Once a step is committed, `admitted` describes the next one. Such a step has no beams.
+        requests = {sequence: [sequence] for sequence in step.spans} if step.is_committed else self.scheduler.admitted
         decisions = []
-        for request, sequences in self.scheduler.admitted.items():
-            if sequences[0] not in spans:  # its prompt waits for older ones
+        for request, sequences in requests.items():
+            if sequences[0] not in step.spans:  # its prompt waits for older ones
                 continue
             try:
                 decision = self._decide(request, [rows[sequence] for sequence in sequences])
             except Exception as error:  # fails this request, and no other
                 decision = Decision(Output(request, error=error))
             else:
-                for sequence in sequences:
-                    self.scheduler.advance(sequence, spans[sequence], decision.accepted)
+                if not step.is_committed:
+                    for sequence in sequences:
+                        self.scheduler.advance(sequence, step.spans[sequence], decision.accepted)
             decisions.append(decision)
         outputs = [decision.output for decision in decisions]
         for output in outputs:
@@ -206,7 +219,9 @@ class Engine:
 
     def _fail_running(self) -> list[Output]:
         error = MachineError("The device ran out of memory.", "Lower max_batch_size, or free some memory.")
-        outputs = [Output(request, error=error) for request in self.scheduler.admitted]
+        self._early = None  # its pass may be half done, so none of it is kept
+        waiting = set(self.scheduler.waiting)
+        outputs = [Output(request, error=error) for request in self._strategies if request not in waiting]
         for output in outputs:
             self._finish(output)
         return outputs

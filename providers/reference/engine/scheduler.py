@@ -43,9 +43,13 @@ class Scheduler:
         return [sequence for sequences in list(self.admitted.values()) for sequence in sequences]
 
     @property
+    def is_crowded(self) -> bool:
+        return len(self.admitted) > _MOST_TO_SPECULATE
+
+    @property
     def can_speculate(self) -> bool:
         """Draft tokens are cheap to check only while a step is bound by memory: no prompt, beams or crowd."""
-        if not 0 < len(self.admitted) <= _MOST_TO_SPECULATE:
+        if not self.admitted or self.is_crowded:
             return False
         return all(each.beam_width == 1 and each.is_decoding for each in self.admitted)
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from llama_wizard.providers.reference.model.batch import Batch
 from llama_wizard.providers.reference.model.binding import Model
-from llama_wizard.providers.reference.model.forward import FetchLogits, FetchScores, Sample
+from llama_wizard.providers.reference.model.forward import FetchLogits, FetchScores, Prepare, Sample
 from llama_wizard.providers.reference.model.limits import Limits
 from llama_wizard.providers.reference.model.rope import Floats
 from llama_wizard.providers.reference.model.weights import Array
@@ -34,6 +34,7 @@ class Compiled:
     sample: Sample | None = None
     fetch_logits: FetchLogits | None = None
     fetch_scores: FetchScores | None = None
+    prepare: Prepare | None = None
 
 
 class Backend(Protocol):

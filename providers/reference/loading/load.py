@@ -76,6 +76,7 @@ def compile_model(model: Model, decision: Decision, backend: Backend, limits: Li
         sample=compiled.sample,
         fetch_logits=compiled.fetch_logits,
         fetch_scores=compiled.fetch_scores,
+        prepare=compiled.prepare,
         weights_bytes=model.weights.matrix_bytes,
         kv_cache_bytes=model.storage.nbytes,
         model=model,
@@ -195,7 +196,10 @@ def _load_offloaded(
     last = bind_to_new_state(spec, on_card, card, limits, decision.cache)
     loaded = compile_model(last, decision, card, limits, threads)
     loaded = replace(
-        loaded, weights_bytes=loaded.weights_bytes + offload.weights_bytes, offloaded_bytes=offload.weights_bytes
+        loaded,
+        prepare=None,  # the host computes its own part of each step, so a launch would not return early
+        weights_bytes=loaded.weights_bytes + offload.weights_bytes,
+        offloaded_bytes=offload.weights_bytes,
     )
     if on_host is None:
         return loaded

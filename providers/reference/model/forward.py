@@ -23,6 +23,10 @@ Sample = Callable[[Batch, Iterable[Draw], Callable[[], None]], list[int]]
 FetchScores = Callable[[], dict[int, Score]]
 # Copies the logits of some output rows of the latest `Sample` pass from the device, in the order asked for.
 FetchLogits = Callable[[list[int]], Logits]
+# Lays a batch out while the pass before it runs, and gives what launches it without waiting. Only the launch reads the
+# batch's tokens, and after it the earlier pass's logits can't be fetched.
+# `Forward` or `Sample` of that batch then takes the result, and does not run it again.
+Prepare = Callable[[Batch], Callable[[], None]]
 
 
 def do_nothing() -> None:
@@ -57,5 +61,6 @@ class Runnable:
     sample: Sample | None = None  # only where the logits would otherwise be copied from a card
     fetch_logits: FetchLogits | None = None  # without it, one request that needs logits takes all rows off the card
     fetch_scores: FetchScores | None = None  # without it, log-probabilities need the logits
+    prepare: Prepare | None = None  # without it, the device waits while a step is postprocessed and the next scheduled
     weights_bytes: int
     state: StateSpec = field(default_factory=StateSpec)

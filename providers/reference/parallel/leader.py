@@ -115,6 +115,7 @@ class Ranks:
             cache=_SplitCache(self, number, own.cache),
             sample=_SplitCall(self, number, own.sample) if own.sample else None,
             forward=_SplitCall(self, number, own.forward),
+            prepare=None,  # followers get a step together with its tokens
             weights_bytes=own.weights_bytes + sum(other.weights_bytes for other in others),
             kv_cache_bytes=own.kv_cache_bytes + sum(other.kv_cache_bytes for other in others),
         )

@@ -102,4 +102,4 @@ class TritonBackend(TorchBackend):
             self._warn(f"Plain torch runs this model's {in_torch} on the GPU, with no CUDA graphs. That is slower.")
         if not is_whole:
             return Compiled(runner.run)
-        return Compiled(runner.run, runner.sample, runner.fetch_logits, runner.fetch_scores)
+        return Compiled(runner.run, runner.sample, runner.fetch_logits, runner.fetch_scores, runner.prepare)

@@ -38,6 +38,7 @@ class Runner:
         self._is_recurrent = any(layer.convolution for layer in model.layers)
         self._latest: Tensor | None = None
         self._scores: dict[int, Score] = {}
+        self._launched: dict[Batch, Tensor] = {}  # at most one pass, whose logits nobody has asked for yet
 
     @property
     def has_graphs(self) -> bool:
@@ -77,9 +78,12 @@ class Runner:
         result = ops.computed(decode(ops, self._model, None if rows is None else upload(torch.from_numpy(rows))))
         return result[: len(batch.output_rows if self._model.weights.stage.has_head else batch.tokens)]
 
-    def _replay(self, batch: Batch, shape: Shape, graph: Graph, exchange: Exchange) -> Tensor:
+    def _lay_out(self, batch: Batch, shape: Shape) -> None:
+        """For a graph. The card takes its work in order, so a pass that is still running keeps its own numbers."""
         numbers = encode(batch, shape)
         self._card.upload(numbers, self._numbers[: len(numbers)])
+
+    def _replay(self, batch: Batch, graph: Graph, exchange: Exchange) -> Tensor:
         for name, rows in self._embed(batch).items():
             self._card.upload(rows, self._embedded[name][: len(batch.tokens)])
         graph.replay(len(batch.tokens), len(batch.output_rows), exchange)
@@ -109,7 +113,8 @@ class Runner:
                 self._logits[: shape.outputs].copy_(ops.computed(decode(ops, self._model)))
 
             graphs[shape] = recorder.capture(launch)
-            return self._replay(batch, shape, graphs[shape], leave_out)
+            self._lay_out(batch, shape)
+            return self._replay(batch, graphs[shape], leave_out)
 
         for shape in reversed(shapes):  # the largest first, so that the others fit in its memory
             tokens = [(shape.tokens + at) % spec.vocab_size for at in range(min(shape.tokens, 2))]
@@ -133,12 +138,32 @@ class Runner:
             rows = np.zeros((len(batch.tokens), self._model.spec.hidden_size), np.float32)
         self._launch(batch, self._own_shape(batch), leave_out, rows)
 
-    def _compute(self, batch: Batch, rows: Floats | None = None) -> Tensor:
+    def _make_ready(self, batch: Batch, rows: Floats | None = None) -> Callable[[], Tensor]:
+        """Does what needs no tokens, and gives what launches the pass."""
         tokens, outputs = len(batch.tokens), max(len(batch.output_rows), len(batch.spans))
         for shape, graph in self._graphs.items():
             if tokens <= shape.tokens and outputs <= shape.outputs:
-                return self._replay(batch, shape, graph, communicate)
-        return self._launch(batch, self._own_shape(batch), communicate, rows)
+                self._lay_out(batch, shape)
+                return functools.partial(self._replay, batch, graph, communicate)
+        return functools.partial(self._launch, batch, self._own_shape(batch), communicate, rows)
+
+    def _compute(self, batch: Batch, rows: Floats | None = None) -> Tensor:
+        logits = self._launched.get(batch)
+        self._launched.clear()
+        return self._make_ready(batch, rows)() if logits is None else logits
+
+    @torch.inference_mode()
+    @reporting_memory()
+    def prepare(self, batch: Batch) -> Callable[[], None]:
+        with self._card.active():
+            return functools.partial(self._launch_early, batch, self._make_ready(batch))
+
+    @torch.inference_mode()
+    @reporting_memory()
+    def _launch_early(self, batch: Batch, launch: Callable[[], Tensor]) -> None:
+        self._latest = None  # the plan has room for one step's logits
+        with self._card.active():
+            self._launched[batch] = launch()
 
     @torch.inference_mode()
     @reporting_memory()
