@@ -12,9 +12,15 @@ enum {
     VECTORS = PANEL_ROWS / LANES,
     STEP_BYTES = 4 * PANEL_ROWS,
     TURN_STEPS = 2, /* in each turn of the inner loop, which then reads FETCH_BYTES */
-    /* As many tokens as leave registers to decode in. For more, a chunk is decoded once, ahead of the tiles. */
+    /* As many tokens as leave registers to decode in. For more, a chunk is decoded once, for all its tiles. */
     STREAM_TOKENS = LANES == 16 ? 8 : 4,
+    /* Up to so many, the first tile does that as it goes, so that its arithmetic hides the wait for the weights.
+       That has not been timed with AVX-512, where 8 tokens stream anyway. */
+    SHARE_TOKENS = LANES == 16 ? 0 : 16,
 };
+
+/* Where a tile's weights come from: the decoded chunk, or the matrix. A sharing tile also writes the decoded chunk. */
+enum { DECODED, STREAMING, SHARING };
 
 typedef struct { ivec part[2]; } decoded_step;
 
@@ -71,13 +77,14 @@ INLINE void add_span(int four_bit, int tokens, const ivec *sums, vec scales, con
     }
 }
 
-INLINE void multiply_step(int format, int streaming, int tokens, int vectors, const uint8_t *source,
-                          const uint8_t *input, ivec sums[][TILE_TOKENS]) {
+INLINE void multiply_step(int format, int source_kind, int tokens, int vectors, const uint8_t *source,
+                          const uint8_t *input, ivec sums[][TILE_TOKENS], decoded_step *shared) {
     decoded_step weights[VECTORS];
-    if (streaming)
+    if (source_kind != DECODED)
         UNROLL for (int v = 0; v < vectors; v++) weights[v] = decode_step(format, LOAD(ivec, source + v * sizeof(ivec)));
+    if (source_kind == SHARING) UNROLL for (int v = 0; v < vectors; v++) shared[v] = weights[v];
     UNROLL for (int part = 0; part < 2; part++) {
-        if (!streaming) UNROLL for (int v = 0; v < vectors; v++)
+        if (source_kind == DECODED) UNROLL for (int v = 0; v < vectors; v++)
             weights[v].part[part] = LOAD(ivec, source + (2 * v + part) * sizeof(ivec));
         UNROLL for (int t = 0; t < tokens; t++) {
             ivec repeated = repeat(LOAD(int32_t, input + t * record_bytes(format) + 4 * part));
@@ -87,11 +94,11 @@ INLINE void multiply_step(int format, int streaming, int tokens, int vectors, co
     }
 }
 
-/* `tokens` tokens by `vectors` vectors of rows. A streaming tile decodes the weights in registers.
+/* `tokens` tokens by `vectors` vectors of rows. A streaming or sharing tile decodes the weights in registers.
    Any other reads them decoded, and takes from `format` only how many bits they had. */
-INLINE void multiply_tile(int format, int streaming, int tokens, int vectors, tile_place *place) {
+INLINE void multiply_tile(int format, int source_kind, int tokens, int vectors, tile_place *place) {
     const matmul_chunk chunk = *place->chunk;
-    int four_bit = format_bits(format) == 4, token_bytes = record_bytes(format);
+    int streaming = source_kind != DECODED, four_bit = format_bits(format) == 4, token_bytes = record_bytes(format);
     int span = four_bit ? MIN(chunk.span, LONGEST_BYTE_SPAN) : chunk.span, span_shift = __builtin_ctz(chunk.span);
     int spread = streaming ? 1 : 2; /* decoded weights take twice the room */
     const uint8_t *source = streaming ? chunk.weights : chunk.decoded, *fetched = place->fetched, *due = place->due;
@@ -100,6 +107,7 @@ INLINE void multiply_tile(int format, int streaming, int tokens, int vectors, ti
     /* The passes over these tokens fetch the next tile's inputs, which a long batch has pushed out of L2. */
     int turns = CHUNK / step_columns(format) / TURN_STEPS, inputs_step = tokens * token_bytes / (VECTORS / 2 * turns);
     const uint8_t *next_inputs = inputs + tokens * token_bytes + place->first_vector / 2 * turns * inputs_step;
+    decoded_step *shared = (decoded_step *)chunk.decoded + place->first_vector;
     float *totals = chunk.totals + place->first_token * PANEL_ROWS + place->first_vector * LANES;
 
     for (int first = 0, span_index = 0; first < chunk.columns; first += span, span_index++) {
@@ -118,8 +126,8 @@ INLINE void multiply_tile(int format, int streaming, int tokens, int vectors, ti
                 UNROLL for (int line = 0; line < inputs_step; line += 64) __builtin_prefetch(next_inputs + line);
                 next_inputs += inputs_step;
             }
-            UNROLL for (int i = 0; i < TURN_STEPS; i++, input += 8, source += STEP_BYTES * spread)
-                multiply_step(format, streaming, tokens, vectors, source, input, sums);
+            UNROLL for (int i = 0; i < TURN_STEPS; i++, input += 8, source += STEP_BYTES * spread, shared += VECTORS)
+                multiply_step(format, source_kind, tokens, vectors, source, input, sums, shared);
         } while (input < end);
         UNROLL for (int v = 0; v < vectors; v++) UNROLL for (int t = 0; t < tokens; t++) LEAVE_LOOP(sums[v][t]);
         __asm__ volatile("" ::: "memory"); /* or the compiler would hold the totals in registers too */
@@ -139,16 +147,19 @@ INLINE void multiply_tile(int format, int streaming, int tokens, int vectors, ti
     place->due = due;
 }
 
-/* Several tiles share one decoding. */
-INLINE void multiply_decoded(int format, const matmul_chunk *chunk) {
-    int passes = CEIL_DIV(chunk->tokens, TILE_TOKENS) * VECTORS / 2;
+/* The tokens from `first` on, whose tiles share one decoding. If there was a tile before them, it has fetched ahead. */
+INLINE void multiply_decoded(int format, const matmul_chunk *chunk, int first) {
+    int count = chunk->tokens - first, passes = CEIL_DIV(count, TILE_TOKENS) * VECTORS / 2;
     tile_place place = {chunk, .fetched = chunk->weights, .due = chunk->weights};
-    place.due_per_turn = CEIL_DIV(TURN_STEPS * STEP_BYTES, passes);
-    FOR_EACH_TILE(chunk->tokens, TILE_TOKENS) {
-        place.first_token = done;
+    place.due_per_turn = first ? 0 : CEIL_DIV(TURN_STEPS * STEP_BYTES, passes);
+    FOR_EACH_TILE(count, TILE_TOKENS) {
+        place.first_token = first + done;
         for (place.first_vector = 0; place.first_vector < VECTORS; place.first_vector += 2) {
-            switch (tokens) { /* an even split leaves no tile under half full */
-#define CASE(n) case n: if (n <= TILE_TOKENS && 2 * n >= TILE_TOKENS) multiply_tile(format, 0, n, 2, &place); break;
+            switch (tokens) { /* an even split leaves no tile under half full, but a sharing tile may leave few tokens */
+#define CASE(n) \
+    case n: \
+        if (n <= TILE_TOKENS && (SHARE_TOKENS || 2 * n >= TILE_TOKENS)) multiply_tile(format, DECODED, n, 2, &place); \
+        break;
                 UP_TO_8(CASE)
 #undef CASE
             }
@@ -156,19 +167,30 @@ INLINE void multiply_decoded(int format, const matmul_chunk *chunk) {
     }
 }
 
-static NO_INLINE void multiply_decoded_words(const matmul_chunk *chunk) { multiply_decoded(FORMAT_INT8, chunk); }
-static NO_INLINE void multiply_decoded_bytes(const matmul_chunk *chunk) { multiply_decoded(FORMAT_INT4, chunk); }
+static NO_INLINE void multiply_decoded_words(const matmul_chunk *chunk, int first) {
+    multiply_decoded(FORMAT_INT8, chunk, first);
+}
+
+static NO_INLINE void multiply_decoded_bytes(const matmul_chunk *chunk, int first) {
+    multiply_decoded(FORMAT_INT4, chunk, first);
+}
 
 INLINE void multiply_format(int format, const matmul_chunk *chunk) {
+    void (*multiply_from)(const matmul_chunk *, int) =
+        format_bits(format) == 4 ? multiply_decoded_bytes : multiply_decoded_words;
     tile_place place = {chunk};
     if (chunk->tokens == 1) {
-        multiply_tile(format, 1, 1, VECTORS, &place);
+        multiply_tile(format, STREAMING, 1, VECTORS, &place);
     } else if (chunk->tokens <= STREAM_TOKENS) {
         NO_UNROLL for (; place.first_vector < VECTORS; place.first_vector += 2) switch (chunk->tokens) {
-#define CASE(n) case n: if (n > 1 && n <= STREAM_TOKENS) multiply_tile(format, 1, n, 2, &place); break;
+#define CASE(n) case n: if (n > 1 && n <= STREAM_TOKENS) multiply_tile(format, STREAMING, n, 2, &place); break;
             UP_TO_8(CASE)
 #undef CASE
         }
+    } else if (chunk->tokens <= SHARE_TOKENS) {
+        NO_UNROLL for (; place.first_vector < VECTORS; place.first_vector += 2)
+            multiply_tile(format, SHARING, STREAM_TOKENS, 2, &place);
+        multiply_from(chunk, STREAM_TOKENS);
     } else {
         const uint8_t *weights = chunk->weights;
         ivec *decoded = chunk->decoded;
@@ -177,7 +199,7 @@ INLINE void multiply_format(int format, const matmul_chunk *chunk) {
             decoded[2 * i] = step.part[0];
             decoded[2 * i + 1] = step.part[1];
         }
-        (format_bits(format) == 4 ? multiply_decoded_bytes : multiply_decoded_words)(chunk);
+        multiply_from(chunk, 0);
     }
 }
 

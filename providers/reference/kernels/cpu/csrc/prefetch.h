@@ -5,7 +5,8 @@
 enum { FETCH_BYTES = 256, FETCH_LINES = FETCH_BYTES / 64, PAGE_BYTES = 4096 };
 
 /* A processor's own prefetcher follows one stream in each page, so a core that asks for lines in order has few of them
-   on their way at once. Asking in eight pages by turns made a Sapphire Rapids core read half as fast again.
+   on their way at once. Asking in eight pages by turns made a Sapphire Rapids core read half as fast again,
+   and a Zen 3 core up to a third faster.
    A page's first eighth is asked for while the reader is eight pages before it, and its last while one page before. */
 INLINE void fetch_across_pages(const uint8_t *reading, int into_l1) {
     enum { PAGES = 8, PART = PAGE_BYTES / PAGES, APART = PAGE_BYTES - PART };
@@ -25,17 +26,21 @@ INLINE void fetch_in_order(const uint8_t *reading) {
     UNROLL for (int line = 0; line < FETCH_LINES; line++) __builtin_prefetch(reading + AHEAD + 64 * line, 0, 2);
 }
 
-/* Call it once for each FETCH_BYTES that are read in order. Every line is then asked for once. */
-INLINE void fetch_ahead(const uint8_t *reading, int into_l1) {
+/* Call it once for each FETCH_BYTES that are read in order. Every line is then asked for once.
+   `is_streaming` is for work that is bound by reading. Other work runs a little faster on Zen 3 when it asks in order. */
+INLINE void fetch_ahead(const uint8_t *reading, int is_streaming) {
 #if defined(__x86_64__)
-    if (__builtin_cpu_is("amd")) fetch_in_order(reading);
-    else
+    if (__builtin_cpu_is("amd")) {
+        if (is_streaming && !__builtin_cpu_supports("avx512f")) fetch_across_pages(reading, 0); /* before Zen 4 */
+        else fetch_in_order(reading);
+        return;
+    }
 #endif
-        fetch_across_pages(reading, into_l1);
+    fetch_across_pages(reading, is_streaming);
 }
 
 /* For work that reads a range at another pace: does that for what lies before `end`, and returns where it got to. */
-INLINE const uint8_t *fetch_ahead_until(const uint8_t *reading, const uint8_t *end, int into_l1) {
-    NO_UNROLL for (; reading < end; reading += FETCH_BYTES) fetch_ahead(reading, into_l1);
+INLINE const uint8_t *fetch_ahead_until(const uint8_t *reading, const uint8_t *end, int is_streaming) {
+    NO_UNROLL for (; reading < end; reading += FETCH_BYTES) fetch_ahead(reading, is_streaming);
     return reading;
 }
