@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from llama_wizard.generation import Message
-from llama_wizard.providers.reference.quantizer import tensor_files, writer
+from llama_wizard.providers.reference.formats.opened import Checkpoint
+from llama_wizard.providers.reference.quantizer import calibration, tensor_files, writer
 from llama_wizard.providers.reference.text.model_text import ModelText
 from llama_wizard.providers.reference.text.tokenizer import load_tokenizer
 from llama_wizard.text_files import TextFiles
@@ -120,6 +121,24 @@ def test_calibration_measures_what_transformers_computes(even_llama, output, tex
 
 
 @pytest.mark.slow
+def test_calibration_sums_the_moments_of_the_inputs_that_transformers_sees(tmp_path):
+    folder = save_tiny_model(tmp_path, "llama", intermediate_size=1100, num_hidden_layers=1)  # wider than two strips
+    samples, moments, inputs = [random_tokens(40, seed) for seed in range(2)], {}, []
+    calibration.calibrate(
+        Checkpoint(str(folder), folder),
+        samples,
+        "cpu",
+        lambda *progress: None,
+        lambda matrices, sums: moments.update({matrices[0].name: sums}),
+    )
+    model = transformers_model(folder)
+    model.model.layers[0].mlp.down_proj.register_forward_pre_hook(lambda module, given: inputs.append(given[0]))
+    model(torch.tensor(samples))
+    rows = inputs[0].flatten(0, 1)
+    expected = rows.t() @ rows
+    torch.testing.assert_close(moments["model.layers.0.mlp.down_proj"], expected, rtol=0, atol=1e-4 * expected.max())
+
+
 def test_calibration_makes_int4_more_exact_on_other_text(even_llama, output, text_file):
     text_file.write_text(PROSE[:4000])
     tokens = load_tokenizer(even_llama).encode(PROSE[4000:4200]).ids

@@ -28,6 +28,7 @@ from llama_wizard.schemes import Scheme
 MOST_TOKENS = 16384
 FEWEST_TOKENS = 256  # fewer say little of other texts
 _SAMPLE_TOKENS = 512
+_STRIP_ROWS = 512
 
 # Takes matrices that share an input, and the sum of x.T @ x over that input's rows.
 TakeMoments = Callable[[list[StoredMatrix], Tensor], None]
@@ -39,6 +40,20 @@ class Peaks:
 
     inputs: dict[str, float] = field(default_factory=dict)  # by matrix
     attention: dict[str, list[float]] = field(default_factory=dict)  # of q, k and v, by attention module
+
+
+def _add_upper_moments(moments: Tensor, x: Tensor) -> None:
+    """x.T @ x is symmetric, and half of calibration's arithmetic. So this leaves out most of its lower triangle."""
+    for start in range(0, len(moments), _STRIP_ROWS):
+        rows = slice(start, start + _STRIP_ROWS)
+        moments[rows, start:].addmm_(x[:, rows].t(), x[:, start:])
+
+
+def _mirrored(moments: Tensor) -> Tensor:
+    for start in range(_STRIP_ROWS, len(moments), _STRIP_ROWS):
+        rows = slice(start, start + _STRIP_ROWS)
+        moments[rows, :start] = moments[:start, rows].t()
+    return moments
 
 
 class _Observer(TorchOps):
@@ -71,7 +86,7 @@ class _Observer(TorchOps):
             if self._moments is not None:
                 if role not in self._moments:
                     self._moments[role] = x.new_zeros(layer.columns, layer.columns)
-                self._moments[role].addmm_(x.t(), x)
+                _add_upper_moments(self._moments[role], x)
         return super().linear(x, layer, residual)
 
     def split_heads(self, qkv: Tensor, attention: Attention) -> list[Tensor]:
@@ -128,6 +143,6 @@ def calibrate(
         peaks.inputs |= {each.name: float(seen[role]) for role, group in stored.linears.items() for each in group}
         if take:
             for role, group in stored.linears.items():
-                take(group, moments.pop(role))
+                take(group, _mirrored(moments.pop(role)))
     progress("Calibrating", len(layers) * size, len(layers) * size)
     return peaks
