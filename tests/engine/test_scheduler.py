@@ -198,12 +198,12 @@ def test_every_step_but_the_first_is_launched_early_and_none_is_wasted_at_a_leng
 
 @every_state
 @pytest.mark.parametrize("length", [30, 31, 32])
-def test_the_row_that_a_stopped_request_leaves_in_an_early_step_serves_its_next_turn(state, length):
+def test_a_request_that_stops_during_an_early_step_leaves_its_state_for_the_next_turn(state, length):
     rig, prompt = Rig(Limits(128, 1), state, overlaps=True), words(length)
     first = rig.run(prompt, 20, stop_token_ids=[int(logits_after(prompt).argmax())])
     assert len(first.tokens) == length + 1
     second = rig.run([*first.tokens, 5], 9)
-    assert second.reused == length + 1
+    assert second.reused == length + state.recurrent  # which has read the stop token too
     assert second.tokens[-9:] == [logits_after(second.tokens[:at]).argmax() for at in range(length + 2, length + 11)]
 
 
@@ -384,17 +384,30 @@ def test_a_step_that_runs_out_of_memory_leaves_no_half_written_state(state, over
     with monkeypatch.context() as patch:
         write = rig.model._write
         patch.setattr(rig.model, "_write", lambda span: (write(span), bytearray(2**60)))
+        if overlaps:  # the step that was already under way still counts
+            assert rig.step()[0].tokens
         [failure] = rig.engine.step()
     assert "out of memory" in str(failure.error)
     tokens = rig.run(first.tokens, 1).tokens
     assert tokens[-1] == logits_after(tokens[:-1]).argmax()
 
 
-def test_a_request_that_gave_up_its_place_early_still_gets_an_end_when_memory_runs_out(monkeypatch):
-    rig = Rig(Limits(64, 2), overlaps=True)
-    requests = [rig.add([1], 2), rig.add([2], 9)]
+def test_an_early_step_that_runs_out_of_memory_fails_only_its_own_requests(monkeypatch):
+    rig = Rig(Limits(64, 1), overlaps=True)
+    finished, failing, later = rig.add([1], 2), rig.add([2], 9), rig.add([3], 1)
     rig.step()
-    monkeypatch.setattr(rig.model, "_write", lambda span: bytearray(2**60))
+    with monkeypatch.context() as patch:
+        patch.setattr(rig.model, "_write", lambda span: bytearray(2**60))
+        assert [(output.sequence, output.finish_reason) for output in rig.step()] == [(finished, "length")]
+    assert [output.sequence for output in rig.engine.step() if output.error] == [failing]
+    rig.finish()
+    assert len(later.tokens) == 2
+
+
+def test_a_request_that_gave_up_its_place_early_still_ends_if_its_own_step_then_fails(monkeypatch):
+    monkeypatch.setattr(HashModel, "prepare", lambda model, batch: bytearray(2**60))
+    rig = Rig(Limits(64, 2), overlaps=True)
+    requests = [rig.add([1], 1), rig.add([2], 9)]
     assert [output.sequence for output in rig.engine.step() if output.error] == requests
     assert not rig.engine.has_work
 

@@ -120,7 +120,6 @@ def test_calibration_measures_what_transformers_computes(even_llama, output, tex
     assert_transformers_agrees(output)
 
 
-@pytest.mark.slow
 def test_calibration_sums_the_moments_of_the_inputs_that_transformers_sees(tmp_path):
     folder = save_tiny_model(tmp_path, "llama", intermediate_size=1100, num_hidden_layers=1)  # wider than two strips
     samples, moments, inputs = [random_tokens(40, seed) for seed in range(2)], {}, []
@@ -139,6 +138,7 @@ def test_calibration_sums_the_moments_of_the_inputs_that_transformers_sees(tmp_p
     torch.testing.assert_close(moments["model.layers.0.mlp.down_proj"], expected, rtol=0, atol=1e-4 * expected.max())
 
 
+@pytest.mark.slow
 def test_calibration_makes_int4_more_exact_on_other_text(even_llama, output, text_file):
     text_file.write_text(PROSE[:4000])
     tokens = load_tokenizer(even_llama).encode(PROSE[4000:4200]).ids

@@ -41,7 +41,7 @@ class Engine:
         self._seeds = random.Random(seed)
         self._strategies: dict[Sequence, Strategy] = {}
         self._prompt_scores = PromptScores()
-        self._early: EarlyStep | None = None  # between steps, the card is already running it
+        self._early: EarlyStep | None = None  # the next step, if the card is already running it
 
     @property
     def has_work(self) -> bool:
@@ -120,6 +120,8 @@ class Engine:
         """The step, and the speculator if it had a say in it."""
         early, self._early = self._early, None
         if early and early.spans:
+            if early.ran_out_of_memory:
+                raise MemoryError
             return early, None
         scheduler = self.scheduler
         scheduler.admit()
@@ -219,8 +221,8 @@ class Engine:
 
     def _fail_running(self) -> list[Output]:
         error = MachineError("The device ran out of memory.", "Lower max_batch_size, or free some memory.")
-        self._early = None  # its pass may be half done, so none of it is kept
-        waiting = set(self.scheduler.waiting)
+        self._early = None
+        waiting = set(self.scheduler.waiting)  # the rest include any that gave up their places to an early step
         outputs = [Output(request, error=error) for request in self._strategies if request not in waiting]
         for output in outputs:
             self._finish(output)

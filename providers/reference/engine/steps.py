@@ -37,6 +37,7 @@ class EarlyStep(Step):
 
     def __init__(self, running: Step, scheduler: Scheduler, storage: Cache, prepare: Prepare) -> None:
         self._scheduler = scheduler
+        self.ran_out_of_memory = False  # at its launch. That is kept for its own turn, so the step before still counts.
         drawing = self._commit(running)
         for sequence in drawing:
             sequence.tokens.append(_PLACEHOLDER)
@@ -69,10 +70,14 @@ class EarlyStep(Step):
         """With the tokens of the step before. Where none could be drawn, any will do, since that request fails."""
         for span, row, source in self._gaps:
             span.tokens[-1] = self.batch.tokens[row] = max(drawn[source], 0)
-        self._launch()
+        try:
+            self._launch()
+        except MemoryError:
+            self.ran_out_of_memory = True
 
     def drop(self, sequence: Sequence) -> None:
-        """Before a request is removed. The card computes its span all the same, so the cache must know of it."""
+        """Before a request is removed. Its span is left unused, but a recurrent state has read it for good."""
         span = self.spans.pop(sequence, None)
-        if span and span.end <= len(sequence.tokens):  # or else the request failed, and never took that token
+        # A request that failed never took the span's last token, so its state is lost.
+        if span and span.state_writes and span.end <= len(sequence.tokens) and not self.ran_out_of_memory:
             self._scheduler.advance(sequence, span, accepted=0)

@@ -23,8 +23,8 @@ Sample = Callable[[Batch, Iterable[Draw], Callable[[], None]], list[int]]
 FetchScores = Callable[[], dict[int, Score]]
 # Copies the logits of some output rows of the latest `Sample` pass from the device, in the order asked for.
 FetchLogits = Callable[[list[int]], Logits]
-# Lays a batch out while the pass before it runs, and gives what launches it without waiting. Only the launch reads the
-# batch's tokens, and after it the earlier pass's logits can't be fetched.
+# Does what it can for a batch while the pass before it runs, and gives what launches it without waiting.
+# Only the launch reads the batch's tokens, and after it the earlier pass's logits can't be fetched.
 # `Forward` or `Sample` of that batch then takes the result, and does not run it again.
 Prepare = Callable[[Batch], Callable[[], None]]
 

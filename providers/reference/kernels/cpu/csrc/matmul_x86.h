@@ -14,8 +14,8 @@ enum {
     TURN_STEPS = 2, /* in each turn of the inner loop, which then reads FETCH_BYTES */
     /* As many tokens as leave registers to decode in. For more, a chunk is decoded once, for all its tiles. */
     STREAM_TOKENS = LANES == 16 ? 8 : 4,
-    /* Up to so many, the first tile does that as it goes, so that its arithmetic hides the wait for the weights.
-       That has not been timed with AVX-512, where 8 tokens stream anyway. */
+    /* With up to this many tokens, the first tile decodes for the others, so its arithmetic hides the wait for the
+       weights. It is off for AVX-512, where it has not been timed and 8 tokens stream anyway. */
     SHARE_TOKENS = LANES == 16 ? 0 : 16,
 };
 

@@ -27,11 +27,12 @@ INLINE void fetch_in_order(const uint8_t *reading) {
 }
 
 /* Call it once for each FETCH_BYTES that are read in order. Every line is then asked for once.
-   `is_streaming` is for work that is bound by reading. Other work runs a little faster on Zen 3 when it asks in order. */
+   `is_streaming` marks work that is bound by reading, which other makers' processors fetch straight into L1.
+   AMD's before Zen 4 all get what suits Zen 3: across pages for such work, and in order for the rest. */
 INLINE void fetch_ahead(const uint8_t *reading, int is_streaming) {
 #if defined(__x86_64__)
     if (__builtin_cpu_is("amd")) {
-        if (is_streaming && !__builtin_cpu_supports("avx512f")) fetch_across_pages(reading, 0); /* before Zen 4 */
+        if (is_streaming && !__builtin_cpu_supports("avx512f")) fetch_across_pages(reading, 0);
         else fetch_in_order(reading);
         return;
     }
