@@ -4,7 +4,11 @@ import torch
 from llama_wizard import memory
 from llama_wizard.providers.reference.kernels.cpu import layout
 from llama_wizard.providers.reference.model.matrix import join_rows, quantize
-from llama_wizard.providers.reference.quantizer.error_feedback import plan_feedback, round_with_feedback
+from llama_wizard.providers.reference.quantizer.error_feedback import (
+    column_importance,
+    plan_feedback,
+    round_with_feedback,
+)
 from llama_wizard.schemes import DEFAULT_INT4, DEFAULT_INT8, Scheme, scheme_for
 from support.engine import FP8, QUANTIZED, SIXTEEN_BIT
 
@@ -87,6 +91,17 @@ def test_error_feedback_lowers_the_error_on_inputs_that_it_never_saw(scheme):
     better = round_with_feedback(weight, plain, plan_feedback(seen.t() @ seen))
     errors = [(unseen @ (matrix.dequantize() - weight).t()).norm() for matrix in (plain, better)]
     assert errors[1] < 0.65 * errors[0]
+
+
+def test_the_search_for_scales_favours_the_columns_whose_inputs_were_large():
+    sizes = torch.where(torch.arange(200) % 40 == 7, 30, 1)
+    seen, unseen = torch.randn(2, 1000, 200) * sizes
+    weight = torch.randn(48, 200)
+    errors = [
+        (unseen @ (quantize(weight, DEFAULT_INT4, measured_importance=importance).dequantize() - weight).t()).norm()
+        for importance in (None, torch.ones(200), column_importance(seen.t() @ seen))
+    ]
+    assert errors[2] < 0.6 * min(errors[:2])
 
 
 @pytest.mark.parametrize("moments", [torch.zeros(70, 70), torch.eye(70), -torch.ones(70, 70) * 1e9])

@@ -24,6 +24,7 @@ _SMALLEST_FP8_SCALE = 1e-30
 _SCALE_CANDIDATES = 8
 _WEIGHTS_PER_SAMPLE = 16
 _RANGE_STRETCHES = (-0.1, 0.5, 1.1)  # the steps added to a group's range, in the candidates for its scale
+_CALIBRATED_STRETCHES = (-0.4, -0.1, 0.2, 0.5, 0.8, 1.1, 1.5, 2.0)  # more exact, but too slow for every first start
 _GIANT_OVER_USUAL_PEAK = 2.5
 _MOST_GIANT = 8
 _SMALLEST_FP16 = 2.0**-24
@@ -206,7 +207,9 @@ def _column_importance(weight: Tensor) -> Tensor:
     return 1 + (peaks / giant).clamp(max=_MOST_GIANT) ** 4
 
 
-def _scales_and_zeros(groups: Tensor, importance: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+def _scales_and_zeros(
+    groups: Tensor, importance: Tensor, format: Format, stretches: tuple[float, ...]
+) -> tuple[Tensor, Tensor]:
     """For each group, the best of a few grids of codes. A finer grid clips the extremes and rounds the rest better.
 
     Each grid is centred on the group's range, and its scale is then fitted to its codes by weighted least squares.
@@ -215,7 +218,7 @@ def _scales_and_zeros(groups: Tensor, importance: Tensor, format: Format) -> tup
     highest = steps // 2
     low, high = groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(min=0)
     candidates = []
-    for stretch in _RANGE_STRETCHES:
+    for stretch in stretches:
         scales = ((high - low) / (steps + stretch)).clamp_(min=_SMALLEST_FP16)
         zeros = (-0.5 - (high + low) / 2 / scales).round_().clamp_(-highest - 1, highest)
         multiples = (groups / scales).round_().clamp_(-highest - 1 - zeros, highest - zeros)
@@ -241,11 +244,17 @@ def encode(scaled: Tensor, format: Format) -> Tensor:
 
 
 def quantize(
-    weight: Tensor, scheme: Scheme, threads: Executor | None = None, export_dtype: torch.dtype | None = None
+    weight: Tensor,
+    scheme: Scheme,
+    threads: Executor | None = None,
+    export_dtype: torch.dtype | None = None,
+    measured_importance: Tensor | None = None,
 ) -> Matrix:
     """Works through slices of rows, so that no float32 copy of the whole tensor is made.
 
     With `export_dtype`, scales are positive and of that type, as other programs expect them.
+    `measured_importance` is how much each column's errors count, from 1 up. It guides the search for zero points and
+    their scales.
     """
     if not scheme.is_quantized:
         return Matrix(scheme, weight.to(DTYPES[scheme.format]), None)
@@ -255,16 +264,17 @@ def quantize(
     slice_elements = _SLICE_ELEMENTS if weight.is_cpu else _CARD_SLICE_ELEMENTS
     step = round_up(slice_elements // columns + 1, BLOCK_SIZE if scheme.granularity == "block" else 1)
     codes = torch.empty(rows, columns, dtype=torch.uint8 if scheme.is_fp8 else torch.int8)
-    importance = None
+    importance, stretches = None, _RANGE_STRETCHES if measured_importance is None else _CALIBRATED_STRETCHES
     if scheme.has_zeros:
-        importance = _grouped(_column_importance(weight)[None], scheme.columns_per_scale(columns))
+        by_column = _column_importance(weight) if measured_importance is None else measured_importance.to(weight.device)
+        importance = _grouped(by_column[None], scheme.columns_per_scale(columns))
 
     def quantize_slice(start: int) -> Matrix:
         groups, zeros = _grouped(weight[start : start + step].float(), scheme.columns_per_scale(columns)), None
         if scheme.is_fp8:
             scales = _fp8_scales(groups, scheme, tensor_peak)
         elif importance is not None:
-            scales, zeros = _scales_and_zeros(groups, importance, scheme.format)
+            scales, zeros = _scales_and_zeros(groups, importance, scheme.format, stretches)
         else:
             scales = _integer_scales(groups, scheme, signed=export_dtype is None)
         if export_dtype:

@@ -25,12 +25,21 @@ class Feedback:
     shares: Tensor  # [i, j]: how much of the i-th column's error the j-th takes on, in that order
 
 
+def _damping(moments: Tensor) -> float:
+    # The median, because a few inputs of a language model are thousands of times larger than the rest.
+    return _DAMPING * float(moments.diagonal().median()) or 1.0
+
+
+def column_importance(moments: Tensor) -> Tensor:
+    """A weight's error changes the output in proportion to its input, so its square counts by that input's moment."""
+    return 1 + moments.diagonal() / _damping(moments)
+
+
 def plan_feedback(moments: Tensor) -> Feedback:
     """`moments` is the sum of x.T @ x over the matrix's inputs."""
     rising = moments.diagonal().argsort()
     ordered = moments[rising[:, None], rising]
-    # The median, because a few inputs of a language model are thousands of times larger than the rest.
-    damping = _DAMPING * float(ordered.diagonal().median()) or 1.0
+    damping = _damping(moments)
     for _ in range(_ATTEMPTS):
         ordered.diagonal().mul_(1.001).add_(damping)
         factor, failed = torch.linalg.cholesky_ex(ordered)

@@ -23,7 +23,11 @@ from llama_wizard.providers.reference.formats.sources import TORCH_TYPES
 from llama_wizard.providers.reference.model.matrix import DTYPES, Matrix, portable_scales, quantize
 from llama_wizard.providers.reference.quantizer.calibration import Peaks
 from llama_wizard.providers.reference.quantizer.description import describe
-from llama_wizard.providers.reference.quantizer.error_feedback import plan_feedback, round_with_feedback
+from llama_wizard.providers.reference.quantizer.error_feedback import (
+    column_importance,
+    plan_feedback,
+    round_with_feedback,
+)
 from llama_wizard.providers.reference.quantizer.recipe import Recipe
 from llama_wizard.providers.reference.quantizer.selection import Selection
 from llama_wizard.providers.reference.quantizer.split_experts import Piece
@@ -100,10 +104,10 @@ class Writer:
         chosen = [self._chosen[each.weight.name] for each in matrices if each.weight.name in self._chosen]
         if not chosen:
             return
-        feedback = plan_feedback(moments)
+        feedback, importance = plan_feedback(moments), column_importance(moments)
         for stored, scheme in chosen:
             weight = self._checkpoint.weight(stored)
-            matrix = round_with_feedback(weight, quantize(weight, scheme, None, self._dtype), feedback)
+            matrix = round_with_feedback(weight, quantize(weight, scheme, None, self._dtype, importance), feedback)
             file = self._rounded[stored.name] = folder / f"{len(self._rounded)}.rounded"
             file.write_bytes(save({name: each.contiguous() for name, each in _tensors_of(stored, matrix)}))
 
