@@ -179,8 +179,8 @@ class Engine:
         return found
 
     def _postprocess(self, step: Step, rows: dict[Sequence, Rows]) -> list[Output]:
-        # Once a step is committed, `admitted` describes the next one. Such a step has no beams.
-        requests = {sequence: [sequence] for sequence in step.spans} if step.is_committed else self.scheduler.admitted
+        # An early step follows only one without beams. It has advanced the scheduler, so `admitted` is its own.
+        requests = {sequence: [sequence] for sequence in step.spans} if self._early else self.scheduler.admitted
         decisions = []
         for request, sequences in requests.items():
             if sequences[0] not in step.spans:  # its prompt waits for older ones
@@ -190,7 +190,7 @@ class Engine:
             except Exception as error:  # fails this request, and no other
                 decision = Decision(Output(request, error=error))
             else:
-                if not step.is_committed:
+                if not self._early:
                     for sequence in sequences:
                         self.scheduler.advance(sequence, step.spans[sequence], decision.accepted)
             decisions.append(decision)

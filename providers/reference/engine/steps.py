@@ -21,7 +21,6 @@ class Step:
         if self.spans:
             scheduler.cache.run_copies(storage)
         self.batch = Batch(list(self.spans.values()))
-        self.is_committed = False  # whether the scheduler has already advanced past it
         self.places: dict[Sequence, slice] = {}  # among the output rows
         row = 0
         for sequence, span in self.spans.items():
@@ -57,7 +56,7 @@ class EarlyStep(Step):
 
     def _commit(self, running: Step) -> list[Sequence]:
         """Gives the sequences that draw a token and go on. One that reaches its length gives up its place now."""
-        running.is_committed, drawing = True, []
+        drawing = []
         for sequence, span in running.spans.items():
             self._scheduler.advance(sequence, span, accepted=0)
             if span.outputs and len(sequence.tokens) + 1 >= sequence.max_length:

@@ -139,7 +139,7 @@ class Runner:
         self._launch(batch, self._own_shape(batch), leave_out, rows)
 
     def _make_ready(self, batch: Batch, rows: Floats | None = None) -> Callable[[], Tensor]:
-        """Gives what launches the pass, and reads its tokens. A batch that has a graph is laid out already."""
+        """Gives what launches the pass. Only that reads the batch's tokens, so a graph's other inputs go up now."""
         tokens, outputs = len(batch.tokens), max(len(batch.output_rows), len(batch.spans))
         for shape, graph in self._graphs.items():
             if tokens <= shape.tokens and outputs <= shape.outputs:
